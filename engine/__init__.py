@@ -1,0 +1,1 @@
+"""Tokens in, tokens out: the scheduler, the KV cache, models, drafters and the sampler."""

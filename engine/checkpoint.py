@@ -1,0 +1,104 @@
+"""Finds a model's files, on disk or on the Hugging Face hub, and reads all but the weights.
+
+Nothing here runs code from a checkpoint or opens a pickle.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from engine.config import StartupError
+from reasoning.formats import ReasoningFormat
+from reasoning.vocabulary import Vocabulary
+
+_DOCUMENTS = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None, *, weights: bool = True) -> Checkpoint:
+        """Take a folder as it is, or download a hub model, with progress bars."""
+        folder = Path(name).expanduser()
+        if not folder.is_dir():
+            if name.startswith(("/", ".", "~")) or folder.exists():
+                raise StartupError(f"The model path {name!r} is not a folder.")
+            folder = _download(name, revision, _DOCUMENTS + ["*.safetensors"] * weights)
+        if weights and not any(folder.glob("*.safetensors")):
+            raise StartupError(f"The model {name!r} has no .safetensors files, and no other format is read.")
+        return cls(name, folder)
+
+    def document(self, file: str) -> dict[str, Any]:
+        """One of the checkpoint's JSON files, or nothing if it has no such file."""
+        path = self.folder / file
+        try:
+            content = json.loads(path.read_bytes()) if path.exists() else {}
+        except (OSError, ValueError) as error:
+            raise StartupError(f"Cannot read {path}: {error}.") from error
+        if not isinstance(content, dict):
+            raise StartupError(f"{path} must hold a JSON object.")
+        return content
+
+    @cached_property
+    def config(self) -> Any:
+        """The transformers config."""
+        from transformers import AutoConfig
+
+        if not self.document("config.json"):
+            raise StartupError(f"The model {self.name!r} has no config.json.")
+        try:
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:
+            raise StartupError(f"Cannot read the config of {self.name!r}: {first_line(error)}") from error
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer."""
+        from transformers import AutoTokenizer
+
+        if not any((self.folder / file).exists() for file in ("tokenizer.json", "tokenizer_config.json")):
+            raise StartupError(f"The model {self.name!r} has no tokenizer files.")
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:
+            raise StartupError(f"Cannot load the tokenizer of {self.name!r}: {first_line(error)}") from error
+
+    def vocabulary(self, reasoning: ReasoningFormat | None = None) -> Vocabulary:
+        config = self.document("config.json")
+        config |= config.get("text_config") or {}
+        stops: list[int] = []
+        listed = self.document("generation_config.json").get("eos_token_id")
+        for ids in (self.tokenizer.eos_token_id, config.get("eos_token_id") if listed is None else listed):
+            stops += [ids] if isinstance(ids, int) else ids or []
+        if not stops:
+            raise StartupError(f"The model {self.name!r} names no end-of-turn token (eos_token_id).")
+        # A second end marker, inside the answer, is only text.
+        as_text = (reasoning.start, reasoning.end) if reasoning else ()
+        size = config.get("vocab_size", 0)
+        return Vocabulary.from_tokenizer(self.tokenizer.backend_tokenizer, stops, size, as_text)
+
+
+def first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        skipped = ["*/*", "consolidated*"]
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=skipped)
+        )
+    except Exception as error:
+        raise StartupError(
+            f"The model {name!r} is not a folder here and could not be fetched from the Hugging Face hub "
+            f"({first_line(error).rstrip('.')})."
+        ) from error

@@ -1,0 +1,59 @@
+"""The engine's settings, fixed at start-up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from grammar.constraints import GrammarSettings
+from reasoning.formats import ReasoningFormat
+
+
+class StartupError(Exception):
+    """Start-up cannot go on. The message is one sentence for the operator."""
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    method: Literal["draft_model", "ngram", "mtp", "eagle3"]
+    model: str | None = None
+    revision: str | None = None
+    num_speculative_tokens: int = 5
+    """The most tokens that the drafter guesses in a step. Tokens that the grammar forces come on top."""
+    adaptive: bool = True
+    """Choose the draft length each step. False always drafts `num_speculative_tokens`."""
+    mask_drafts: bool = True
+    forced_tokens: bool = True
+    prompt_lookup_min: int = 2
+    prompt_lookup_max: int = 5
+    quantization: Literal["int8"] | None = None
+    """Store a draft model's matrices in 8 bits."""
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str
+    revision: str | None = None
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    model_impl: Literal["auto", "thinkgate", "transformers"] = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 2048
+    gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None
+    block_size: int = 16
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+    async_scheduling: bool = True
+    tensor_parallel_size: int = 1
+    speculative: SpeculativeConfig | None = None
+    reasoning: ReasoningFormat | None = None
+    grammar: GrammarSettings = field(default_factory=GrammarSettings)
+    max_redraws: int = 4
+    stop_loops: bool = False
+    """End a constrained answer as `length` once it repeats itself without end."""
+    stall_seconds: float = 120.0
+    """A step that takes longer counts as a dead engine."""
+    max_restarts: int = 5
+    """Failures in a row after which the engine is given up."""

@@ -1,0 +1,1 @@
+"""Ways to guess the next tokens. A guess can change the speed and nothing else."""

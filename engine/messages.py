@@ -1,0 +1,147 @@
+"""What crosses between the server and the engine: a request goes down once, its events come up once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+from typing import Literal, NamedTuple
+
+from grammar.constraints import Constraint
+from reasoning.formats import Phase
+
+
+@dataclass(frozen=True)
+class Sampling:
+    seed: int = 0
+    choice: int = 0
+    """Which of a request's `n` choices this is. Each has its own noise."""
+    temperature: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None
+    """How many alternatives to report beside each token's own log-probability."""
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: list[int]
+    max_tokens: int
+    """At least 1, and with the prompt at most the model's length."""
+    sampling: Sampling = Sampling()
+    constraint: Constraint | None = None
+    first_phase: Phase = Phase.ANSWER
+    continues_text: bool = False
+    """The prompt stops in mid-text, so leading whitespace belongs to the reply."""
+    thinking_budget: int | None = None
+    """The most tokens between the markers."""
+    answer_reserve: int = 0
+    """Tokens of `max_tokens` that reasoning, with its markers, must leave."""
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    streamed: bool = True
+    """False holds every constrained answer back until it is checked, so that it can be drawn again."""
+    cache_salt: str = ""
+
+
+class Origin(IntEnum):
+    """Who first proposed a token. Each is the target's own sample all the same."""
+
+    TARGET = 0
+    DRAFTED = 1
+    FORCED = 2
+
+
+class Logprobs(NamedTuple):
+    """From the target's own distribution, before masks, penalties and temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Token(NamedTuple):
+    """One committed token, and the text that it releases. Markers count as reasoning and release nothing.
+
+    Bytes that might begin a marker are released by a later token, and a character may span tokens.
+    """
+
+    id: int
+    phase: Phase
+    """REASONING or ANSWER, or DONE for the stop token."""
+    reasoning: bytes
+    answer: bytes
+    origin: Origin
+    logprobs: Logprobs | None = None
+
+
+class Fault(Enum):
+    BAD_CONSTRAINT = "bad_constraint"
+    INVALID_ANSWER = "invalid_answer"
+    SLOW_READER = "slow_reader"
+    UNAVAILABLE = "unavailable"
+    INTERNAL = "internal"
+
+
+class RequestError(Exception):
+    """One request cannot go on. Others are not disturbed."""
+
+    def __init__(self, fault: Fault, message: str) -> None:
+        super().__init__(fault, message)
+        self.fault = fault
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(slots=True)
+class Output:
+    """What one step did for one request. The first is sent once its constraint has compiled."""
+
+    request_id: str
+    tokens: list[Token] = field(default_factory=list)
+    finish: Literal["stop", "length"] | None = None
+    error: RequestError | None = None
+    cached_tokens: int = 0
+    """This and the fields below are running totals."""
+    discarded_tokens: int = 0
+    """Tokens of answers that failed their check and were drawn again."""
+    drafted_tokens: int = 0
+    reasoning_cut: bool = False
+
+
+@dataclass(slots=True)
+class Stats:
+    """Three gauges, then what happened since the last report."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_cache_usage: float = 0.0
+    preemptions: int = 0
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
+    windows: Counter[tuple[Phase, int, int]] = field(default_factory=Counter)
+    """Verified windows, by (phase at their start, drafts, accepted drafts)."""
+    draft_lengths: list[int] = field(default_factory=list)
+    """The length chosen at each step."""
+    redraws: int = 0
+    queue_seconds: list[float] = field(default_factory=list)
+    compile_seconds: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What start-up settled."""
+
+    max_model_len: int
+    vocab_size: int
+    summary: str
+    """For the start-up line: device, dtype, model path, drafter and KV cache."""

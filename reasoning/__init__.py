@@ -1,0 +1,1 @@
+"""Where thinking starts and ends: formats, marker matching, phases and budgets. Plain Python."""

@@ -1,0 +1,1 @@
+"""HTTP and the command line: request models, chat templates, replies, metrics."""

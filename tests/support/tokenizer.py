@@ -1,0 +1,55 @@
+"""A small byte-level tokenizer, built offline, with whatever added tokens a test needs."""
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from reasoning.vocabulary import Vocabulary
+
+CONTROL = ("<|im_end|>", "<|endoftext|>", "<|im_start|>")
+QWEN_ADDED = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+# Chosen so that markers and JSON can be cut in awkward places.
+WORDS = (
+    *("</", " </", "think", "th", "ink", ">{", ">\n\n", ">`", ">{{", '>{"', ".</", "\n\n", "  ", " {", "```"),
+    *(
+        '{"',
+        '":',
+        '",',
+        '"}',
+        ' "',
+        "{{",
+        "}}",
+        "json",
+        "name",
+        "age",
+        "true",
+        "false",
+        "null",
+        " the",
+        "Step",
+    ),
+)
+
+
+def build_tokenizer(added=QWEN_ADDED, control=()):
+    """`added` tokens are text, as Qwen's `</think>` is. `control` tokens are special, as `CONTROL` are."""
+    split = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    vocab = {letter: index for index, letter in enumerate(sorted(split.alphabet()))}
+    merges = []
+    for word in WORDS:
+        ((spelled, _),) = split.pre_tokenize_str(word)
+        for end in range(2, len(spelled) + 1):
+            if spelled[:end] not in vocab:
+                vocab[spelled[:end]] = len(vocab)
+                merges.append((spelled[: end - 1], spelled[end - 1]))
+    tokenizer = Tokenizer(models.BPE(vocab, merges))
+    tokenizer.pre_tokenizer = split
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([AddedToken(text, normalized=False) for text in (*CONTROL, *control)])
+    tokenizer.add_tokens([AddedToken(text, special=False, normalized=False) for text in added])
+    return tokenizer
+
+
+def build_vocabulary(added=QWEN_ADDED, control=(), as_text=()):
+    """Padded to a multiple of 64, as real models are."""
+    tokenizer = build_tokenizer(added, control)
+    stops = [tokenizer.token_to_id(text) for text in CONTROL[:2]]
+    return Vocabulary.from_tokenizer(tokenizer, stops, (tokenizer.get_vocab_size() // 64 + 1) * 64, as_text)
