@@ -14,5 +14,5 @@ EFFORT_BUDGETS: dict[str, int | None] = {
 
 
 def answer_reserve(limit: int, setting: int | None = None) -> int:
-    """Tokens of `limit` that reasoning may not use. An operator's `setting` replaces the default; 0 is off."""
+    """Tokens of `limit` that reasoning may not use. `setting` replaces the default, and 0 is off."""
     return min(limit // 2, max(128, limit // 4) if setting is None else setting)

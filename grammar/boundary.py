@@ -1,0 +1,50 @@
+"""Mask arithmetic over the whole vocabulary, for the few tokens between reasoning and the answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grammar.matcher import Mask
+from reasoning.markers import Alphabet
+from reasoning.tracker import WHITESPACE
+
+Flags = NDArray[np.bool_]
+"""A mask with one element for each bit."""
+
+
+class Boundary:
+    def __init__(self, alphabet: Alphabet) -> None:
+        self.words = -(-len(alphabet.vocabulary) // 32)
+        # For each token that starts with whitespace: how much, and the token that the rest is (-1: no rest).
+        table = [
+            (token, len(piece) - len(rest), alphabet.ordinary.get(rest, -1))
+            for piece, token in alphabet.ordinary.items()
+            if (rest := piece.lstrip(WHITESPACE)) != piece and (not rest or rest in alphabet.ordinary)
+        ]
+        self._tokens, self._spaces, self._rests = np.array(table, np.intp).reshape(-1, 3).T.copy()
+
+    def flags(self, value: bool) -> Flags:
+        return np.full(self.words * 32, value)
+
+    def pack(self, flags: Flags) -> Mask:
+        return np.packbits(flags, bitorder="little").view(np.int32)
+
+    def unpack(self, mask: Mask) -> Flags:
+        return np.unpackbits(mask.view(np.uint8), bitorder="little").view(np.bool_)
+
+    def with_leading_whitespace(self, allowed: Flags, most: int) -> Flags:
+        """Also allow up to `most` bytes of whitespace, alone or before what is allowed."""
+        fits = (self._spaces <= most) & np.append(allowed, True)[self._rests]
+        allowed[self._tokens[fits]] = True
+        return allowed
+
+    def forbid_unless_alone(self, mask: Mask, tokens: Iterable[int]) -> None:
+        """Take `tokens` out of `mask`, unless that would empty it."""
+        rest = mask.view(np.uint32).copy()
+        for token in tokens:
+            rest[token >> 5] &= ~np.uint32(1 << (token & 31))
+        if rest.any():
+            mask[:] = rest.view(np.int32)

@@ -1,0 +1,174 @@
+"""The gate: one object per sequence that joins the reasoning tracker to the grammar.
+
+It holds a step for each uncommitted token. Drafts are pushed and rolled back; only `commit` moves it for
+good. The matcher has always been fed exactly the answer bytes of those steps, and nothing of the reasoning.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from grammar.boundary import Boundary, Flags
+from grammar.matcher import Grammar, Mask, Matcher, MatcherError
+from reasoning.tracker import ANSWERING, CLOSING, DONE, GAP, OPENING, THINKING, Step, Tracker
+
+
+class Gate:
+    __slots__ = (
+        *("_boundary", "_committed", "_edge_masks", "_grammar", "_mark", "_matcher"),
+        *("_min_tokens", "_pending", "_stalled", "_tracker", "head"),
+    )
+
+    def __init__(self, tracker: Tracker, boundary: Boundary, first: Step, min_tokens: int = 0) -> None:
+        self._tracker = tracker
+        self._boundary = boundary
+        self._min_tokens = min_tokens
+        self._grammar: Grammar | None = None
+        self._matcher: Matcher | None = None
+        self._stalled = False
+        self._pending: list[Step] = []
+        self._edge_masks: dict[object, Mask] = {}
+        self._committed = first
+        self._mark = first  # The end of reasoning, once it has been passed.
+        self.head = first
+        """The step of the last token pushed."""
+
+    def bind(self, grammar: Grammar) -> None:
+        """The constraint has compiled. Until then the gate is ready only where it needs no grammar."""
+        self._grammar, self._matcher = grammar, grammar.matcher()
+
+    @property
+    def ready(self) -> bool:
+        """The next token can be sampled now."""
+        head = self.head
+        if self._matcher is not None or not self._tracker.constrained:
+            return head.stage is not DONE
+        return not self._stalled and (head.stage is CLOSING or not self.needs_mask)
+
+    @property
+    def needs_mask(self) -> bool:
+        head, tracker = self.head, self._tracker
+        if head.stage is CLOSING:
+            return True
+        if not tracker.constrained:
+            return head.length < self._min_tokens
+        return head.stage is not THINKING or bool(tracker.markers.scanner.overshooting(head.held))
+
+    def push(self, token: int) -> bool:
+        """Advance by `token`, unless it is forbidden here."""
+        head = self.head
+        step = self._tracker.advance(head, token)
+        if step is None:
+            return False
+        if step.feed and self._tracker.constrained and not self._feed(step.feed):
+            if head.stage not in (OPENING, GAP) or not head.left:
+                return False
+            # The whitespace that was taken for a gap may be the answer's own.
+            step = self._tracker.advance(head._replace(left=0), token)
+            if step is None or not self._feed(step.feed):
+                return False
+        self._pending.append(step)
+        self.head = step
+        return True
+
+    def rollback(self, count: int) -> None:
+        """Take back the last `count` uncommitted tokens."""
+        if not count:
+            return
+        pending = self._pending
+        if self._matcher is not None and (fed := sum([len(step.feed) for step in pending[-count:]])):
+            self._matcher.rollback(fed)
+        del pending[-count:]
+        self.head = pending[-1] if pending else self._committed
+
+    def commit(self) -> list[Step]:
+        """Make every pushed token final."""
+        steps, previous = self._pending, self._committed
+        self._pending, self._committed = [], self.head
+        if self.head.stage < GAP:
+            self._mark = self.head
+        elif previous.stage < GAP:
+            for step in steps:
+                if step.stage < GAP or previous.stage in (THINKING, CLOSING):
+                    self._mark = step
+                previous = step
+        if self.head.feed and self._matcher is not None:
+            self._matcher.commit()
+        return steps
+
+    def fill_mask(self, row: Mask) -> None:
+        """Overwrite `row` with the tokens that may come next."""
+        head, matcher = self.head, self._matcher
+        if head.stage is CLOSING:
+            row[:] = 0
+            row.view(np.uint32)[head.held[0] >> 5] = 1 << (head.held[0] & 31)
+            return
+        if matcher is None:
+            row[:] = -1
+        elif head.stage is ANSWERING:
+            matcher.fill_mask(row)
+        else:
+            row[:] = self._edge_mask(matcher)
+        if head.length < self._min_tokens and (matcher is None or head.stage is not THINKING):
+            self._boundary.forbid_unless_alone(row, self._tracker.stops)
+
+    def forced_tokens(self) -> list[int]:
+        """Tokens that are all but certain to come next. They are still only drafts."""
+        if self.head.stage is CLOSING:
+            return list(self.head.held)
+        return self._matcher.forced_tokens() if self.head.stage is ANSWERING and self._matcher else []
+
+    def flush(self, step: Step) -> Step:
+        return self._tracker.flush(step)
+
+    def restart_answer(self) -> int:
+        """Go back to the end of reasoning, and say how many tokens that drops."""
+        assert self._grammar is not None
+        dropped = self._committed.length - self._mark.length
+        self.head = self._committed = self._mark
+        self.bind(self._grammar)
+        if not self._feed(self._mark.feed):
+            raise MatcherError("The grammar refuses the bytes that it took after the end marker.")
+        return dropped
+
+    def _feed(self, tokens: tuple[int, ...]) -> bool:
+        """Give the matcher all of `tokens` or none."""
+        matcher = self._matcher
+        if matcher is None:
+            self._stalled = True
+            return False
+        for taken, token in enumerate(tokens):
+            if token < 0 or not matcher.accept(token):
+                if taken:
+                    matcher.rollback(taken)
+                return False
+        return True
+
+    def _edge_mask(self, matcher: Matcher) -> Mask:
+        """The mask where a token could hold both a part of a marker, or whitespace, and the answer's start."""
+        head, markers = self.head, self._tracker.markers
+        # The matcher has seen nothing yet, so this key decides the mask.
+        key = (head.stage, head.held, 0 if head.stage is THINKING else head.left)
+        if key not in self._edge_masks:
+            if head.stage is THINKING:
+                allowed, doubtful = self._boundary.flags(True), markers.scanner.overshooting(head.held)
+            else:
+                allowed, doubtful = self._answer_starts(matcher), markers.continuing(head.stage, head.held)
+            for token in doubtful:
+                allowed[token] = pushed = self.push(token)
+                self.rollback(pushed)
+            if head.stage is not THINKING and not head.held:
+                allowed = self._boundary.with_leading_whitespace(allowed, head.left)
+            self._edge_masks[key] = self._boundary.pack(allowed)
+        return self._edge_masks[key]
+
+    def _answer_starts(self, matcher: Matcher) -> Flags:
+        """What the grammar allows if the symbols now held turn out to begin the answer."""
+        held = self._tracker.markers.alphabet.to_tokens(self.head.held)
+        if not self._feed(held):
+            return self._boundary.flags(False)
+        row = self._boundary.pack(self._boundary.flags(False))
+        matcher.fill_mask(row)
+        if held:
+            matcher.rollback(len(held))
+        return self._boundary.unpack(row)
