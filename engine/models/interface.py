@@ -8,6 +8,8 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from engine.models.shard import WHOLE, Shard
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -45,6 +47,7 @@ class LoadOptions:
     implementation: Literal["auto", "thinkgate", "transformers"] = "auto"
     quantization: Literal["int8"] | None = None
     """For drafts alone."""
+    shard: Shard = WHOLE
 
 
 @dataclass(frozen=True)

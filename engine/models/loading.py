@@ -1,0 +1,41 @@
+"""Loads a checkpoint into our own decoder where there is one for it, and into transformers' otherwise."""
+
+from __future__ import annotations
+
+import torch
+
+from engine.checkpoint import Checkpoint
+from engine.config import StartupError
+from engine.models.architecture import FAMILIES, unsupported
+from engine.models.decoder import Decoder
+from engine.models.interface import LoadOptions, Model
+
+
+def load_model(checkpoint: Checkpoint, options: LoadOptions) -> Model:
+    try:
+        return _load(checkpoint, options)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"The weights of {checkpoint.name!r} do not fit in the free memory of {options.device}; free "
+            "some, or use a smaller model, an FP8 checkpoint or a larger --tensor-parallel-size."
+        ) from error
+
+
+def _load(checkpoint: Checkpoint, options: LoadOptions) -> Model:
+    obstacle = unsupported(checkpoint.config)
+    if obstacle is None and options.implementation != "transformers":
+        return Decoder(checkpoint, options)
+    if options.implementation == "thinkgate":
+        raise StartupError(
+            f"thinkgate's own decoder ({', '.join(FAMILIES)}) cannot run {checkpoint.name!r}, which has "
+            f"{obstacle}; use --model-impl auto."
+        )
+    if options.quantization:
+        raise StartupError(
+            f"{options.quantization} quantization needs thinkgate's own decoder ({', '.join(FAMILIES)}), "
+            f'which is not in use for {checkpoint.name!r}; remove "quantization" from --speculative-config.'
+        )
+    # Importing transformers' model code takes seconds.
+    from engine.models.general import load_general
+
+    return load_general(checkpoint, options)

@@ -1,0 +1,128 @@
+"""Reads tensors from a checkpoint's safetensors files, checked against the shapes that the config implies.
+
+Only the lines that are asked for are read, so a rank never touches another's shard.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from engine.checkpoint import Checkpoint, first_line
+from engine.config import StartupError
+from engine.kernels.operands import Matrix, Norm
+from engine.models.interface import LoadOptions
+from engine.models.quantization import fp8_format
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        self.options = options
+        self.fp8 = fp8_format(checkpoint)
+        self._model = checkpoint.name
+        self._files: dict[str, Any] = {}
+        for path in _files(checkpoint):
+            try:
+                file = safe_open(path, "pt")
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"Cannot read the weights in {path}: {first_line(error)}.") from error
+            self._files |= dict.fromkeys(file.keys(), file)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._stored(name).get_shape())
+
+    def tensor(self, name: str, shape: Sequence[int] | None = None, part: Sequence[range] = ()) -> Tensor:
+        """A tensor on the device, or `part` of its first dimensions. Floats take the model's dtype."""
+        dtype = self.options.dtype if self._stored(name).get_dtype() in _FLOATS else None
+        # A copy, so that nothing depends on the file once it has been read.
+        return self._read(name, shape, part).to(
+            self.options.device, dtype, copy=True, memory_format=torch.contiguous_format
+        )
+
+    def norm(self, module: str, width: int, epsilon: float) -> Norm:
+        return Norm(self.tensor(f"{module}.weight", [width]), epsilon)
+
+    def matrix(
+        self, module: str, shape: Sequence[int], outputs: range | None = None, inputs: range | None = None
+    ) -> Matrix:
+        """A linear module of [outputs, inputs], or a part of it. Of parts to be summed, the first has the bias."""
+        outputs, inputs = outputs or range(shape[0]), inputs or range(shape[1])
+        name = f"{module}.weight"
+        stored = self._stored(name).get_dtype()
+        if stored not in (*_FLOATS, "F8_E4M3"):
+            raise StartupError(
+                f"The model {self._model!r} stores {name} as {stored}, which is not supported."
+            )
+        weight = self.tensor(name, shape, [outputs, inputs])
+        scales = self._scales(module, shape, outputs, inputs) if stored == "F8_E4M3" else None
+        biased = f"{module}.bias" in self and inputs.start == 0
+        return Matrix(weight, scales, self.tensor(f"{module}.bias", shape[:1], [outputs]) if biased else None)
+
+    def _scales(self, module: str, shape: Sequence[int], outputs: range, inputs: range) -> Tensor:
+        """Whatever the layout on disk, a line of scales for each output, so that matrices merge and split."""
+        name = f"{module}.weight_scale_inv"
+        name = name if name in self else f"{module}.weight_scale"
+        scales = self._read(name, None, ()).to(self.options.device).float()
+        if self.fp8 and self.fp8.block:
+            height, width = self.fp8.block
+        else:
+            height, width = shape[0] if scales.numel() == 1 else 1, shape[1]
+        grid = [math.ceil(shape[0] / height), math.ceil(shape[1] / width)]
+        if scales.numel() != math.prod(grid):
+            raise self._misfit(name, grid)
+        run = len(inputs) if grid[1] == 1 else math.gcd(width, inputs.start, len(inputs))
+        lines = torch.arange(outputs.start, outputs.stop, device=scales.device) // height
+        columns = torch.arange(inputs.start, inputs.stop, run, device=scales.device) // width
+        return scales.view(grid)[lines[:, None], columns]
+
+    def _read(self, name: str, shape: Sequence[int] | None, part: Sequence[range]) -> Tensor:
+        if shape is not None and self.shape(name) != tuple(shape):
+            raise self._misfit(name, shape)
+        if not part:
+            return self._files[name].get_tensor(name)
+        return self._stored(name)[tuple(slice(lines.start, lines.stop) for lines in part)]
+
+    def _stored(self, name: str) -> Any:
+        if name not in self:
+            raise StartupError(f"The model {self._model!r} has no tensor {name}; its files are incomplete.")
+        return self._files[name].get_slice(name)
+
+    def _misfit(self, name: str, shape: Sequence[int]) -> StartupError:
+        return StartupError(
+            f"The model {self._model!r} has {name} of shape {list(self.shape(name))}, "
+            f"where its config implies {list(shape)}."
+        )
+
+
+def merge(matrices: Sequence[Matrix]) -> Matrix:
+    """One matrix whose outputs are those of all, in turn."""
+    bias = None
+    if biases := [matrix.bias for matrix in matrices if matrix.bias is not None]:
+        zeros = biases[0].new_zeros
+        bias = torch.cat([zeros(len(each.weight)) if each.bias is None else each.bias for each in matrices])
+    scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
+    if len(scales) == len(matrices):
+        return Matrix(torch.cat([matrix.weight for matrix in matrices]), torch.cat(scales), bias)
+    dtype = next(matrix.weight.dtype for matrix in matrices if matrix.scales is None)
+    return Matrix(torch.cat([matrix.dequantized().to(dtype) for matrix in matrices]), None, bias)
+
+
+def _files(checkpoint: Checkpoint) -> list[Path]:
+    """Those that the index lists come last, and so win over a stray file with the same tensors."""
+    listed = set(checkpoint.document("model.safetensors.index.json").get("weight_map", {}).values())
+    listed = listed or {"model.safetensors"}
+    return sorted(checkpoint.folder.glob("*.safetensors"), key=lambda path: (path.name in listed, path.name))

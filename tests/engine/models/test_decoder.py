@@ -1,0 +1,51 @@
+import pytest
+import torch
+
+from tests.support.decoders import (
+    MIXTURE,
+    load,
+    make_batch,
+    random_texts,
+    reference_logits,
+    save_tiny,
+    served_logits,
+)
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0, **settings}}
+
+
+SHORTER = {"original_max_position_embeddings": 16}
+WINDOWED = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
+VARIANTS = {
+    "llama": ("llama", {}),
+    "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama3-rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORTER)),
+    "linear-rope": ("llama", rope("linear")),
+    "dynamic-rope": ("llama", rope("dynamic")),
+    "mistral-window": ("mistral", {"sliding_window": 5, "head_dim": 24}),
+    "qwen2-window": ("qwen2", WINDOWED),
+    "qwen3-yarn": ("qwen3", {"head_dim": 32, **rope("yarn", **SHORTER)}),
+    "qwen3-moe": ("qwen3_moe", MIXTURE),
+    "qwen3-moe-mixed": ("qwen3_moe", MIXTURE | {"mlp_only_layers": [0], "norm_topk_prob": False}),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers(tmp_path, variant):
+    family, settings = VARIANTS[variant]
+    reference, texts = save_tiny(tmp_path, family, **settings), random_texts()
+    served = served_logits(load(tmp_path), texts)
+    torch.testing.assert_close(served, reference_logits(reference, texts), atol=1e-4, rtol=1e-4)
+
+
+def test_taps_are_the_streams_that_enter_their_layers(tmp_path):
+    reference, [text] = save_tiny(tmp_path, "qwen3"), random_texts([9])
+    model = load(tmp_path)
+    model.tap([1, 0])
+    hidden = model.forward(make_batch([(0, 0, text)]))
+    expected = reference(torch.tensor([text]), output_hidden_states=True)
+    states = torch.cat([expected.hidden_states[layer][0] for layer in (2, 1, 0)], 1)
+    torch.testing.assert_close(hidden, states, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(model.logits(hidden), expected.logits[0], atol=1e-4, rtol=1e-4)

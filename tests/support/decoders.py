@@ -1,0 +1,88 @@
+"""Tiny random checkpoints of the families that our decoder runs, and batches to feed them."""
+
+import itertools
+import random
+
+import torch
+
+from engine.checkpoint import Checkpoint
+from engine.models.interface import Batch, LoadOptions
+from engine.models.loading import load_model
+
+BLOCK_SIZE = 4
+SEAT_BLOCKS = 16
+SEATS = 4
+TINY = {
+    "vocab_size": 131,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
+MIXTURE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
+
+
+def save_tiny(folder, family, **settings):
+    """Returns transformers' model. Every weight is random, norms and biases too, so that each one matters."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY | settings)).eval()
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+    model.save_pretrained(folder)
+    return model
+
+
+def load(folder, device="cpu", dtype=torch.float32, loader=load_model, **options):
+    options = LoadOptions(torch.device(device), dtype, BLOCK_SIZE * SEAT_BLOCKS, **options)
+    model = loader(Checkpoint.find(str(folder)), options)
+    model.allocate_cache(1 + SEATS * SEAT_BLOCKS, BLOCK_SIZE)
+    return model
+
+
+def make_batch(runs, padding=0, device="cpu", block_size=BLOCK_SIZE, seat_blocks=SEAT_BLOCKS):
+    """`runs` is a list of (seat, first position, tokens). Seats own scattered blocks, the same each time."""
+    blocks = random.Random(0).sample(range(1, 1 + SEATS * seat_blocks), SEATS * seat_blocks)
+    table = [blocks[seat * seat_blocks : (seat + 1) * seat_blocks] for seat in range(SEATS)]
+    places = [(seat, first + offset) for seat, first, tokens in runs for offset in range(len(tokens))]
+    starts = [0, *itertools.accumulate(len(tokens) for _, _, tokens in runs)]
+    spare_rows = min(padding, SEATS - len(runs))
+    fields = (
+        [token for _, _, tokens in runs for token in tokens] + [0] * padding,
+        [position for _, position in places] + [0] * padding,
+        [table[seat][at // block_size] * block_size + at % block_size for seat, at in places] + [0] * padding,
+        starts + starts[-1:] * spare_rows,
+        [seat for seat, _, _ in runs] + [0] * spare_rows,
+        table,
+    )
+    return Batch(*(torch.tensor(field, dtype=torch.int32, device=device) for field in fields))
+
+
+def served_logits(model, texts, device="cpu"):
+    """Each text's logits, computed as a server would: in uneven chunks, with padding and rejected drafts."""
+    chance = random.Random(1)
+    logits = [[] for _ in texts]
+    while active := [seat for seat, text in enumerate(texts) if len(logits[seat]) < len(text)]:
+        kept = [texts[seat][len(logits[seat]) :][: chance.choice([1, 1, 5, 19])] for seat in active]
+        runs = [
+            (seat, len(logits[seat]), tokens + [7] * chance.randrange(3))
+            for seat, tokens in zip(active, kept, strict=True)
+        ]
+        batch = make_batch(runs, chance.randrange(4), device)
+        output = model.logits(model.forward(batch)).float().cpu()
+        for seat, tokens, start in zip(active, kept, batch.row_starts.tolist(), strict=False):
+            logits[seat] += output[start : start + len(tokens)]
+    return torch.stack([line for lines in logits for line in lines])
+
+
+def reference_logits(model, texts):
+    with torch.no_grad():
+        return torch.cat([model(torch.tensor([text])).logits[0] for text in texts])
+
+
+def random_texts(lengths=(41, 9, 23)):
+    chance = random.Random(2)
+    return [[chance.randrange(TINY["vocab_size"]) for _ in range(length)] for length in lengths]
