@@ -1,0 +1,34 @@
+# Build from the repository's root: docker build -f docker/Dockerfile -t thinkgate .
+FROM python:3.12-slim
+
+# Triton builds its kernel launchers with a C compiler when the server starts.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+
+# torch's wheels bring the CUDA libraries. They are most of the image, so they get a layer of their own.
+ARG TORCH_VERSION=2.13.0
+RUN pip install --no-cache-dir "torch==${TORCH_VERSION}"
+
+WORKDIR /opt/thinkgate
+COPY pyproject.toml README.md LICENSE ./
+COPY reasoning reasoning
+COPY grammar grammar
+COPY engine engine
+COPY server server
+RUN pip install --no-cache-dir .
+
+# A new volume takes its owner from this directory.
+RUN useradd --create-home --uid 1000 thinkgate && install -d -o thinkgate -g thinkgate /cache
+USER thinkgate
+WORKDIR /home/thinkgate
+ENV HF_HOME=/cache/huggingface \
+    TRITON_CACHE_DIR=/cache/triton \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    PYTHONUNBUFFERED=1
+
+EXPOSE 8000
+# The first start downloads the model.
+HEALTHCHECK --interval=15s --timeout=5s --start-period=30m \
+    CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
+ENTRYPOINT ["thinkgate", "serve", "--host", "0.0.0.0"]
