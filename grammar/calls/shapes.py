@@ -96,7 +96,7 @@ def _admits(schema: Schema, value: Any) -> bool:
 def bare_value(text: str, options: list[Schema]) -> str:
     """The JSON for a value without quotes: what it spells if the schema admits that, else a string."""
     try:
-        value = json.loads(text, parse_constant=str)
+        value = json.loads(text, parse_constant=int)  # `int` refuses NaN and Infinity.
     except (ValueError, RecursionError):
         value = text
     if not isinstance(value, str) and any(_admits(schema, value) for schema in options):
