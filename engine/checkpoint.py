@@ -5,6 +5,7 @@ Nothing here runs code from a checkpoint or opens a pickle.
 
 from __future__ import annotations
 
+import filecmp
 import json
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,8 @@ from reasoning.formats import ReasoningFormat
 from reasoning.vocabulary import Vocabulary
 
 _DOCUMENTS = ["*.json", "*.jinja", "*.txt", "*.model"]
+# Families that ship their own code for what transformers has under another name.
+_SAME_ARCHITECTURE = {"mimo": "qwen2", "kimi_k2": "deepseek_v3"}
 
 
 @dataclass(frozen=True)
@@ -51,9 +54,13 @@ class Checkpoint:
         """The transformers config."""
         from transformers import AutoConfig
 
-        if not self.document("config.json"):
+        fields = self.document("config.json")
+        if not fields:
             raise StartupError(f"The model {self.name!r} has no config.json.")
         try:
+            if kind := _SAME_ARCHITECTURE.get(fields.get("model_type", "")):
+                kept = {key: value for key, value in fields.items() if key not in ("model_type", "auto_map")}
+                return AutoConfig.for_model(kind, **kept)
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:
             raise StartupError(f"Cannot read the config of {self.name!r}: {first_line(error)}") from error
@@ -65,10 +72,22 @@ class Checkpoint:
 
         if not any((self.folder / file).exists() for file in ("tokenizer.json", "tokenizer_config.json")):
             raise StartupError(f"The model {self.name!r} has no tokenizer files.")
+        renamed = self.document("config.json").get("model_type") in _SAME_ARCHITECTURE
+        config = self.config if renamed else None
         try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=False)
         except Exception as error:
             raise StartupError(f"Cannot load the tokenizer of {self.name!r}: {first_line(error)}") from error
+
+    def shares_tokenizer(self, other: Checkpoint) -> bool:
+        """The ordinary tokens have the same ids. Added tokens and padding may differ."""
+        ours, theirs = (checkpoint.folder / "tokenizer.json" for checkpoint in (self, other))
+        if ours.exists() and theirs.exists() and filecmp.cmp(ours, theirs, shallow=False):
+            return True
+        first, second = (
+            c.tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False) for c in (self, other)
+        )
+        return bool(first == second)
 
     def vocabulary(self, reasoning: ReasoningFormat | None = None) -> Vocabulary:
         config = self.document("config.json")

@@ -54,6 +54,16 @@ class Gate:
             return head.length < self._min_tokens
         return head.stage is not THINKING or bool(tracker.markers.scanner.overshooting(head.held))
 
+    @property
+    def answering(self) -> bool:
+        """The committed tokens have left reasoning behind."""
+        return self._committed.stage >= GAP
+
+    @property
+    def answer_start(self) -> int:
+        """The reply's length at the end of reasoning."""
+        return self._mark.length
+
     def push(self, token: int) -> bool:
         """Advance by `token`, unless it is forbidden here."""
         head = self.head

@@ -60,6 +60,8 @@ class ModelTraits:
     """False if state is kept by seat, outside the block table, so that prefixes cannot be shared."""
     graphable: bool = True
     """`forward` and `logits` never wait for the device, and their launches depend on shapes alone."""
+    bytes_per_seat: int = 0
+    """State of a fixed size, such as a recurrent layer's."""
 
 
 class Model(Protocol):

@@ -1,0 +1,186 @@
+"""The engine's asyncio face. The core runs in a child process, which is restarted if it dies or stalls.
+
+HTTP work therefore never holds the GIL while kernels are launched, and a crash costs only the requests in
+flight, each of which is told at once.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from engine import wire
+from engine.config import EngineConfig, StartupError
+from engine.generation import Generation
+from engine.messages import EngineInfo, Fault, Output, Request, RequestError, Stats
+from engine.worker import default_build
+
+if TYPE_CHECKING:
+    from engine.core import EngineCore
+
+log = logging.getLogger("thinkgate.engine")
+_FIRST_BACKOFF_SECONDS = 0.25
+_LONGEST_BACKOFF_SECONDS = 30.0
+_HEALTHY_SECONDS = 60.0  # An engine that lived this long has its earlier failures forgiven.
+
+
+@dataclass(frozen=True)
+class _Child:
+    process: asyncio.subprocess.Process
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    @classmethod
+    async def spawn(cls) -> _Child:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # In a session of its own, Ctrl-C reaches only the server, and one signal ends all that it starts.
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "engine.worker", str(theirs.fileno())),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            )
+        return cls(process, *await asyncio.open_connection(sock=ours, limit=1 << 22))
+
+    async def kill(self) -> int:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.writer.close()
+        return await self.process.wait()
+
+
+class AsyncEngine:
+    def __init__(
+        self,
+        config: EngineConfig,
+        *,
+        build: Callable[[EngineConfig], EngineCore] = default_build,
+        on_stats: Callable[[Stats], None] | None = None,
+        on_give_up: Callable[[], None] | None = None,
+    ) -> None:
+        self.info: EngineInfo
+        self.ready = False
+        self.given_up = False
+        self.restarts = 0
+        self._config = config
+        self._build = build
+        self._on_stats = on_stats or (lambda stats: None)
+        self._on_give_up = on_give_up or (lambda: None)
+        self._generations: dict[str, Generation] = {}
+        self._child: _Child | None = None
+        self._supervisor: asyncio.Task[None] | None = None
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._generations)
+
+    @property
+    def pid(self) -> int | None:
+        return self._child.process.pid if self._child else None
+
+    async def start(self) -> EngineInfo:
+        self._supervisor = asyncio.create_task(self._supervise(await self._launch()))
+        return self.info
+
+    async def stop(self) -> None:
+        if self._supervisor is not None:
+            self._supervisor.cancel()
+            await asyncio.wait([self._supervisor])
+        self._fail_all("The server is shutting down.")
+        if self._child is not None:
+            await self._child.kill()
+            self._child = None
+
+    def submit(self, request: Request, max_backlog: int | None = None) -> Generation:
+        if not self.ready or self._child is None:
+            raise RequestError(Fault.UNAVAILABLE, "The engine is not running just now; try again shortly.")
+        self._child.writer.write(wire.encode(request))
+        generation = self._generations[request.id] = Generation(partial(self._abort, request.id), max_backlog)
+        return generation
+
+    def _abort(self, request_id: str) -> None:
+        if self._generations.pop(request_id, None) and self.ready and self._child:
+            self._child.writer.write(wire.encode(request_id))
+
+    async def _launch(self) -> _Child:
+        child = self._child = await _Child.spawn()
+        try:
+            child.writer.write(wire.encode((self._build, self._config)))
+            result = await wire.receive(child.reader)
+        except (EOFError, OSError):
+            status = await child.kill()
+            hint = ", which often means too little memory" if status == -signal.SIGKILL else ""
+            raise StartupError(f"The engine ended during start-up, with status {status}{hint}.") from None
+        except asyncio.CancelledError:
+            await child.kill()
+            raise
+        if isinstance(result, StartupError):
+            await child.kill()
+            raise result
+        self.info, self.ready = result, True
+        return child
+
+    async def _supervise(self, child: _Child | None) -> None:
+        failures = 0
+        while True:
+            if child is not None:
+                started = time.monotonic()
+                cause = await self._relay(child)
+                self._fail_all(f"The engine {cause} and this request was lost; send it again.")
+                log.error("The engine %s (status %s).", cause, await child.kill())
+                failures = 0 if time.monotonic() - started > _HEALTHY_SECONDS else failures
+            failures += 1
+            if failures > self._config.max_restarts:
+                log.error("The engine has failed %d times in a row and is given up.", failures)
+                self.given_up = True
+                self._on_give_up()
+                return
+            await asyncio.sleep(min(_FIRST_BACKOFF_SECONDS * 2 ** (failures - 1), _LONGEST_BACKOFF_SECONDS))
+            self.restarts += 1
+            try:
+                child = await self._launch()
+                log.warning("The engine is running again.")
+            except (StartupError, OSError) as error:
+                log.error("The engine did not restart: %s", error)
+                child = None
+
+    async def _relay(self, child: _Child) -> str:
+        """Pass reports on until the child fails, and say how it did."""
+        try:
+            while True:
+                async with asyncio.timeout(self._config.stall_seconds):
+                    outputs, stats = await wire.receive(child.reader)
+                self._deliver(outputs)
+                self._on_stats(stats)
+        except TimeoutError:
+            return f"stalled for {self._config.stall_seconds:g} s"
+        except (EOFError, OSError):
+            return "died"
+        except Exception:
+            log.exception("A report from the engine could not be handled.")
+            return "sent a faulty report"
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            over = output.finish is not None or output.error is not None
+            take = self._generations.pop if over else self._generations.get
+            if generation := take(output.request_id, None):
+                generation.deliver(output)
+
+    def _fail_all(self, message: str) -> None:
+        self.ready = False
+        for generation in list(self._generations.values()):
+            generation.fail(RequestError(Fault.UNAVAILABLE, message))
+        self._on_stats(Stats())

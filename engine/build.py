@@ -1,0 +1,119 @@
+"""Start-up, first half: from settings and checkpoints to loaded models."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from engine.assembly import Networks, assemble
+from engine.checkpoint import Checkpoint, first_line
+from engine.config import EngineConfig, SpeculativeConfig, StartupError
+from engine.core import EngineCore
+from engine.memory import check_weights_fit
+from engine.models.interface import LoadOptions, Model
+from engine.models.loading import load_model
+from grammar.compiler import Compiler
+
+_UNSTATED_CONTEXT = 8192
+
+
+def build_core(config: EngineConfig) -> EngineCore:
+    device = choose_device(config.device)
+    checkpoint = Checkpoint.find(config.model, config.revision)
+    options = LoadOptions(
+        device, _dtype(config, checkpoint, device), _context(config, checkpoint), config.model_impl
+    )
+    draft_checkpoint = _find_draft(config.speculative, checkpoint)
+    vocabulary = checkpoint.vocabulary(config.reasoning)
+    compiler = Compiler(vocabulary, config.grammar)
+    try:
+        check_weights_fit(config, checkpoint, device, options.dtype)
+        target = load_model(checkpoint, options)
+        draft = _load_draft(config, draft_checkpoint, target, options)
+        return assemble(config, Networks(target, draft, options), vocabulary, compiler)
+    except BaseException as error:
+        compiler.close()
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            raise StartupError(
+                f"{device} ran out of memory at start-up; lower --gpu-memory-utilization, --max-num-seqs or "
+                "--max-num-batched-tokens, or choose a smaller model."
+            ) from error
+        raise
+
+
+def choose_device(name: str) -> torch.device:
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    except RuntimeError as error:
+        raise StartupError(f"--device {name!r} is not a device; use auto, cpu, cuda or cuda:N.") from error
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda":
+        raise StartupError(f"--device {name!r} is not supported; use auto, cpu, cuda or cuda:N.")
+    index, count = device.index or 0, torch.cuda.device_count()
+    if index >= count:
+        raise StartupError(f"--device {name!r} was asked for, but torch sees {count} GPUs; try --device cpu.")
+    try:
+        torch.cuda.set_device(index)
+    except RuntimeError as error:
+        raise StartupError(f"Cannot use GPU {index}: {first_line(error)}") from error
+    return torch.device("cuda", index)
+
+
+def _dtype(config: EngineConfig, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+    if config.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, config.dtype)
+        return dtype
+    if device.type == "cpu":
+        return torch.float32
+    half = checkpoint.config.dtype == torch.float16 or not torch.cuda.is_bf16_supported(
+        including_emulation=False
+    )
+    return torch.float16 if half else torch.bfloat16
+
+
+def _context(config: EngineConfig, checkpoint: Checkpoint) -> int:
+    text = checkpoint.config.get_text_config()
+    longest: int | None = getattr(text, "max_position_embeddings", None)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if longest and rope.get("rope_type") in ("yarn", "linear", "dynamic"):
+        trained = rope.get("original_max_position_embeddings") or longest
+        longest = max(longest, int(trained * (rope.get("factor") or 1)))
+    if config.max_model_len and longest and config.max_model_len > longest:
+        raise StartupError(
+            f"--max-model-len {config.max_model_len} is more than the {longest} positions of "
+            f"{checkpoint.name!r}; lower it."
+        )
+    return config.max_model_len or longest or _UNSTATED_CONTEXT
+
+
+def _find_draft(speculative: SpeculativeConfig | None, target: Checkpoint) -> Checkpoint | None:
+    """Before any weights are loaded, so that a wrong draft is reported at once."""
+    if speculative is None or speculative.method == "ngram":
+        return None
+    if speculative.model is None:
+        if speculative.method == "mtp":
+            return target
+        raise StartupError(f'The speculative method {speculative.method!r} needs a "model".')
+    draft = Checkpoint.find(speculative.model, speculative.revision)
+    if speculative.method == "draft_model" and not draft.shares_tokenizer(target):
+        raise StartupError(
+            f"The draft {draft.name!r} has another tokenizer than {target.name!r}; choose a draft from the same "
+            'family, or {"method": "ngram"}.'
+        )
+    return draft
+
+
+def _load_draft(
+    config: EngineConfig, checkpoint: Checkpoint | None, target: Model, options: LoadOptions
+) -> Model | None:
+    if config.speculative is None or checkpoint is None:
+        return None
+    method, quantization = config.speculative.method, config.speculative.quantization
+    if method == "mtp" or method == "eagle3":
+        from engine.models.heads import load_head
+
+        return load_head(method, checkpoint, target, options)
+    check_weights_fit(replace(config, tensor_parallel_size=1), checkpoint, options.device, options.dtype)
+    return load_model(checkpoint, replace(options, implementation="auto", quantization=quantization))
