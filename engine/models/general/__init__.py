@@ -1,0 +1,74 @@
+"""The general backend: any causal text model that transformers has, behind the engine's `Model`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+
+from engine.checkpoint import Checkpoint
+from engine.config import StartupError
+from engine.models.general.network import fix_rotary_scaling, split
+from engine.models.general.probe import SAMPLE_TOKENS, choose_stack
+from engine.models.general.reading import quantization_method, read_network, reporting
+from engine.models.interface import Batch, LoadOptions
+
+
+class GeneralModel:
+    def __init__(self, network: Any, options: LoadOptions) -> None:
+        fix_rotary_scaling(network, options)
+        self._body, self._tail = split(network, options.device)
+        self._embedding = network.get_input_embeddings()
+        self.config = self._body.config
+        chance = torch.Generator().manual_seed(0)
+        sample = torch.randint(self.config.vocab_size, (SAMPLE_TOKENS,), generator=chance, dtype=torch.int32)
+        self._stack, traits = choose_stack(self._body, sample.to(options.device), options)
+        self.traits = replace(traits, vocab_size=self._tail.vocab_size)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._embedding(tokens)
+
+    def tap(self, layers: Sequence[int]) -> None:
+        """As the own decoder's. Several residual streams (DeepSeek-V4) lie side by side."""
+        if layers and not self._body.layers:
+            raise StartupError(f"A draft head cannot read the layers of a {self.config.model_type} model.")
+        self._body.taps = tuple(layers)
+
+    def allocate_cache(self, blocks: int, block_size: int) -> None:
+        self._stack.allocate_cache(blocks, block_size)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self._stack.run(batch, batch.tokens)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._tail(hidden[:, : self._tail.width])
+
+    def release(self, seat: int) -> None:
+        self._stack.release(seat)
+
+
+def load_general(checkpoint: Checkpoint, options: LoadOptions) -> GeneralModel:
+    config, name = checkpoint.config, f"the model {checkpoint.name!r}"
+    if config.is_encoder_decoder:
+        raise StartupError(f"Cannot load {name}: {config.model_type} is an encoder-decoder model.")
+    with reporting(name):
+        network = read_network(_builder(config), config, options, checkpoint.folder)
+        model = GeneralModel(network, options)
+    if method := quantization_method(config):
+        model.traits = replace(model.traits, description=f"{model.traits.description}, {method} widened")
+    return model
+
+
+def _builder(config: Any) -> Any:
+    """Some multimodal models, which can serve text as well, are not listed as causal."""
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText
+
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    raise ValueError(f"{config.model_type} is not a causal language model")

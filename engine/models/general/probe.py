@@ -1,0 +1,171 @@
+"""Chooses how to run a body by trying it: the fastest way that gives what a plain, whole pass gives.
+
+There is no list of families, so a model that transformers adds tomorrow takes the right path too.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.cache_utils import DynamicCache
+
+from engine.checkpoint import first_line
+from engine.models.general.caches import Snapshot, holds_only_keys_and_values, weigh, windows
+from engine.models.general.network import Body
+from engine.models.general.paging import PagedStack, find_sites
+from engine.models.general.seats import SNAPSHOTS, Rollback, Seat, SeatRules, SeatStack
+from engine.models.interface import Batch, LoadOptions, ModelTraits
+
+SAMPLE_TOKENS = 256
+"""Half of this spans the longest period at which a known cache grows (DeepSeek-V4's)."""
+_TRIAL_LENGTH = 8
+_TRIAL = (
+    ((0, 0, 3), (1, 0, 2)),
+    ((1, 2, 5), (0, 3, 4)),
+    ((0, 4, 7), (1, 5, 8)),
+)
+"""Batches of rows, each (seat, start, end)."""
+
+logger = logging.getLogger(__name__)
+
+
+class Stack(Protocol):
+    """A body and its caches."""
+
+    def allocate_cache(self, blocks: int, block_size: int) -> None: ...
+
+    def run(self, batch: Batch, inputs: Tensor) -> Tensor:
+        """`inputs` are the batch's tokens, or what stands for their embeddings."""
+
+    def release(self, seat: int) -> None: ...
+
+
+def choose_stack(body: Body, sample: Tensor, options: LoadOptions) -> tuple[Stack, ModelTraits]:
+    """`sample` is SAMPLE_TOKENS arbitrary inputs. ValueError if no way works."""
+    texts = sample[: 2 * _TRIAL_LENGTH].chunk(2)
+    positions = torch.arange(_TRIAL_LENGTH, device=options.device)
+    expected = [body(text, positions, use_cache=False)[0] for text in texts]
+    fault = "no way to run it was found"
+    for build in _candidates(body, sample[: options.max_model_len], options):
+        try:
+            stack, traits = build()
+            _check(stack, texts, expected, options)
+            return stack, traits
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # A model that does not suit a way fails as it pleases.
+            logger.debug("A way to run %s does not suit it.", type(body.module).__name__, exc_info=True)
+            fault = first_line(error)
+    raise ValueError(fault)
+
+
+def _candidates(
+    body: Body, sample: Tensor, options: LoadOptions
+) -> Iterator[Callable[[], tuple[Stack, ModelTraits]]]:
+    inputs = sample[:2]
+    _, cache = body(inputs, torch.arange(len(inputs), device=options.device), use_cache=True)
+    if cache is not None:
+        standard, seat = type(cache) is DynamicCache, Seat()
+        SeatStack(body, SeatRules(Rollback.SNAPSHOT, standard)).run_row(seat, 0, inputs)
+        croppable = holds_only_keys_and_values(seat.cache)
+        if croppable:
+            yield partial(_paged, body, inputs, seat.cache, options)
+        for in_runs in (True, False):
+            rules = SeatRules(Rollback.CROP if croppable else Rollback.SNAPSHOT, standard, in_runs)
+            yield partial(_seated, body, sample, rules)
+    yield partial(_seated, body, sample, SeatRules(Rollback.RECOMPUTE))
+
+
+def _paged(body: Body, inputs: Tensor, cache: Any, options: LoadOptions) -> tuple[Stack, ModelTraits]:
+    positions = torch.arange(len(inputs), device=options.device)
+    with _HostWatch() as watch:
+        sites = find_sites(body, inputs, positions)
+    stack = PagedStack(body, sites, options)
+    if stack.bytes_per_token * len(inputs) != weigh(cache):
+        raise ValueError("Attention does not read what the cache holds, as with MLA's latents.")
+    # A short trial would not show a window that only the mask applies.
+    if [site.scoring.window for site in sites if site.stores] != windows(cache):
+        raise ValueError("Attention is not told of its windows.")
+    description = f"transformers' {body.config.model_type}, paged attention"
+    return stack, ModelTraits(
+        description, body.config.vocab_size, stack.bytes_per_token, True, not watch.waited
+    )
+
+
+def _seated(body: Body, sample: Tensor, rules: SeatRules) -> tuple[Stack, ModelTraits]:
+    stack, step = SeatStack(body, rules), len(sample) // 2
+    sizes = []
+    for length in (step, 2 * step):
+        seat = Seat()
+        stack.run_row(seat, 0, sample[:length])
+        snapshot = Snapshot(seat.cache, length) if rules.rollback is Rollback.SNAPSHOT else None
+        sizes.append(weigh(seat) + SNAPSHOTS * weigh(snapshot))
+    per_token = math.ceil((sizes[1] - sizes[0]) / step)
+    return stack, ModelTraits(
+        f"transformers' {body.config.model_type}, {rules.rollback.value}",
+        body.config.vocab_size,
+        per_token,
+        paged=False,
+        graphable=False,
+        bytes_per_seat=max(sizes[0] - per_token * step, 0),
+    )
+
+
+def _check(stack: Stack, texts: tuple[Tensor, ...], expected: list[Tensor], options: LoadOptions) -> None:
+    """Judged by the median token, as rounding may send a few to another expert."""
+    stack.allocate_cache(1 + len(texts), _TRIAL_LENGTH)
+    errors = []
+    for rows in _TRIAL:
+        inputs = torch.cat([texts[seat][start:end] for seat, start, end in rows])
+        wanted = torch.cat([expected[seat][start:end] for seat, start, end in rows]).float()
+        found = stack.run(_trial_batch(rows, options.device), inputs)
+        errors.append((found - wanted).norm(dim=-1) / wanted.norm(dim=-1))
+    stack.allocate_cache(1, _TRIAL_LENGTH)
+    if not torch.cat(errors[1:]).median() < (1e-3 if options.dtype == torch.float32 else 0.2):
+        raise ValueError("its output for a token depends on later tokens, or is not finite in this dtype")
+
+
+def _trial_batch(rows: tuple[tuple[int, int, int], ...], device: torch.device) -> Batch:
+    places = [(seat, position) for seat, start, end in rows for position in range(start, end)]
+    fields = (
+        [0] * len(places),
+        [position for _, position in places],
+        [(1 + seat) * _TRIAL_LENGTH + position for seat, position in places],
+        [0, *itertools.accumulate(end - start for _, start, end in rows)],
+        [seat for seat, _, _ in rows],
+        [[1 + seat] for seat in range(len(rows))],
+    )
+    return Batch(*(torch.tensor(field, dtype=torch.int32, device=device) for field in fields))
+
+
+class _HostWatch(TorchDispatchMode):
+    """Notes an operation that a CUDA graph could not hold: one that moves a value to or from the host."""
+
+    waited = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        name = func.overloadpacket.__name__
+        if name in ("index", "index_put", "index_put_"):
+            self.waited |= any(index is not None and index.dtype == torch.bool for index in args[1])
+        elif name in ("_to_copy", "copy_"):
+            self.waited |= result.device != args[name == "copy_"].device
+        elif "grouped_mm" in name:
+            # Only Hopper's bfloat16 kernel leaves the groups' sizes on the device.
+            native = name == "_grouped_mm" and result.is_cuda and result.dtype == torch.bfloat16
+            self.waited |= not (native and torch.cuda.get_device_capability(result.device)[0] in (9, 10))
+        elif name == "lift_fresh":
+            self.waited |= result.ndim > 0 or not result.is_cpu
+        else:
+            self.waited |= bool(
+                {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}
+            )
+        return result

@@ -1,0 +1,32 @@
+"""Drafters that read the target's hidden states: the MTP module in its own checkpoint, or an EAGLE-3 head."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import torch
+
+from engine.checkpoint import Checkpoint
+from engine.config import StartupError
+from engine.models.heads.eagle3 import Eagle3Head
+from engine.models.heads.mtp import load_mtp
+from engine.models.heads.target import Target
+from engine.models.interface import Head, LoadOptions, Model
+
+
+def load_head(
+    method: Literal["mtp", "eagle3"], checkpoint: Checkpoint, target: Model, options: LoadOptions
+) -> Head:
+    """From now on the target's `forward` also returns what the head's `project` needs."""
+    if not isinstance(target, Target):
+        raise StartupError(f"An {method} head cannot read the states of {target.traits.description}.")
+    try:
+        return (
+            load_mtp(checkpoint, target, options)
+            if method == "mtp"
+            else Eagle3Head(checkpoint, target, options)
+        )
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"The {method} head of {checkpoint.name!r} does not fit in the free memory of {options.device}."
+        ) from error

@@ -1,0 +1,154 @@
+"""An EAGLE-3 head: a layer or so of its own, fed by several of the target's, over a reduced vocabulary.
+
+Its logits have the target's width, with -inf for a token that it cannot propose, so the sampler and the masks
+treat it as any other model. Under a mask a row may be left with no token at all.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from engine.checkpoint import Checkpoint
+from engine.kernels.operands import Norm
+from engine.kernels.suite import kernels_for
+from engine.models.architecture import Architecture, rotary_table
+from engine.models.heads.eagle3_settings import Eagle3Settings, misfit
+from engine.models.heads.target import Target
+from engine.models.interface import Batch, LoadOptions, ModelTraits
+from engine.models.layers import Attention, Embedding, Layer, Mlp
+from engine.models.linear import linear
+from engine.models.paged import CacheView, PagedCache
+from engine.models.weights import Weights
+
+
+class _FirstLayer:
+    """Attends over the embedding and the state side by side. Only the state goes on as the residual."""
+
+    def __init__(
+        self, weights: Weights, module: str, shape: Architecture, table: Tensor, normed: bool
+    ) -> None:
+        self._add_norm = kernels_for(weights.options.device).add_norm
+        self._residual_is_normed = normed
+        self._embedding_norm = weights.norm(f"{module}.input_layernorm", shape.width, shape.epsilon)
+        self._state_norm = weights.norm(f"{module}.hidden_norm", shape.width, shape.epsilon)
+        self._attention = Attention(weights, f"{module}.self_attn", shape, table, 0, 2 * shape.width)
+        self._mlp_norm = weights.norm(f"{module}.post_attention_layernorm", shape.width, shape.epsilon)
+        self._mlp = Mlp(weights, f"{module}.mlp", shape)
+
+    def __call__(self, embeddings: Tensor, states: Tensor, cache: CacheView) -> tuple[Tensor, Tensor | None]:
+        embeddings, _ = self._add_norm(embeddings, None, self._embedding_norm)
+        normed, _ = self._add_norm(states, None, self._state_norm)
+        update = self._attention(torch.cat([embeddings, normed], 1), cache)
+        hidden, residual = self._add_norm(
+            update, normed if self._residual_is_normed else states, self._mlp_norm
+        )
+        return self._mlp(hidden), residual
+
+
+class _Fusion:
+    """The target's tapped streams to one state."""
+
+    def __init__(self, weights: Weights, root: str, settings: Eagle3Settings, target_width: int) -> None:
+        count, epsilon = len(settings.taps), settings.config.rms_norm_eps
+        self._add_norm = kernels_for(weights.options.device).add_norm
+        self._stages: list[list[Norm]] = []
+        if settings.norm_before_fc:
+            self._stages.append([weights.norm(f"{root}input_norm", count * target_width, epsilon)])
+        if settings.fc_norm:
+            self._stages.append(
+                [weights.norm(f"{root}fc_norm.{tap}", target_width, epsilon) for tap in range(count)]
+            )
+        matrix = weights.matrix(f"{root}fc", [settings.config.hidden_size, count * target_width])
+        self._product = linear(matrix, weights.options)
+
+    def __call__(self, streams: Tensor) -> Tensor:
+        for norms in self._stages:
+            parts = zip(streams.chunk(len(norms), 1), norms, strict=True)
+            streams = torch.cat([self._add_norm(part.contiguous(), None, norm)[0] for part, norm in parts], 1)
+        return self._product(streams.contiguous())
+
+
+class Eagle3Head:
+    def __init__(self, checkpoint: Checkpoint, target: Target, options: LoadOptions) -> None:
+        weights = Weights(checkpoint, options)
+        root, first = _find_first_layer(checkpoint, weights)
+        self._settings = settings = Eagle3Settings.read(checkpoint, target)
+        shape, table = Architecture.from_config(settings.config), rotary_table(settings.config, options)
+        self._target_width, depth = target.config.hidden_size, len(shape.windows)
+        embeds = f"{root}embed_tokens.weight" in weights
+        if shape.width != self._target_width and not (embeds and settings.taps):
+            raise misfit(checkpoint, f"its width is {shape.width}, so it needs its own embed_tokens and fc")
+        self._embed = (
+            Embedding(weights, f"{root}embed_tokens", shape.vocab_size, shape.width)
+            if embeds
+            else target.embed
+        )
+        self._fusion = _Fusion(weights, root, settings, self._target_width) if settings.taps else None
+        self._first = _FirstLayer(weights, first, shape, table, settings.norm_before_residual)
+        self._layers = [
+            Layer(weights, f"{root}layers.{layer}", shape, table, layer) for layer in range(1, depth)
+        ]
+        self._norm = weights.norm(f"{root}norm", shape.width, shape.epsilon)
+        self._add_norm = kernels_for(options.device).add_norm
+        self._ids = _read_ids(checkpoint, weights, settings)
+        # A head with the whole vocabulary may leave out the output matrix, to share the target's.
+        shares = "lm_head.weight" not in weights and self._ids is None and shape.width == self._target_width
+        matrix = None if shares else weights.matrix("lm_head", [settings.draft_vocab_size, shape.width])
+        self._head = linear(matrix, options) if matrix else target.logits
+        self._cache = PagedCache(depth, shape.heads, shape.kv_heads, shape.head_size, options)
+        description = f"EAGLE-3 over {settings.draft_vocab_size:,} tokens"
+        self.traits = ModelTraits(description, shape.vocab_size, self._cache.bytes_per_token)
+        target.tap(settings.taps)
+
+    def allocate_cache(self, blocks: int, block_size: int) -> None:
+        self._cache.allocate(blocks, block_size)
+
+    def project(self, hidden: Tensor) -> Tensor:
+        return self._fusion(hidden[:, self._target_width :]) if self._fusion else hidden
+
+    def forward(self, batch: Batch) -> Tensor:
+        assert batch.states is not None
+        cache = self._cache.view(batch)
+        update, residual = self._first(self._embed(batch.tokens), batch.states.contiguous(), cache)
+        for layer in self._layers:
+            update, residual = layer(update, residual, cache)
+        normed, stream = self._add_norm(update, residual, self._norm)
+        return normed if self._settings.norm_output else stream
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        normed = hidden if self._settings.norm_output else self._add_norm(hidden, None, self._norm)[0]
+        logits = self._head(normed)
+        if self._settings.logit_scale != 1:
+            logits = logits * self._settings.logit_scale
+        if self._ids is None:
+            return logits
+        return logits.new_full((len(logits), self.traits.vocab_size), -torch.inf).index_copy_(
+            1, self._ids, logits
+        )
+
+    def release(self, seat: int) -> None:
+        """All state is in the paged cache."""
+
+
+def _find_first_layer(checkpoint: Checkpoint, weights: Weights) -> tuple[str, str]:
+    """The prefix of the head's tensors, and the first layer's module."""
+    for root in ("", "model."):
+        for module in (f"{root}midlayer", f"{root}layers.0"):
+            if f"{module}.hidden_norm.weight" in weights:
+                return root, module
+    raise misfit(
+        checkpoint, "it has no tensor midlayer.hidden_norm.weight, so it is some other kind of model"
+    )
+
+
+def _read_ids(checkpoint: Checkpoint, weights: Weights, settings: Eagle3Settings) -> Tensor | None:
+    """The target's id for each of the head's, unless they are the same. `d2t` holds the differences."""
+    size, whole = settings.draft_vocab_size, settings.config.vocab_size
+    if size == whole:
+        return None
+    offsets = weights.tensor("d2t", [size])
+    ids = torch.arange(size, device=offsets.device) + offsets
+    if ids.is_floating_point() or not 0 <= int(ids.min()) <= int(ids.max()) < whole:
+        raise misfit(checkpoint, f"its d2t does not lead to ids among the target's {whole} tokens")
+    return ids
