@@ -1,0 +1,8 @@
+"""`python -m server` is the `thinkgate` command."""
+
+import sys
+
+from server.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

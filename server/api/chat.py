@@ -1,0 +1,104 @@
+"""POST /v1/chat/completions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from pydantic import Field
+
+from engine.messages import Token
+from server.api.constraints import read_answer
+from server.api.fields import ConversationFields, Effort
+from server.api.messages import Message
+from server.api.planning import Wishes, plan_conversation
+from server.api.writer import ChoicesWriter, logprob_entries
+from server.errors import ApiError, Json, unsupported
+from server.prompts.model import ServedModel
+from server.prompts.template import Conversation
+from server.replies.events import Delta, ToolCall
+
+
+class ChatFields(ConversationFields):
+    refused: ClassVar[Mapping[str, str]] = {
+        **ConversationFields.refused,
+        "audio": "this server writes text alone",
+        "moderation": "leave it out",
+        "functions": "send tools",
+        "function_call": "send tool_choice",
+        "chat_template": "start the server with --chat-template",
+        "documents": "put them in a message",
+        "echo": "leave it out",
+    }
+
+    messages: list[Message] = Field(min_length=1)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    response_format: Json | None = None
+    reasoning_effort: Effort | None = None
+    logprobs: bool = False
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    modalities: list[str] = Field(default_factory=list)
+    web_search_options: Json | None = None
+
+
+def prepare(data: Json, model: ServedModel) -> ChatWriter:
+    body = ChatFields.read(data)
+    if set(body.modalities) - {"text"}:
+        raise unsupported("modalities", "this server writes text alone")
+    if body.web_search_options is not None:
+        raise unsupported("web_search_options", "give the model a search tool")
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    if body.continue_final_message and body.add_generation_prompt:
+        message = "continue_final_message and add_generation_prompt cannot both be true."
+        raise ApiError(message, "continue_final_message")
+    conversation = Conversation(
+        messages=[message.plain(f"messages[{place}]") for place, message in enumerate(body.messages)],
+        effort=body.reasoning_effort,
+        add_generation_prompt=body.add_generation_prompt is not False,
+        continue_final_message=body.continue_final_message,
+    )
+    answer = read_answer(body.response_format, "response_format", body.structured_outputs)
+    wishes = Wishes(
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        max_tokens_param="max_completion_tokens" if body.max_completion_tokens else "max_tokens",
+        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+    )
+    return ChatWriter(model, body, plan_conversation(model, body, conversation, answer, wishes))
+
+
+class ChatWriter(ChoicesWriter):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def opening(self) -> str:
+        """Clients need the role once: never sent, they fail, and sent again, they concatenate it."""
+        first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return "".join(self._chunk({"index": index, **first}) for index in range(len(self.job.requests)))
+
+    def _text(self, delta: Delta, streamed: bool) -> Json:
+        names = self._model.settings.reasoning_fields
+        if not streamed:
+            # An empty answer is still an answer. Null says that the model called a tool or never got to one.
+            content = delta.content or ("" if delta.finish == "stop" else None)
+            message: Json = {"role": "assistant", "content": content, "refusal": None}
+            message |= dict.fromkeys(names, delta.reasoning or None)
+            if delta.calls:
+                message["tool_calls"] = [_call(call) for call in delta.calls]
+            return {"message": message}
+        change: Json = dict.fromkeys(names, delta.reasoning) if delta.reasoning else {}
+        if delta.content:
+            change["content"] = delta.content
+        if delta.calls:
+            change["tool_calls"] = [{"index": call.position, **_call(call)} for call in delta.calls]
+        return {"delta": change}
+
+    def _logprobs_of(self, index: int, tokens: list[Token]) -> Json:
+        return {"content": logprob_entries(tokens, self._model.vocabulary.pieces), "refusal": None}
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,0 +1,131 @@
+"""The request fields that all routes share.
+
+Null is unset and an unknown key is ignored. A known option that we cannot honour is refused, by name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from server.errors import ApiError, Json, unsupported
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_MOST_STOPS = 64
+_LONGEST_STOP = 1024
+_EMPTY: tuple[Any, ...] = (None, False, "", [], {})
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, data: Any) -> Any:
+        return (
+            {key: value for key, value in data.items() if value is not None}
+            if isinstance(data, dict)
+            else data
+        )
+
+    @classmethod
+    def read(cls, data: Any, where: str = "") -> Self:
+        """Validate `data`, which stands at the path `where` in the request."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as errors:
+            error = errors.errors(include_url=False)[0]
+        path = where + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
+        param = path.removeprefix(".").removesuffix(".[key]")[:200]
+        if error["type"] == "missing":
+            raise ApiError(f"{param} is required.", param, code="missing_required_parameter")
+        reason = "Input should be an object" if error["type"] == "model_type" else error["msg"]
+        raise ApiError(f"{param} is not valid. {reason}, got {error['input']!r:.100}.", param)
+
+
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class StructuredOutputs(Fields):
+    schema_: Any = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1)
+    grammar: str | None = None
+    json_object: bool = False
+    structural_tag: Any = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+
+
+class GenerationFields(Fields):
+    refused: ClassVar[Mapping[str, str]] = {
+        "use_beam_search": "sample with n instead",
+        "bad_words": "use logit_bias",
+        "allowed_token_ids": "use structured_outputs",
+        "logits_processors": "use logit_bias or structured_outputs",
+        "truncate_prompt_tokens": "shorten the prompt yourself",
+        "priority": "requests are served in order of arrival",
+        "guided_json": "send structured_outputs.json",
+        "guided_regex": "send structured_outputs.regex",
+        "guided_choice": "send structured_outputs.choice",
+        "guided_grammar": "send structured_outputs.grammar",
+        "structural_tag": "send structured_outputs.structural_tag",
+    }
+    """Options that must be absent or empty, each with what to do instead."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1)
+    seed: int | None = None
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    min_tokens: int = Field(0, ge=0)
+    stop: Annotated[list[Annotated[str, Field(max_length=_LONGEST_STOP)]], BeforeValidator(_one_or_many)] = (
+        Field(default_factory=list, max_length=_MOST_STOPS)
+    )
+    stop_token_ids: list[int] = Field(default_factory=list, max_length=1024)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
+    thinking_token_budget: int | None = Field(None, ge=0)
+    include_reasoning: bool = True
+    cache_salt: str = Field("", max_length=1024)
+    return_token_ids: bool = False
+    return_token_details: bool = False
+
+    @classmethod
+    def read(cls, data: Json, where: str = "") -> Self:
+        for name, advice in cls.refused.items():
+            if data.get(name) not in _EMPTY:
+                raise unsupported(name, advice)
+        if data.get("prompt_logprobs") is not None:
+            raise unsupported("prompt_logprobs")
+        return super().read(data, where)
+
+
+class ConversationFields(GenerationFields):
+    """Chat and Responses."""
+
+    tools: list[Json] = Field(default_factory=list)
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    top_logprobs: int | None = Field(None, ge=0)
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    show_schema: bool | None = None

@@ -1,0 +1,150 @@
+"""How a route writes the shared events, and what chat and completions have in common."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
+
+from engine.messages import Token
+from reasoning.formats import Phase
+from server.api.fields import GenerationFields
+from server.errors import ApiError, Json
+from server.prompts.model import ServedModel
+from server.replies.choice import Decoder
+from server.replies.events import Delta, Usage
+from server.replies.reply import Job
+
+# ASCII alone: some clients split lines on U+2028 and its like.
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+_LEAST_LOGPROB = -9999.0
+
+
+class Writer(Protocol):
+    """One reply on the wire. All but `whole` return server-sent events, or nothing."""
+
+    job: Job
+    id: str
+
+    def opening(self) -> str: ...
+
+    def step(self, delta: Delta) -> str: ...
+
+    def closing(self, usage: Usage) -> str: ...
+
+    def failure(self, error: ApiError) -> str: ...
+
+    def whole(self, choices: Sequence[Delta], usage: Usage) -> Json: ...
+
+
+class ChoicesWriter:
+    """A reply that is a list of `choices`."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, model: ServedModel, body: GenerationFields, job: Job) -> None:
+        self.job = job
+        self.id = f"{self.id_prefix}-{job.id}"
+        self._model = model
+        self._body = body
+        self._logprobs = job.requests[0].sampling.logprobs is not None
+        self._per_token = self._logprobs or body.return_token_ids or body.return_token_details
+        self._decoders: dict[int, Any] = defaultdict(lambda: Decoder("replace"))
+        self._head = {"id": self.id, "created": int(time.time()), "model": model.settings.names[0]}
+        # Every chunk starts the same way, so that part is encoded once.
+        self._chunk_start = (
+            "data: " + to_json(self._head | {"object": self.chunk_object})[:-1] + ',"choices":['
+        )
+
+    def opening(self) -> str:
+        return ""
+
+    def step(self, delta: Delta) -> str:
+        if not (delta.reasoning or delta.content or delta.calls or delta.finish or self._per_token):
+            return ""
+        return self._chunk(self._choice(delta, streamed=True))
+
+    def closing(self, usage: Usage) -> str:
+        asked = self._body.stream_options.include_usage
+        counts = f'{self._chunk_start}],"usage":{to_json(_usage(usage))}}}\n\n' if asked else ""
+        return counts + "data: [DONE]\n\n"
+
+    def failure(self, error: ApiError) -> str:
+        return f"data: {to_json(error.body())}\n\ndata: [DONE]\n\n"
+
+    def whole(self, choices: Sequence[Delta], usage: Usage) -> Json:
+        written = [self._choice(choice, streamed=False) for choice in choices]
+        return self._head | {"object": self.whole_object, "choices": written, "usage": _usage(usage)}
+
+    def _text(self, delta: Delta, streamed: bool) -> Json:
+        raise NotImplementedError
+
+    def _logprobs_of(self, index: int, tokens: list[Token]) -> Json:
+        raise NotImplementedError
+
+    def _chunk(self, choice: Json) -> str:
+        return f"{self._chunk_start}{to_json(choice)}]}}\n\n"
+
+    def _choice(self, delta: Delta, streamed: bool) -> Json:
+        choice = {"index": delta.index, **self._text(delta, streamed), "logprobs": None}
+        choice["finish_reason"] = delta.finish
+        if delta.finish:
+            choice["reasoning_cut"] = delta.reasoning_cut
+        if self._per_token:
+            choice |= self._token_fields(delta)
+        return choice
+
+    def _token_fields(self, delta: Delta) -> Json:
+        # Hidden reasoning must not come back as tokens.
+        tokens = delta.tokens if self._body.include_reasoning else answer_tokens(delta.tokens)
+        fields: Json = {}
+        if self._logprobs:
+            fields["logprobs"] = self._logprobs_of(delta.index, tokens)
+        if self._body.return_token_ids:
+            fields["token_ids"] = [token.id for token in tokens]
+            if delta.finish:
+                fields["prompt_token_ids"] = self.job.requests[delta.index].prompt
+        if self._body.return_token_details:
+            fields["token_details"] = [self._details(delta.index, token) for token in tokens]
+            fields["speculation"] = {"drafted": delta.drafted, "accepted": delta.accepted}
+        return fields
+
+    def _details(self, index: int, token: Token) -> Json:
+        text = self._decoders[index].decode(self._model.vocabulary.pieces[token.id])
+        phase = max(token.phase, Phase.REASONING).name.lower()
+        return {"id": token.id, "text": text, "phase": phase, "origin": token.origin.name.lower()}
+
+
+def answer_tokens(tokens: list[Token]) -> list[Token]:
+    return [token for token in tokens if token.phase >= Phase.ANSWER or token.answer]
+
+
+def logprob_entries(tokens: list[Token], pieces: Sequence[bytes]) -> list[Json]:
+    def entry(token: int, value: float) -> Json:
+        finite = value if value > _LEAST_LOGPROB else _LEAST_LOGPROB
+        return {
+            "token": pieces[token].decode(errors="replace"),
+            "logprob": finite,
+            "bytes": list(pieces[token]),
+        }
+
+    return [
+        entry(token.id, token.logprobs.chosen) | {"top_logprobs": [entry(*top) for top in token.logprobs.top]}
+        for token in tokens
+        if token.logprobs
+    ]
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.completion,
+        "total_tokens": usage.prompt + usage.completion,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+    }

@@ -1,0 +1,136 @@
+"""Reads a command line the way vLLM's users write it: underscores, dotted JSON keys, sizes, a YAML file."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from engine.config import StartupError
+
+_SHORT_JSON_FLAGS = {"-sc": "--speculative-config"}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one sentence, without the usage text."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options | {"allow_abbrev": False})
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}; see {self.prog} --help.\n")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        namespace, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
+            close = difflib.get_close_matches(word, self._option_string_actions, n=1, cutoff=0.8)
+            self.error(f"unrecognized argument {word}" + (f" (did you mean {close[0]}?)" if close else ""))
+        return namespace, unknown
+
+
+class MergeJson(argparse.Action):
+    """A flag that takes a JSON object. Repeats add their keys, which is how dotted keys arrive."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        try:
+            value = json.loads(values)
+        except ValueError as error:
+            raise argparse.ArgumentError(self, f"{values!r} is not JSON ({error})") from None
+        if not isinstance(value, dict):
+            raise argparse.ArgumentError(self, f"{values!r} is not a JSON object")
+        setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | value)
+
+
+def respell(words: Sequence[str]) -> list[str]:
+    """The same command in the one spelling that the parser knows. Flags win over a `--config` file."""
+    spelled: list[str] = []
+    from_file: list[str] = []
+    rest = iter(words)
+    for word in rest:
+        name, equals, value = word.partition("=")
+        flag, dot, key = name.partition(".")
+        if not (word.startswith("--") or flag in _SHORT_JSON_FLAGS):
+            spelled.append(word)
+            continue
+        flag = _SHORT_JSON_FLAGS.get(flag, flag).replace("_", "-")
+        if (dot or flag == "--config") and not equals:
+            value = next(rest, "")
+            if not value or value.startswith("--"):
+                raise StartupError(f"{name} needs a value.")
+        if dot:
+            spelled.append(f"{flag}={json.dumps({key.replace('-', '_'): _json_or_text(value)})}")
+        elif flag == "--config":
+            from_file += respell(_file_flags(value))
+        else:
+            spelled.append(flag + equals + value)
+    return from_file + spelled
+
+
+def _json_or_text(value: str) -> Any:
+    try:
+        return json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return value
+
+
+def _file_flags(path: str) -> list[str]:
+    import yaml
+
+    try:
+        content = yaml.safe_load(Path(path).expanduser().read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise StartupError(f"Cannot read --config {path}: {' '.join(str(error).split())}.") from None
+    if not isinstance(content, dict) or "config" in content:
+        raise StartupError(f"--config {path} must be a YAML mapping from other flags' names to values.")
+    words = []
+    for name, value in content.items():
+        if isinstance(value, bool) and "." not in str(name):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, dict):
+            words.append(f"--{name}={json.dumps(value, default=str)}")
+        elif value is not None:
+            words += [f"--{name}={item}" for item in (value if isinstance(value, list) else [value])]
+    return words
+
+
+def whole(least: int, most: int | None = None) -> Callable[[str], int]:
+    """A whole number. As in vLLM, `8k` is 8,000 and `8K` is 8,192."""
+
+    def read(text: str) -> int:
+        found = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)(iB)?", text.strip())
+        unit = found and (found[2].upper() if found[3] else found[2])
+        value = float(found[1]) * _UNITS[unit] if found and unit is not None else math.nan
+        if not least <= value <= (most or 1 << 53) or not (unit or value.is_integer()):
+            bounds = f"from {least} to {most}" if most else f"of at least {least}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {bounds}")
+        return int(value)
+
+    return read
+
+
+def number(holds: Callable[[float], bool], wanted: str) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and holds(value)):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number {wanted}")
+        return value
+
+    return read
+
+
+def names(text: str) -> list[str]:
+    """A JSON list of strings, or names with commas between them."""
+    value = _json_or_text(text) if text.lstrip().startswith("[") else text.split(",")
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON list of strings")
+    return [item.strip() for item in value if item.strip()]

@@ -1,0 +1,59 @@
+"""Every failure leaves the server in one shape: `{"error": {"message", "type", "param", "code"}}`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+from engine.messages import Fault, RequestError
+
+Json = dict[str, Any]
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_FAULTS = {
+    Fault.BAD_CONSTRAINT: (400, "invalid_constraint"),
+    Fault.INVALID_ANSWER: (422, "invalid_answer"),
+    Fault.SLOW_READER: (408, "slow_reader"),
+    Fault.UNAVAILABLE: (503, "unavailable"),
+    Fault.INTERNAL: (500, "internal_error"),
+}
+_LONGEST_MESSAGE = 2000
+
+
+class ApiError(Exception):
+    def __init__(
+        self, message: str, param: str | None = None, status: int = 400, code: str = "invalid_value"
+    ):
+        # Messages quote what the client sent, which can be of any size.
+        self.message = message if len(message) <= _LONGEST_MESSAGE else message[:_LONGEST_MESSAGE] + "..."
+        self.param = param
+        self.status = status
+        self.code = code
+        super().__init__(self.message)
+
+    @classmethod
+    def from_engine(cls, error: RequestError, constraint_param: str | None) -> ApiError:
+        status, code = _FAULTS[error.fault]
+        return cls(error.message, constraint_param if status in (400, 422) else None, status, code)
+
+    def body(self) -> Json:
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        message = self.message.encode(errors="replace").decode()
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        headers = {"retry-after": "1"} if self.status in (429, 503) else {}
+        if self.status == 401:
+            headers["www-authenticate"] = "Bearer"
+        return JSONResponse(self.body(), self.status, headers)
+
+
+def unsupported(param: str, advice: str = "leave it out") -> ApiError:
+    return ApiError(f"{param} is not supported; {advice}.", param, code="unsupported_parameter")
+
+
+def too_long(limit: int, detail: str, param: str) -> ApiError:
+    """Client libraries raise their own typed error on these exact words."""
+    message = f"This model's maximum context length is {limit} tokens, but the prompt is too long: {detail}."
+    return ApiError(message, param, code="context_length_exceeded")

@@ -1,0 +1,144 @@
+"""The flags that take a JSON object. A key is honoured, reported as having no effect, or refused."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from engine.config import SpeculativeConfig, StartupError
+from grammar.constraints import GrammarSettings
+from reasoning.formats import ReasoningFormat, detect_format, find_format
+
+logger = logging.getLogger(__name__)
+
+_METHODS = ("draft_model", "ngram", "mtp", "eagle3")
+_SPECULATIVE_KEYS = {
+    "method": str,
+    "model": str,
+    "revision": str,
+    "num_speculative_tokens": int,
+    "adaptive": bool,
+    "mask_drafts": bool,
+    "forced_tokens": bool,
+    "prompt_lookup_min": int,
+    "prompt_lookup_max": int,
+    "quantization": str,
+}
+# In vLLM these tune the speed alone, so a command that has them still means the same replies.
+_SPECULATIVE_TUNING = (
+    "draft_sample_method",
+    "draft_tensor_parallel_size",
+    "enforce_eager",
+    "max_model_len",
+    "num_speculative_tokens_per_batch_size",
+    "rejection_sample_method",
+)
+_STRUCTURED_KEYS = {"backend": str, "reasoning_parser": str, "disable_any_whitespace": bool}
+_STRUCTURED_REFUSED = ("disable_additional_properties", "enable_in_reasoning", "reasoning_parser_plugin")
+_KINDS = {str: "a string", int: "a whole number of at least 1", bool: "true or false"}
+_MOST_DRAFTS = 32
+
+
+def speculative_config(args: argparse.Namespace) -> SpeculativeConfig | None:
+    flag = "--speculative-config"
+    keys = _checked(flag, args.speculative_config, _SPECULATIVE_KEYS, _SPECULATIVE_TUNING)
+    short = {"method": args.spec_method, "model": args.draft, "num_speculative_tokens": args.spec_tokens}
+    for key, value in short.items():
+        if value is not None and keys.setdefault(key, value) != value:
+            raise StartupError(f"The drafter's {key} is given twice, as {keys[key]!r} and {value!r}.")
+    if not keys:
+        return None
+    if keys.get("model") in ("ngram", "[ngram]", "mtp"):
+        keys.setdefault("method", keys.pop("model").strip("[]"))
+    keys["method"] = _method(keys.get("method"), keys.get("model"))
+    # One bound of the lookup, given alone, moves the other out of its way.
+    least = keys.setdefault(
+        "prompt_lookup_min", min(SpeculativeConfig.prompt_lookup_min, keys.get("prompt_lookup_max", 99))
+    )
+    most = keys.setdefault("prompt_lookup_max", max(SpeculativeConfig.prompt_lookup_max, least))
+    if least > most:
+        raise StartupError(f"In {flag}, prompt_lookup_min ({least}) is above prompt_lookup_max ({most}).")
+    if (drafts := keys.get("num_speculative_tokens", 1)) > _MOST_DRAFTS:
+        raise StartupError(f"num_speculative_tokens is {drafts}, and the most is {_MOST_DRAFTS}.")
+    if keys.get("quantization", "int8") != "int8":
+        raise StartupError(f"The draft quantization {keys['quantization']!r} is not supported; use int8.")
+    return SpeculativeConfig(**keys)
+
+
+def _method(name: str | None, model: str | None) -> str:
+    if name is None and model is None:
+        raise StartupError('Speculation needs a draft model (--draft MODEL) or a method, such as "ngram".')
+    if name is None:
+        return "eagle3" if "eagle3" in str(model).lower() else "draft_model"
+    method = "mtp" if name.endswith("_mtp") else "ngram" if name == "ngram_gpu" else name
+    if method not in _METHODS:
+        raise StartupError(f"The speculative method {name!r} is not supported; use {', '.join(_METHODS)}.")
+    if method in ("draft_model", "eagle3") and not model:
+        raise StartupError(f'The speculative method {name!r} needs a "model" to draft with.')
+    if method == "ngram" and model:
+        raise StartupError(f"The speculative method {name!r} uses no model, but {model!r} was given.")
+    return method
+
+
+def grammar_settings(args: argparse.Namespace) -> GrammarSettings:
+    keys = _structured(args)
+    backend = keys.get("backend", "auto").replace("llguidance", "guidance")
+    if backend not in ("auto", "xgrammar", "guidance"):
+        raise StartupError(
+            f"The grammar backend {backend!r} is not supported; use auto, xgrammar or guidance."
+        )
+    any_whitespace = not keys.get("disable_any_whitespace")
+    return GrammarSettings(backend, any_whitespace, args.grammar_compile_timeout, args.grammar_cache_bytes)
+
+
+def reasoning_format(args: argparse.Namespace, template: str | None) -> ReasoningFormat | None:
+    nested = _structured(args).get("reasoning_parser")
+    if nested and args.reasoning_parser not in (None, nested):
+        raise StartupError(
+            f"The reasoning parser is given twice, as {args.reasoning_parser!r} and {nested!r}."
+        )
+    name = args.reasoning_parser or nested
+    try:
+        form = None if name == "none" else find_format(name) if name else detect_format(template or "")
+    except ValueError as error:
+        raise StartupError(str(error)) from None
+    kinds = {"reasoning_start_str": str, "reasoning_end_str": str}
+    markers = _checked("--reasoning-config", args.reasoning_config, kinds)
+    if not markers:
+        return form
+    start = markers.get("reasoning_start_str", form.start if form else "")
+    end = markers.get("reasoning_end_str", form.end if form else "")
+    if not (start.strip() and end.strip()):
+        raise StartupError("--reasoning-config needs both reasoning_start_str and reasoning_end_str.")
+    if form is not None and start == form.start:
+        # vLLM's users put a closing phrase before the end marker. The model itself writes the marker alone.
+        return form if end.endswith(form.end) else replace(form, end=end)
+    # A template that never mentions the opener cannot be what makes the model write it.
+    return ReasoningFormat("custom", start, end, opened_by_server=start.strip() not in (template or ""))
+
+
+def _structured(args: argparse.Namespace) -> dict[str, Any]:
+    given = dict(args.structured_outputs_config or {})
+    for key in _STRUCTURED_REFUSED:
+        if given.pop(key, None):
+            raise StartupError(f"{key} in --structured-outputs-config is not supported; leave it out.")
+    return _checked("--structured-outputs-config", given, _STRUCTURED_KEYS)
+
+
+def _checked(
+    flag: str, given: Mapping[str, Any] | None, kinds: Mapping[str, type], unused: Collection[str] = ()
+) -> dict[str, Any]:
+    keys = {}
+    for key, value in (given or {}).items():
+        if key in unused:
+            logger.warning("%s in %s has no effect here.", key, flag)
+        elif key not in kinds:
+            raise StartupError(f"{flag} has no key {key!r}; its keys are {', '.join(kinds)}.")
+        elif value is not None:
+            if type(value) is not kinds[key] or (kinds[key] is int and value < 1):
+                raise StartupError(f"{key} in {flag} must be {_KINDS[kinds[key]]}, not {value!r}.")
+            keys[key] = value
+    return keys

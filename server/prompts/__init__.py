@@ -1,0 +1,1 @@
+"""From a conversation to prompt tokens, and the phase in which the reply starts."""

@@ -1,0 +1,54 @@
+"""The server's settings, fixed at start-up."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine.config import EngineConfig
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one client may cost. Each field is a flag of the same name."""
+
+    max_body_bytes: int = 16 << 20
+    max_json_depth: int = 256
+    max_n: int = 16
+    max_logprobs: int = 20
+    max_queued_requests: int = 1024
+    max_stream_backlog: int = 16384
+    client_timeout: float = 60.0
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    """What a request gets for the options that it leaves out."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    max_new_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    engine: EngineConfig
+    names: tuple[str, ...]
+    """What the model is called in requests. Replies use the first."""
+    chat_template: str | None
+    call_format: str
+    template_defaults: Mapping[str, Any] = field(default_factory=dict)
+    sampling: SamplingDefaults = SamplingDefaults()
+    reasoning_fields: tuple[str, ...] = ("reasoning",)
+    answer_reserve: int | None = None
+    show_schema: bool = False
+    limits: Limits = Limits()
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    allowed_origins: tuple[str, ...] = ()
+    log_requests: bool = True
