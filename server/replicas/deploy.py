@@ -1,0 +1,119 @@
+"""The Serve application. A config file names `server.replicas.deploy:build`, as docker/ray-serve.yaml does."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import shlex
+from collections.abc import Mapping
+from contextlib import aclosing
+from typing import Any
+
+from prometheus_client import generate_latest
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+from ray.serve.exceptions import BackPressureError
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from server import configure, flags
+from server.app import create_app
+from server.errors import ApiError
+from server.guards import RequireKey
+from server.replicas import relay
+from server.replicas.affinity import Marks
+from server.service import Service
+
+_ROUTERS = {"affinity": {"request_router_class": "server.replicas.router:AffinityRouter"}, "load": {}}
+
+
+class Replica:
+    """One engine, with the app of `thinkgate serve` around it."""
+
+    async def __init__(self, args: argparse.Namespace) -> None:  # type: ignore[misc]
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        for package in ("server", "engine", "grammar"):
+            logging.getLogger(package).setLevel(args.log_level.upper())
+        self._service = Service(configure.settings_from(args))
+        self._app = create_app(self._service)
+        await self._service.start()
+
+    async def exchange(self, marks: Marks, scope: Scope, body: bytes) -> relay.Reply:
+        """`marks` is here for the router to read."""
+        async with aclosing(relay.run_app(self._app, scope, body)) as reply:
+            async for batch in reply:
+                yield batch
+
+    async def metrics(self) -> tuple[str, str]:
+        self._service.refresh_metrics()
+        name = serve.get_replica_context().replica_id.unique_id
+        return name, generate_latest(self._service.metrics.registry).decode()
+
+    async def check_health(self) -> None:
+        if not self._service.alive:
+            raise RuntimeError("The engine kept failing and was given up.")
+
+    async def record_routing_stats(self) -> dict[str, bool]:
+        return {"ready": self._service.ready}
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_service"):
+            await self._service.stop()
+
+
+@serve.ingress()
+class Front:
+    def __init__(self, args: argparse.Namespace, replicas: Any) -> None:
+        self._settings = configure.settings_from(args)
+        self._replicas = replicas
+        self._streams = replicas.options(stream=True)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        front = relay.Front(self._forward, self._scrape, self._settings.limits)
+        guarded = RequireKey(front, self._settings.api_keys) if self._settings.api_keys else front
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            # A browser's preflight carries no key. The replica answers it, or asks for the key itself.
+            await (front if scope.get("method") == "OPTIONS" else guarded)(scope, receive, send)
+
+        return app
+
+    async def _forward(self, marks: Marks, scope: Scope, body: bytes) -> relay.Reply:
+        response = self._streams.exchange.remote(marks, scope, body)
+        try:
+            async for batch in response:
+                yield batch
+        except BackPressureError:
+            message = "The queue is full (--max-queued-requests); try again shortly."
+            raise ApiError(message, status=429, code="queue_full") from None
+        finally:
+            response.cancel()
+
+    async def _scrape(self) -> dict[str, str]:
+        replies = await self._replicas.broadcast("metrics").results_async(timeout_s=5, return_exceptions=True)
+        return dict(reply for reply in replies if not isinstance(reply, BaseException))
+
+
+def build(options: Mapping[str, Any]) -> Any:
+    """`flags` is what would follow `thinkgate serve`. `routing` is "affinity", or "load" for Serve's own."""
+    for key in options.keys() - {"flags", "routing"}:
+        raise ValueError(f"The application has no argument {key!r}; its arguments are flags and routing.")
+    words, routing = options.get("flags") or "", options.get("routing", "affinity")
+    if routing not in tuple(_ROUTERS):
+        raise ValueError(f"routing is {routing!r}; choose one of {', '.join(_ROUTERS)}.")
+    try:
+        args = flags.parse_serve(shlex.split(words) if isinstance(words, str) else list(map(str, words)))
+    except SystemExit:
+        raise ValueError("flags is not a valid `thinkgate serve` command line; the log says why.") from None
+    replica = serve.deployment(
+        Replica,
+        ray_actor_options={"num_gpus": 0 if args.device == "cpu" else args.tensor_parallel_size},
+        # Past this, requests wait in the front, where they can still go to whichever replica frees up.
+        max_ongoing_requests=2 * args.max_num_seqs,
+        max_queued_requests=max(1, args.max_queued_requests),
+        graceful_shutdown_timeout_s=args.shutdown_timeout,
+        request_router_config=RequestRouterConfig(request_routing_stats_period_s=1, **_ROUTERS[routing]),
+    )
+    front = serve.deployment(
+        Front, max_ongoing_requests=100_000, graceful_shutdown_timeout_s=args.shutdown_timeout
+    )
+    return front.bind(args, replica.bind(args))
