@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.kernels.layers_twin import silu_multiply
 from engine.kernels.operands import Experts, Matrix
+from engine.kernels.products_twin import product
 
 
 def mix_experts(hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
@@ -25,4 +26,6 @@ def mix_experts(hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tens
 
 
 def _product(inputs: Tensor, stack: Matrix, expert: int) -> Tensor:
-    return inputs @ stack.weight[expert].T
+    return product(
+        inputs, Matrix(stack.weight[expert], None if stack.scales is None else stack.scales[expert])
+    )

@@ -22,7 +22,7 @@ class Matrix:
     weight: Tensor
     """[..., outputs, inputs]"""
     scales: Tensor | None = None
-    """[..., outputs, groups] in float32, for 8-bit weights: each scales an equal run of one output's inputs."""
+    """[..., outputs, groups] in float32, for 8-bit weights: each is for an equal run of inputs."""
     bias: Tensor | None = None
 
     def dequantized(self) -> Tensor:
@@ -30,6 +30,18 @@ class Matrix:
             return self.weight
         groups = self.weight.float().unflatten(-1, (self.scales.shape[-1], -1))
         return (groups * self.scales[..., None]).flatten(-2)
+
+
+@dataclass(frozen=True)
+class Fold:
+    """The steps that a product takes on, in their order."""
+
+    norm: Norm | None = None
+    """Of the inputs."""
+    gated: bool = False
+    """Return SiLU of the first half of the outputs, times the second half."""
+    residual: Tensor | None = None
+    """To add."""
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.kernels import attention_twin, experts_twin, layers_twin
-from engine.kernels.operands import Experts, LayerCache, Norm, Rotation, Rows, Scoring
+from engine.kernels import attention_twin, experts_twin, layers_twin, products_twin
+from engine.kernels.operands import Experts, Fold, LayerCache, Matrix, Norm, Rotation, Rows, Scoring
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,9 @@ class Kernels:
     plan_attention: Callable[[Rows, int, int], Any]
     attend: Callable[[Tensor, LayerCache, Any, Scoring], Tensor]
     mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
+    folded_product: Callable[[Tensor, Matrix, Fold], Tensor]
+    fp8_product: Callable[[Tensor, Matrix], Tensor] | None
+    """None on a device with no FP8 arithmetic, where such weights are widened as they are loaded."""
 
 
 TWINS = Kernels(
@@ -34,8 +37,29 @@ TWINS = Kernels(
     attention_twin.plan_attention,
     attention_twin.attend,
     experts_twin.mix_experts,
+    products_twin.folded_product,
+    None,
 )
 
 
 def kernels_for(device: torch.device) -> Kernels:
-    return TWINS
+    if device.type != "cuda":
+        return TWINS
+    return triton_kernels(fp8=torch.cuda.get_device_capability(device) >= (8, 9))
+
+
+def triton_kernels(*, fp8: bool) -> Kernels:
+    # Triton is not installed everywhere that the CPU path runs.
+    from engine.kernels import attention, attention_plan, experts, folded, layers, products
+
+    return Kernels(
+        "Triton",
+        layers.add_norm,
+        layers.rotate_and_store,
+        layers.silu_multiply,
+        attention_plan.plan_attention,
+        attention.attend,
+        experts.mix_experts,
+        folded.folded_product,
+        products.product if fp8 else None,
+    )

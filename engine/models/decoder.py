@@ -13,7 +13,7 @@ from engine.kernels.operands import Matrix
 from engine.kernels.suite import kernels_for
 from engine.models.architecture import Architecture, rotary_table
 from engine.models.interface import Batch, LoadOptions, ModelTraits
-from engine.models.layers import Embedding, Layer
+from engine.models.layers import Embedding, FoldedLayer, Layer
 from engine.models.linear import linear
 from engine.models.paged import PagedCache
 from engine.models.weights import Weights
@@ -33,18 +33,15 @@ class Decoder:
         root = "" if "embed_tokens.weight" in weights else "model."
         depth = len(shape.windows)
         progress = tqdm(range(depth), f"Loading {checkpoint.name}", unit="layer", disable=shard.rank > 0)
-        self._layers = [Layer(weights, f"{root}layers.{layer}", shape, table, layer) for layer in progress]
+        kind = FoldedLayer if options.quantization and not shape.mixture else Layer
+        self._layers = [kind(weights, f"{root}layers.{layer}", shape, table, layer) for layer in progress]
         self._norm = weights.norm(f"{root}norm", shape.width, shape.epsilon)
         self.embed = Embedding(weights, f"{root}embed_tokens", shape.vocab_size, shape.width)
         self._head = linear(self._read_head(weights), options)
 
         heads, kv_heads = len(shard.part(shape.heads)), len(shard.part(shape.kv_heads))
         self._cache = PagedCache(depth, heads, kv_heads, shape.head_size, options)
-        self.traits = ModelTraits(
-            f"thinkgate's {self.config.model_type} decoder, {self._kernels.name} kernels",
-            shape.vocab_size,
-            self._cache.bytes_per_token,
-        )
+        self.traits = ModelTraits(self._describe(weights), shape.vocab_size, self._cache.bytes_per_token)
 
     def tap(self, layers: Sequence[int]) -> None:
         """Have `forward` return, after the final state, the residual stream that enters each of these.
@@ -72,6 +69,14 @@ class Decoder:
 
     def release(self, seat: int) -> None:
         """All state is in the paged cache."""
+
+    def _describe(self, weights: Weights) -> str:
+        words = f"thinkgate's {self.config.model_type} decoder, {self._kernels.name} kernels"
+        if weights.options.quantization:
+            return f"{words}, {weights.options.quantization} weights"
+        if weights.fp8:
+            return f"{words}, FP8 {'products' if self._kernels.fp8_product else 'weights widened on load'}"
+        return words
 
     def _read_head(self, weights: Weights) -> Matrix:
         shape = self.shape

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.operands import Experts, Matrix, Rotation, Scoring
+from engine.kernels.operands import Experts, Fold, Matrix, Rotation, Scoring
 from engine.kernels.suite import kernels_for
 from engine.models.architecture import Architecture, Mixture
-from engine.models.linear import linear
+from engine.models.linear import Int8Linear, linear, stays_fp8
 from engine.models.paged import CacheView
 from engine.models.weights import Weights, merge
 
@@ -80,7 +83,8 @@ class ExpertMlp:
     def __init__(self, weights: Weights, module: str, width: int, mixture: Mixture) -> None:
         options = weights.options
         self._shard, self._kernels = options.shard, kernels_for(options.device)
-        self._router = linear(weights.matrix(f"{module}.gate", [mixture.experts, width]), options)
+        router = weights.matrix(f"{module}.gate", [mixture.experts, width])
+        self._router = linear(router, replace(options, quantization=None))
         gate_up, down = _read_experts(weights, f"{module}.experts", width, mixture)
         self._experts = Experts(gate_up, down, mixture.per_token, mixture.renormalize)
 
@@ -110,6 +114,19 @@ class Layer:
         return self.mlp(hidden), residual
 
 
+class FoldedLayer(Layer):
+    """A dense layer of an int8 draft, whose four products take on the norms, the activation and the sums."""
+
+    def __call__(self, update: Tensor, residual: Tensor | None, cache: CacheView) -> tuple[Tensor, None]:
+        assert isinstance(self.mlp, Mlp)
+        qkv, out = cast(Int8Linear, self.attention.qkv), cast(Int8Linear, self.attention.out)
+        gate_up, down = cast(Int8Linear, self.mlp.gate_up), cast(Int8Linear, self.mlp.down)
+        stream = update if residual is None else update + residual
+        mixed = self.attention.mix(qkv(stream, Fold(self.attention_norm)), cache)
+        stream = out(mixed, Fold(residual=stream))
+        return down(gate_up(stream, Fold(self.mlp_norm, gated=True)), Fold(residual=stream)), None
+
+
 def _inner_part(weights: Weights, inner_width: int) -> range:
     """Cut at round numbers where they exist: kernels like them, and FP8 blocks stay whole."""
     shard = weights.options.shard
@@ -131,4 +148,7 @@ def _read_experts(weights: Weights, module: str, width: int, mixture: Mixture) -
 
 
 def _stack(weights: Weights, matrices: tuple[Matrix, ...]) -> Matrix:
+    if all(stays_fp8(matrix, weights.options) for matrix in matrices):
+        scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
+        return Matrix(torch.stack([matrix.weight for matrix in matrices]), torch.stack(scales))
     return Matrix(torch.stack([matrix.dequantized().to(weights.options.dtype) for matrix in matrices]))

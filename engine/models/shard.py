@@ -1,4 +1,4 @@
-"""One rank's part of a model that is spread over several processes. A whole model is the only shard of one."""
+"""One rank's part of a model that is spread over several processes. A whole model is shard 0 of 1."""
 
 from __future__ import annotations
 

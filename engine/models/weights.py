@@ -59,7 +59,7 @@ class Weights:
     def matrix(
         self, module: str, shape: Sequence[int], outputs: range | None = None, inputs: range | None = None
     ) -> Matrix:
-        """A linear module of [outputs, inputs], or a part of it. Of parts to be summed, the first has the bias."""
+        """A linear module of [outputs, inputs], or a part. Of parts to be summed, the first has the bias."""
         outputs, inputs = outputs or range(shape[0]), inputs or range(shape[1])
         name = f"{module}.weight"
         stored = self._stored(name).get_dtype()
@@ -74,8 +74,8 @@ class Weights:
 
     def _scales(self, module: str, shape: Sequence[int], outputs: range, inputs: range) -> Tensor:
         """Whatever the layout on disk, a line of scales for each output, so that matrices merge and split."""
-        name = f"{module}.weight_scale_inv"
-        name = name if name in self else f"{module}.weight_scale"
+        names = [f"{module}.{suffix}" for suffix in ("weight_scale", "weight_scale_inv", "scale")]
+        name = next((name for name in names if name in self), names[0])
         scales = self._read(name, None, ()).to(self.options.device).float()
         if self.fp8 and self.fp8.block:
             height, width = self.fp8.block

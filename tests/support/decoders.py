@@ -1,9 +1,11 @@
 """Tiny random checkpoints of the families that our decoder runs, and batches to feed them."""
 
 import itertools
+import json
 import random
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from engine.checkpoint import Checkpoint
 from engine.models.interface import Batch, LoadOptions
@@ -33,6 +35,42 @@ def save_tiny(folder, family, **settings):
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
     model.save_pretrained(folder)
+    return model
+
+
+def update_config(folder, **settings):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
+def save_as_fp8(folder, layout):
+    """Rewrite a checkpoint with scales by tensor, channel or block. Returns transformers' model of the result."""
+    from transformers import AutoModelForCausalLM
+
+    file = folder / "model.safetensors"
+    plain = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    stored = dict(plain)
+    for name in [name for name in plain if name.endswith("_proj.weight")]:
+        shape = plain[name].shape
+        block = {"tensor": shape, "channel": (1, shape[1]), "block": (24, 32)}[layout]
+        scales = torch.nn.functional.max_pool2d(plain[name].abs()[None], block, ceil_mode=True)[0] / 448
+        spread = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: shape[0], : shape[1]]
+        stored[name] = (plain[name] / spread).to(torch.float8_e4m3fn)
+        plain[name] = stored[name].float() * spread
+        suffix = "_scale_inv" if layout == "block" else "_scale"
+        stored[name + suffix] = scales.squeeze() if layout == "tensor" else scales
+    save_file(plain, folder / "plain.safetensors")
+    (folder / "plain.safetensors").replace(file)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    file.unlink()
+    save_file(stored, file)
+    channels = {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}
+    settings = {
+        "tensor": {"quant_method": "fp8"},
+        "channel": {"quant_method": "compressed-tensors", "config_groups": {"group_0": channels}},
+        "block": {"quant_method": "fp8", "weight_block_size": [24, 32]},
+    }
+    update_config(folder, quantization_config=settings[layout])
     return model
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from engine.checkpoint import Checkpoint
 from tests.support.decoders import (
     MIXTURE,
     load,
@@ -38,6 +39,31 @@ def test_logits_match_transformers(tmp_path, variant):
     reference, texts = save_tiny(tmp_path, family, **settings), random_texts()
     served = served_logits(load(tmp_path), texts)
     torch.testing.assert_close(served, reference_logits(reference, texts), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("variant", ["qwen2-window", "qwen3-moe-mixed"])
+def test_logits_match_transformers_on_the_triton_kernels(tmp_path, monkeypatch, variant):
+    from tests.support.kernels import DEVICE, TRITON
+
+    monkeypatch.setattr("engine.kernels.suite.TWINS", TRITON)
+    family, settings = VARIANTS[variant]
+    reference, texts = save_tiny(tmp_path, family, **settings), random_texts([8, 2])
+    model = load(tmp_path, DEVICE)
+    assert "Triton" in model.traits.description
+    model.forward(make_batch([(0, 0, texts[0][:7])], device=DEVICE))
+    hidden = model.forward(make_batch([(0, 7, texts[0][7:]), (1, 0, texts[1])], 1, DEVICE))
+    expected = reference_logits(reference, texts)[7:]
+    torch.testing.assert_close(model.logits(hidden[:3]).cpu(), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_logits_match_transformers_on_smollm2():
+    from transformers import AutoModelForCausalLM
+
+    checkpoint = Checkpoint.find("HuggingFaceTB/SmolLM2-135M-Instruct")
+    texts = [checkpoint.tokenizer.encode(text) for text in ("The capital of France is Paris, and", "1, 2, 3")]
+    reference = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    served = served_logits(load(checkpoint.folder), texts)
+    torch.testing.assert_close(served, reference_logits(reference, texts), atol=1e-3, rtol=1e-3)
 
 
 def test_taps_are_the_streams_that_enter_their_layers(tmp_path):

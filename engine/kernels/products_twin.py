@@ -1,0 +1,42 @@
+"""Products with 8-bit weights, in torch. These define what `products` and `folded` compute."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.kernels.layers_twin import add_norm, silu_multiply
+from engine.kernels.operands import Fold, Matrix
+
+FP8_LARGEST = 448.0
+
+
+def product(inputs: Tensor, matrix: Matrix) -> Tensor:
+    """[tokens, inputs] to [tokens, outputs]. FP8 weights meet inputs that are rounded to FP8 too."""
+    if matrix.scales is None:
+        return functional.linear(inputs, matrix.weight, matrix.bias)
+    runs = inputs.float().unflatten(1, (matrix.scales.shape[-1], -1))
+    scales = runs.abs().amax(-1, keepdim=True).clamp_min(1e-10) / FP8_LARGEST
+    rounded = (runs / scales).to(torch.float8_e4m3fn).float() * scales
+    output = (rounded.flatten(1) @ matrix.dequantized().T).to(inputs.dtype)
+    return output if matrix.bias is None else output + matrix.bias
+
+
+def folded_product(inputs: Tensor, matrix: Matrix, fold: Fold) -> Tensor:
+    """The product with int8 weights that have a scale for each output, and the steps around it."""
+    assert matrix.scales is not None
+    if fold.norm:
+        inputs, _ = add_norm(inputs, None, fold.norm)
+    if inputs.is_cpu and inputs.shape[1] % 32 == 0:
+        # Torch has a fast routine for this, though only in bfloat16 and for whole vectors.
+        ones = torch.ones(len(matrix.weight), dtype=torch.bfloat16)
+        unscaled = torch._weight_int8pack_mm(inputs.bfloat16().contiguous(), matrix.weight, ones)
+    else:
+        unscaled = inputs.float() @ matrix.weight.float().T
+    output = unscaled * matrix.scales[:, 0]
+    if matrix.bias is not None:
+        output += matrix.bias
+    if fold.gated:
+        output = silu_multiply(output)
+    return (output if fold.residual is None else output + fold.residual).to(inputs.dtype)

@@ -1,0 +1,7 @@
+import os
+
+import torch
+
+# Triton reads this as it is imported, which any test module may cause.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
