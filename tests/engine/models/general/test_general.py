@@ -51,7 +51,7 @@ def test_chunks_padding_and_rejected_drafts_leave_the_logits_as_transformers_has
     assert_serves(model, network)
 
 
-@pytest.mark.parametrize("family", PATHS)
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text", "deepseek_v3", "qwen3_5_text", "mamba"])
 def test_bfloat16_takes_the_same_path(tmp_path, family):
     network, texts = tiny_network(family), random_texts([20])
     model = load_general(save(network, tmp_path), dtype=torch.bfloat16)

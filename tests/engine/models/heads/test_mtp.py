@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from transformers import AutoModelForCausalLM, modeling_layers
 
 from engine.config import StartupError
@@ -24,7 +26,8 @@ def test_drafts_equal_those_of_transformers_own_mtp_model(tmp_path, family):
     drafts, _ = drafted_logits(*load_pair("mtp", tmp_path), TEXT)
     for length in (1, 2, 7, 8, 20, len(drafts)):
         positions = torch.arange(1, length + 1)[None]
-        _, logits, _ = oracle(tokens[:, 1 : length + 1], states[:, :length], None, positions, None)
+        mask = torch.ones_like(positions)
+        _, logits, _ = oracle(tokens[:, 1 : length + 1], states[:, :length], mask, positions, None)
         torch.testing.assert_close(drafts[length - 1], logits[0, 0], atol=1e-3, rtol=1e-3)
 
 
@@ -51,6 +54,7 @@ def test_first_and_later_drafts_follow_the_published_layout(tmp_path, family, la
     assert paged in (None, head.traits.paged)
 
 
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="its V4 needs float32")
 @pytest.mark.parametrize(("family", "layout"), [("deepseek_v4", "deepseek_v4"), ("qwen3_5_text", "qwen")])
 def test_a_head_runs_in_bfloat16(tmp_path, family, layout):
     TinyMtp(tmp_path, family, layout)
