@@ -1,5 +1,7 @@
 """A small byte-level tokenizer, built offline, with whatever added tokens a test needs."""
 
+import itertools
+
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from reasoning.vocabulary import Vocabulary
@@ -53,3 +55,19 @@ def build_vocabulary(added=QWEN_ADDED, control=(), as_text=()):
     tokenizer = build_tokenizer(added, control)
     stops = [tokenizer.token_to_id(text) for text in CONTROL[:2]]
     return Vocabulary.from_tokenizer(tokenizer, stops, (tokenizer.get_vocab_size() // 64 + 1) * 64, as_text)
+
+
+def spell(vocabulary, text, chance):
+    """One of the many tokenizations of `text`, at random. Added tokens stay whole."""
+    added = set(vocabulary.added.values())
+    ordinary = {piece: token for token, piece in enumerate(vocabulary.pieces) if piece and token not in added}
+    tokens = []
+    for is_added, run in itertools.groupby(vocabulary.encode(text), added.__contains__):
+        rest = b"" if is_added else b"".join(vocabulary.pieces[token] for token in run)
+        tokens += run if is_added else ()
+        while rest:
+            sizes = [size for size in range(1, 9) if rest[:size] in ordinary]
+            size = chance.choice([*sizes, sizes[-1], sizes[-1]])
+            tokens.append(ordinary[rest[:size]])
+            rest = rest[size:]
+    return tokens

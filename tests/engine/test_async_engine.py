@@ -1,0 +1,126 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import asynccontextmanager
+
+import psutil
+import pytest
+
+from engine.async_engine import AsyncEngine
+from engine.config import EngineConfig, StartupError
+from engine.messages import Fault, Request, RequestError, Sampling
+from tests.support.scripted import Recital
+from tests.support.tokenizer import build_vocabulary
+
+VOCABULARY = build_vocabulary()
+RECITAL = Recital((("[long]", "a" * 3000), ("", "Hello.")), step_seconds=0.001)
+
+
+def request(name, text="Hi"):
+    return Request(name, VOCABULARY.encode(f"{text}<|im_start|>assistant\n"), 3000, Sampling(temperature=0))
+
+
+async def read(generation):
+    return b"".join([token.answer async for output in generation for token in output.tokens]).decode()
+
+
+async def until(condition):
+    async with asyncio.timeout(120):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+@asynccontextmanager
+async def running(on_give_up=None, on_stats=None, **settings):
+    config = EngineConfig("scripted", max_num_seqs=4, **settings)
+    engine = AsyncEngine(config, build=RECITAL, on_stats=on_stats, on_give_up=on_give_up)
+    await engine.start()
+    try:
+        yield engine
+    finally:
+        await engine.stop()
+
+
+def test_a_reader_that_leaves_or_lags_frees_its_sequence_and_disturbs_no_one():
+    async def scenario():
+        stats = []
+        async with running(on_stats=stats.append) as engine:
+            leaving = engine.submit(request("leaving", "[long]"))
+            lagging = engine.submit(request("lagging", "[long]"), max_backlog=20)
+            await leaving.admitted()
+            leaving.cancel()
+            assert await read(engine.submit(request("other"))) == "Hello."
+            await until(lambda: engine.in_flight == stats[-1].running == stats[-1].kv_cache_usage == 0)
+            with pytest.raises(RequestError, match="20 tokens behind"):
+                await read(lagging)
+
+    asyncio.run(scenario())
+
+
+def test_a_crash_or_a_stall_fails_requests_in_flight_and_is_restarted_until_it_is_given_up():
+    async def scenario():
+        given_up = asyncio.Event()
+        async with running(given_up.set, stall_seconds=3, max_restarts=1) as engine:
+            bystander = engine.submit(request("bystander", "[long]"))
+            engine.submit(request("crash", "[crash]"))
+            with pytest.raises(RequestError, match="died") as caught:
+                await read(bystander)
+            assert caught.value.fault is Fault.UNAVAILABLE and not engine.ready
+            with pytest.raises(RequestError, match="try again"):
+                engine.submit(request("early"))
+
+            await until(lambda: engine.ready)
+            assert (await read(engine.submit(request("after"))), engine.restarts) == ("Hello.", 1)
+
+            stalled = engine.pid
+            with pytest.raises(RequestError, match="stalled"):
+                await read(engine.submit(request("hang", "[hang]")))
+            await until(given_up.is_set)
+            assert engine.given_up and not psutil.pid_exists(stalled)
+
+    asyncio.run(scenario())
+
+
+def test_a_start_up_error_in_the_child_reaches_the_caller(tmp_path):
+    with pytest.raises(StartupError, match="is not a folder"):
+        asyncio.run(AsyncEngine(EngineConfig(str(tmp_path / "missing"))).start())
+
+
+PARENT = """
+import asyncio, sys
+from engine.async_engine import AsyncEngine
+from engine.config import EngineConfig
+light = not {"torch", "fastapi"} & set(sys.modules)
+from tests.support.scripted import Recital
+async def main():
+    engine = AsyncEngine(EngineConfig("scripted"), build=Recital(()))
+    await engine.start()
+    print(engine.pid, light, flush=True)
+    await asyncio.sleep(600)
+asyncio.run(main())
+"""
+
+
+def test_the_facade_imports_no_torch_and_no_child_outlives_a_killed_parent(pytestconfig):
+    with subprocess.Popen(
+        [sys.executable, "-c", PARENT], stdout=subprocess.PIPE, cwd=pytestconfig.rootpath
+    ) as parent:
+        try:
+            _, light = parent.stdout.readline().split()
+            children = psutil.Process(parent.pid).children(recursive=True)
+        finally:
+            os.kill(parent.pid, signal.SIGKILL)
+
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 30
+    while any(map(alive, children)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert light == b"True" and children and not any(map(alive, children))

@@ -1,0 +1,84 @@
+import shutil
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models
+
+from engine import memory
+from engine.build import build_core
+from engine.config import EngineConfig, SpeculativeConfig, StartupError
+from engine.graphs import bucket_sizes
+from engine.messages import Request, Sampling
+from tests.support.checkpoints import save_pair, save_tokenizer
+from tests.support.scripted import generate
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pair")
+    save_pair(folder)
+    shutil.copytree(folder / "draft", folder / "stranger")
+    save_tokenizer(folder / "stranger", Tokenizer(models.BPE({"a": 0, "<|im_end|>": 1}, [])))
+    shutil.copytree(folder / "draft", folder / "torn")
+    (folder / "torn" / "model.safetensors").write_bytes(b"half a download")
+    return folder
+
+
+def configure(folder, draft=None, model="target", **settings):
+    speculative = draft and SpeculativeConfig("draft_model", str(folder / draft), adaptive=False)
+    return EngineConfig(str(folder / model), speculative=speculative, **{"device": "cpu"} | settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model": "missing"}, "is not a folder"),
+        ({"model": "."}, "no .safetensors files"),
+        ({"model": "torn"}, "Cannot read .*model.safetensors"),
+        ({"draft": "stranger"}, "another tokenizer"),
+        ({"max_model_len": 999}, "more than the 256 positions"),
+        ({"max_model_len": 256, "kv_cache_memory_bytes": 50_000}, "lower --max-model-len"),
+        ({"kv_cache_memory_bytes": 1 << 60}, "--kv-cache-memory-bytes asks for"),
+        ({"device": "toaster"}, "not a device"),
+        ({"device": "cuda:99"}, "try --device cpu"),
+    ],
+)
+def test_a_start_up_that_cannot_work_stops_with_one_sentence(folder, settings, message):
+    with pytest.raises(StartupError, match=message) as caught:
+        build_core(configure(folder, **settings))
+    assert "\n" not in str(caught.value)
+
+
+def test_weights_that_do_not_fit_are_refused_before_they_are_loaded(folder, monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", lambda config, device: 1000)
+    with pytest.raises(StartupError, match=r"The weights of .* need"):
+        build_core(configure(folder))
+
+
+def test_a_context_that_was_not_set_shrinks_to_the_cache_and_a_draft_may_be_padded_differently(folder):
+    core = build_core(configure(folder, "draft", kv_cache_memory_bytes=1024 * 16 * 5))
+    try:
+        assert core.info.max_model_len == 64
+        assert len(generate(core, [Request("r", [319, 1], 62, ignore_eos=True)])[0].ids) == 62
+    finally:
+        core.requests.close()
+
+
+def test_padding_to_a_bucket_wastes_at_most_a_quarter_of_a_large_batch():
+    sizes = bucket_sizes(2000)
+    assert sizes[-1] == 2048
+    assert all(larger <= 1.25 * size for size, larger in pairwise(sizes) if size >= 128)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
+@pytest.mark.parametrize("draft", [None, "draft"])
+def test_cuda_graphs_give_the_tokens_of_the_cpu(folder, draft):
+    requests = [Request(str(n), [1, 2, n], 40, Sampling(seed=n, top_k=20), ignore_eos=True) for n in range(5)]
+    config, replies = configure(folder, draft, dtype="float32", max_num_seqs=8), []
+    for device in ("cpu", "cuda"):
+        core = build_core(replace(config, device=device, kv_cache_memory_bytes=1 << 24))
+        replies.append([reply.ids for reply in generate(core, requests)])
+        core.requests.close()
+    assert replies[0] == replies[1]

@@ -1,0 +1,138 @@
+import json
+import random
+
+import numpy as np
+import pytest
+
+from engine.gates import Gates
+from engine.messages import Request
+from grammar.constraints import Choice, JsonSchema, Regex
+from reasoning.formats import Phase, find_format
+from tests.support.scripted import shared_compiler
+from tests.support.tokenizer import build_vocabulary, spell
+
+NAME = JsonSchema(
+    json.dumps({"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]})
+)
+SPECIAL, PLAIN = build_vocabulary(), build_vocabulary(added=())
+QWEN = find_format("qwen3")
+
+
+class Subject:
+    def __init__(self, vocabulary=SPECIAL, constraint=NAME, phase=Phase.UNDECIDED, bind=True, **fields):
+        self.vocabulary, self.constraint = vocabulary, constraint
+        self.gates = Gates(vocabulary, QWEN)
+        request = Request("", [0], 1000, constraint=constraint, first_phase=phase, **fields)
+        self.gate = self.gates.open(request).gate
+        if constraint and bind:
+            self.bind()
+
+    def bind(self):
+        self.gate.bind(shared_compiler(self.vocabulary).compile(self.constraint).result())
+
+    def write(self, text):
+        """Commits `text`, and returns its reasoning and its answer."""
+        for token in self.vocabulary.encode(text):
+            assert self.gate.push(token), self.vocabulary.pieces[token]
+        steps = self.gate.commit()
+        return b"".join(s.reasoning for s in steps).decode(), b"".join(s.answer for s in steps).decode()
+
+    def allowed_ids(self):
+        if not self.gate.needs_mask:
+            return list(range(len(self.vocabulary)))
+        row = np.zeros(self.gates.boundary.words, np.int32)
+        self.gate.fill_mask(row)
+        return np.flatnonzero(self.gates.boundary.unpack(row)).tolist()
+
+    def allowed(self):
+        return {self.vocabulary.pieces[token].decode(errors="replace") for token in self.allowed_ids()}
+
+
+def test_while_undecided_only_the_opener_whitespace_or_the_answer_may_come():
+    assert {text.strip() for text in Subject().allowed()} == {"<think>", "", "{", '{"'}
+
+
+def test_reasoning_needs_no_mask_and_no_grammar():
+    subject = Subject(phase=Phase.REASONING, bind=False)
+    subject.write("Step {{ ```json")
+    assert subject.gate.ready and not subject.gate.needs_mask
+    subject.write("</think>")
+    assert not subject.gate.ready
+    subject.bind()
+    assert subject.gate.ready and "```" not in subject.allowed()
+
+
+def test_whitespace_after_the_marker_is_bounded_and_not_returned():
+    subject = Subject()
+    assert subject.write("<think>So</think>" + "\n" * 8) == ("So", "")
+    assert subject.allowed() == {"{", '{"'}
+    assert subject.write('{"name":"a"}') == ("", '{"name":"a"}')
+
+
+def test_whitespace_that_the_grammar_wants_is_the_answers_own():
+    subject = Subject(constraint=Choice((" the", "no")), phase=Phase.ANSWER)
+    assert subject.write(" the") == ("", " the")
+
+
+def test_a_second_end_marker_is_text_in_a_string_and_control_tokens_are_not():
+    subject = Subject()
+    subject.write('<think></think>{"name":"Sir ')
+    assert "</think>" in subject.allowed() and not {"<|im_start|>", "<|im_end|>"} & subject.allowed()
+    assert subject.write('</think>"}') == ("", '</think>"}')
+    assert {"<|im_end|>", "<|endoftext|>"} == subject.allowed()
+
+
+def test_the_last_token_of_a_marker_may_carry_only_a_legal_start_of_the_answer():
+    subject = Subject(PLAIN, phase=Phase.REASONING)
+    subject.write("So </think")
+    assert {">", ">{", '>{"', ">\n\n", "Step"} <= subject.allowed()
+    assert not {">`", ">{{"} & subject.allowed()
+    assert subject.write('>{"name":""}') == ("", '{"name":""}')
+
+
+def test_a_false_start_of_the_opener_becomes_the_answer():
+    assert Subject(PLAIN, Regex("<th[a-z]+>")).write("<thing>") == ("", "<thing>")
+
+
+def test_an_end_of_turn_in_reasoning_forces_the_whole_marker():
+    subject = Subject(PLAIN, phase=Phase.REASONING)
+    assert subject.write("a </th<|im_end|>") == ("a </th", "")
+    assert subject.gate.head.token == PLAIN.encode("</")[0]
+    assert subject.allowed() == {"think"}
+    assert subject.gate.forced_tokens() == PLAIN.encode("think>")
+
+
+def test_a_budget_that_ends_inside_the_marker_forces_only_the_rest_of_it():
+    subject = Subject(PLAIN, phase=Phase.REASONING, thinking_budget=2)
+    assert subject.write("Step</") == ("Step", "")
+    assert subject.gate.forced_tokens() == PLAIN.encode("think>")
+
+
+def test_min_tokens_holds_back_the_end_unless_nothing_else_is_left():
+    free = Subject(constraint=None, phase=Phase.ANSWER, min_tokens=2)
+    free.write("a")
+    assert "<|im_end|>" not in free.allowed()
+    free.write("b")
+    assert "<|im_end|>" in free.allowed()
+    bound = Subject(constraint=Regex("ab?"), phase=Phase.ANSWER, min_tokens=9)
+    bound.write("a")
+    assert bound.allowed() == {"b"}
+    bound.write("b")
+    assert "<|im_end|>" in bound.allowed()
+
+
+@pytest.mark.parametrize("vocabulary", [SPECIAL, PLAIN], ids=["special", "text"])
+def test_drafts_that_are_rolled_back_leave_no_trace_and_every_unmasked_token_is_taken(vocabulary):
+    chance = random.Random(0)
+    for _ in range(12):
+        drafted, plain = Subject(vocabulary), Subject(vocabulary)
+        tokens = spell(vocabulary, '<think>a </thin</think>\n {"name": "b"}', chance)
+        for place, token in enumerate(tokens):
+            assert drafted.allowed_ids() == plain.allowed_ids()
+            for candidate in drafted.allowed_ids():
+                assert drafted.gate.push(candidate)
+                drafted.gate.rollback(1)
+            drafts = tokens[place : place + chance.randrange(6)] + chance.choices(range(len(vocabulary)), k=2)
+            drafted.gate.rollback(sum(drafted.gate.push(draft) for draft in drafts))
+            assert drafted.gate.push(token) and plain.gate.push(token)
+            assert drafted.gate.commit() == plain.gate.commit()
