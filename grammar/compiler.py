@@ -1,108 +1,127 @@
-"""Turns constraints into grammars, off the caller's thread."""
+"""Turns constraints into grammars, off the caller's thread, and keeps the latest within a budget of bytes.
+
+A worker process plans and compiles each new constraint first. Only what has come through there is loaded
+into this process, by native code that does not hold the GIL.
+"""
 
 from __future__ import annotations
 
-import json
-import re
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Protocol
 
-import jsonschema
-import xgrammar
-
-from grammar.constraints import (
-    Choice,
-    Constraint,
-    ConstraintError,
-    Ebnf,
-    GrammarSettings,
-    JsonSchema,
-    Regex,
-    StructuralTag,
-)
-from grammar.matcher import Grammar, Mask
+from grammar.backends.guidance import Guidance
+from grammar.backends.xgrammar import XGrammar
+from grammar.constraints import Constraint, ConstraintError, GrammarSettings
+from grammar.lexicon import Lexicon
+from grammar.matcher import Grammar, Matcher
+from grammar.messages import Compiled
+from grammar.unique_keys import KeyTokens, UniqueKeys
+from grammar.workers import WorkerLost, Workers
 from reasoning.vocabulary import Vocabulary
 
-
-class _Matcher:
-    def __init__(self, compiled: xgrammar.CompiledGrammar) -> None:
-        self._inner = xgrammar.GrammarMatcher(compiled)
-
-    def accept(self, token: int) -> bool:
-        return self._inner.accept_token(token)
-
-    def rollback(self, count: int) -> None:
-        self._inner.rollback(count)
-
-    def commit(self) -> None:
-        pass
-
-    def fill_mask(self, row: Mask) -> None:
-        self._inner.fill_next_token_bitmask(row)
-
-    def forced_tokens(self) -> list[int]:
-        return self._inner.find_jump_forward_tokens()
+_ENTRY_BYTES = 10_000
 
 
-class _Grammar:
-    checked_afterwards = False
+class _Masks(Protocol):
+    @property
+    def size(self) -> int:
+        """In bytes. It may grow with use."""
 
-    def __init__(self, constraint: Constraint, compiled: xgrammar.CompiledGrammar) -> None:
-        self._constraint, self._compiled = constraint, compiled
+    def matcher(self) -> Matcher: ...
 
-    def matcher(self) -> _Matcher:
-        return _Matcher(self._compiled)
+
+@dataclass(frozen=True)
+class CompiledGrammar:
+    backend: str
+    checked_afterwards: bool
+    _constraint: Constraint
+    _masks: _Masks
+    _keys: KeyTokens | None
+    _workers: Workers
+
+    def matcher(self) -> Matcher:
+        matcher = self._masks.matcher()
+        return UniqueKeys(matcher, self._keys) if self._keys else matcher
 
     def check(self, answer: bytes) -> Future[str | None]:
-        verdict: Future[str | None] = Future()
-        try:
-            if isinstance(self._constraint, JsonSchema):
-                jsonschema.validate(json.loads(answer), json.loads(self._constraint.schema))
-            verdict.set_result(None)
-        except (ValueError, jsonschema.ValidationError) as error:
-            verdict.set_result(str(error))
-        return verdict
+        return self._workers.submit("check", (self._constraint, answer), _verdict)
+
+
+@dataclass
+class _Entry:
+    future: Future[Grammar]
+    own_bytes: int = _ENTRY_BYTES
+    masks: _Masks | None = None
+
+    @property
+    def size(self) -> int:
+        return self.own_bytes + (self.masks.size if self.masks else 0)
 
 
 class Compiler:
     def __init__(self, vocabulary: Vocabulary, settings: GrammarSettings) -> None:
-        pieces = [b"" if i in vocabulary.control else piece for i, piece in enumerate(vocabulary.pieces)]
-        info = xgrammar.TokenizerInfo(pieces, stop_token_ids=list(vocabulary.end_of_turn))
-        self._library = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
-        self._settings = settings
-        self._threads = ThreadPoolExecutor(2)
-        self._cache: dict[Constraint, Future[Grammar]] = {}
+        self._lexicon, self._budget = Lexicon.of(vocabulary), settings.cache_bytes
+        self.workers = Workers(self._lexicon, settings)
+        self._guidance = Guidance(self._lexicon, vocabulary.encode)
+        self._keys = KeyTokens(self._lexicon.text_pieces())
+        self._lock = threading.Lock()
+        self._cache: OrderedDict[Constraint, _Entry] = OrderedDict()
+
+    def warm(self) -> None:
+        """Block until a first constraint would wait for nothing but its own compilation."""
+        _ = self._xgrammar
+        self.workers.warm()
 
     def compile(self, constraint: Constraint) -> Future[Grammar]:
-        if constraint not in self._cache:
-            self._cache[constraint] = self._threads.submit(self._build, constraint)
-        return self._cache[constraint]
+        """Returns at once. The future is shared, and fails with ConstraintError."""
+        with self._lock:
+            if constraint in self._cache:
+                self._cache.move_to_end(constraint)
+            else:
+                future = self.workers.submit("compile", (constraint,), partial(self._load, constraint))
+                self._cache[constraint] = _Entry(future)
+            return self._cache[constraint].future
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self.workers.close()
 
-    def _build(self, constraint: Constraint) -> Grammar:
+    @cached_property
+    def _xgrammar(self) -> XGrammar:
+        return XGrammar(self._lexicon)
+
+    def _load(self, constraint: Constraint, outcome: Compiled | ConstraintError) -> Grammar:
+        if isinstance(outcome, WorkerLost):
+            with self._lock:
+                self._cache.pop(constraint, None)
+            raise ConstraintError(f"Compiling the constraint {outcome}; make it smaller or simpler.")
+        masks: _Masks | None = None
         try:
-            return _Grammar(constraint, self._compile(constraint))
-        except (RuntimeError, ValueError) as error:
-            raise ConstraintError(str(error)) from error
+            if isinstance(outcome, ConstraintError):
+                raise outcome
+            masks = (self._guidance if outcome.backend == "guidance" else self._xgrammar).load(outcome.source)
+        finally:
+            self._settle(constraint, masks)
+        keys = self._keys if outcome.has_open_keys else None
+        return CompiledGrammar(
+            outcome.backend, outcome.checked_afterwards, constraint, masks, keys, self.workers
+        )
 
-    def _compile(self, constraint: Constraint) -> xgrammar.CompiledGrammar:
-        match constraint:
-            case JsonSchema(schema, spaced):
-                return self._library.compile_json_schema(
-                    schema,
-                    any_whitespace=spaced and self._settings.any_whitespace,
-                    strict_mode='"properties"' in schema,
-                    max_whitespace_cnt=20,
-                )
-            case Regex(pattern):
-                return self._library.compile_regex(pattern)
-            case Choice(options):
-                return self._library.compile_regex("|".join(map(re.escape, options)))
-            case Ebnf(text):
-                return self._library.compile_grammar(text)
-            case StructuralTag(tag):
-                return self._library.compile_structural_tag(tag)
-        from grammar.calls import call_tag
+    def _settle(self, constraint: Constraint, masks: _Masks | None) -> None:
+        """Weigh a finished entry, refused ones too, and drop the least recently used until all fit."""
+        key_bytes = 4 * len(repr(constraint))
+        with self._lock:
+            if entry := self._cache.get(constraint):
+                entry.own_bytes, entry.masks = _ENTRY_BYTES + key_bytes, masks
+            total = sum(entry.size for entry in self._cache.values())
+            while total > self._budget and self._cache:
+                total -= self._cache.popitem(last=False)[1].size
 
-        return self._library.compile_structural_tag(call_tag(constraint))
+
+def _verdict(outcome: Any) -> str | None:
+    if isinstance(outcome, WorkerLost):
+        return f"validating it {outcome}"
+    return None if outcome is None else str(outcome)

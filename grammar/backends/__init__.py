@@ -1,0 +1,1 @@
+"""The two libraries that compute masks, each behind the `Matcher` protocol."""

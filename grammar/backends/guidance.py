@@ -1,0 +1,205 @@
+"""Masks from llguidance.
+
+Its own rollback can leave a stale mask, so a matcher goes back by replaying on a copy. Copies share one
+lexer, which grows as it is used and fails for all of them at once; a matcher then starts afresh, once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from ctypes import addressof, c_char
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from grammar.backends.pace import SLOW_SECONDS, Pace
+from grammar.constraints import ConstraintError
+from grammar.language.notation import CONTROL_PREFIX
+from grammar.language.oracle import limits
+from grammar.lexicon import Lexicon
+from grammar.matcher import Mask, MatcherError
+
+# Where the lexer can take any text of a slice's form, all the slice's tokens are allowed at one stroke.
+_PLAIN = r'(?u:[^"\\\x00-\x1F\x7F\u2028\u2029])'
+_SLICES = [r"[\x20\x0A\x0D\x09]+", f"{_PLAIN}{{1,10}}", f"{_PLAIN}{{1,30}}", f"{_PLAIN}+"]
+
+# The library does not report its memory. These are upper estimates; `benchmarks.schema_memory` tests them.
+_BASE_BYTES = 200_000
+_BYTES_PER_CHARACTER = 60
+_BYTES_PER_SECOND = 100_000_000
+_MOST_LEXER_BYTES = 100_000_000
+_LEXER_WORK_SECONDS = 0.0001
+_MOST_FORCED_BYTES = 256
+_MOST_FORCED_TEXTS = 256
+
+
+class _Tokens:
+    """What `TokenizerWrapper` reads."""
+
+    bos_token_id = None
+
+    def __init__(self, lexicon: Lexicon, encode: Callable[[str], list[int]]) -> None:
+        # The library never lets a token that starts with 0xFF match text.
+        self.tokens = [piece or b"\xff<%d>" % token for token, piece in enumerate(lexicon.text_pieces())]
+        for token, piece in lexicon.markers.items():
+            self.tokens[token] = CONTROL_PREFIX + piece
+        self.eos_token_id = lexicon.end_of_turn[0]
+        self._encode = encode
+
+    def __call__(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise TypeError("This is how the wrapper learns to pass text.")
+        return self._encode(text)
+
+
+class Guidance:
+    def __init__(self, lexicon: Lexicon, encode: Callable[[str], list[int]] = lambda text: []) -> None:
+        """Only `forced_tokens` needs `encode`."""
+        tokens = _Tokens(lexicon, encode)
+        self.stops = frozenset(lexicon.end_of_turn)
+        self.pieces = lexicon.pieces
+        self.mask_bytes = (len(lexicon.pieces) + 31) // 32 * 4
+        self.tokenizer = LLTokenizer(
+            TokenizerWrapper(tokens), eos_token=list(lexicon.end_of_turn), slices=_SLICES
+        )
+        tokens.tokens.clear()
+
+    def load(self, lark: str) -> GuidanceMasks:
+        """Raises ConstraintError. The library works without the GIL."""
+        return GuidanceMasks(self, lark)
+
+
+class GuidanceMasks:
+    def __init__(self, library: Guidance, lark: str) -> None:
+        self.library, self._lark = library, lark
+        self.forced: dict[bytes, list[int]] = {}
+        self.renew()
+        # Every copy then starts with this mask at hand.
+        self.first.compute_bitmask()
+        if self.first.is_error():
+            raise ConstraintError(f"The constraint cannot be compiled: {_cause(self.first)}")
+
+    @property
+    def size(self) -> int:
+        lexer = min(int(self.work * _BYTES_PER_SECOND), _MOST_LEXER_BYTES)
+        return _BASE_BYTES + _BYTES_PER_CHARACTER * len(self._lark) + lexer
+
+    def renew(self) -> None:
+        grammar = LLMatcher.grammar_from_lark(self._lark)
+        self.first = LLMatcher(self.library.tokenizer, grammar, log_level=0, limits=limits())
+        self.work = 0.0
+        """Seconds of masks that may have grown the lexer."""
+
+    def matcher(self) -> GuidanceMatcher:
+        return GuidanceMatcher(self)
+
+
+class GuidanceMatcher:
+    __slots__ = (
+        "_bytes",
+        "_ended",
+        "_inner",
+        "_masks",
+        "_pace",
+        "_renewed",
+        "_saved",
+        "_saved_at",
+        "_stops",
+        "_tokens",
+    )
+
+    def __init__(self, masks: GuidanceMasks) -> None:
+        self._masks, self._stops, self._bytes = masks, masks.library.stops, masks.library.mask_bytes
+        self._inner = masks.first.deep_copy()
+        self._tokens: list[int] = []
+        self._ended = False
+        self._saved: LLMatcher | None = None
+        """A copy from before the first token that may yet be taken back."""
+        self._saved_at = 0
+        self._pace, self._renewed = Pace(), False
+
+    def accept(self, token: int) -> bool:
+        inner = self._inner
+        if self._ended:
+            return False
+        if token in self._stops:
+            # The library counts an end of turn in some states and not in others, so it never sees one.
+            self._ended = inner.is_accepting()
+            return self._ended
+        if self._saved is None:
+            self._saved, self._saved_at = inner.deep_copy(), len(self._tokens)
+        if inner.try_consume_tokens([token]):
+            self._tokens.append(token)
+            return True
+        if inner.is_error():
+            self._recover()
+            return self.accept(token)
+        return False
+
+    def rollback(self, count: int) -> None:
+        if count and self._ended:
+            self._ended, count = False, count - 1
+        if count:
+            assert self._saved is not None
+            del self._tokens[-count:]
+            if len(self._tokens) == self._saved_at:
+                self._inner, self._saved = self._saved, None
+            else:
+                self._inner = self._saved.deep_copy()
+                self._inner.consume_tokens(self._tokens[self._saved_at :])
+
+    def commit(self) -> None:
+        self._saved = None
+
+    def fill_mask(self, row: Mask) -> None:
+        inner, clock = self._inner, self._pace.clock
+        start = clock()
+        inner.unsafe_compute_mask_ptr(addressof(c_char.from_buffer(row)), row.nbytes)
+        seconds = clock() - start
+        if seconds > _LEXER_WORK_SECONDS:
+            self._masks.work += seconds
+            if seconds > SLOW_SECONDS:
+                self._pace.charge(seconds)
+        if inner.is_error():
+            self._recover()
+            self.fill_mask(row)
+
+    def forced_tokens(self) -> list[int]:
+        if self._ended:
+            return []
+        # Finding forced bytes pushes them into the parser, so a copy does it.
+        clock, scout = self._pace.clock, self._inner.deep_copy()
+        start = clock()
+        forced = scout.compute_ff_bytes()
+        if (seconds := clock() - start) > SLOW_SECONDS:
+            self._pace.charge(seconds)
+        known = self._masks.forced
+        if not forced:
+            return []
+        if forced not in known:
+            if len(known) == _MOST_FORCED_TEXTS or len(forced) > _MOST_FORCED_BYTES:
+                return self._spelling(scout, forced)
+            known[forced] = self._spelling(scout, forced)
+        return list(known[forced])
+
+    def _spelling(self, scout: LLMatcher, forced: bytes) -> list[int]:
+        pieces, tokens = self._masks.library.pieces, scout.compute_ff_tokens()
+        # A tokenizer may add a space in front, or read a control token into a constant.
+        tokens = tokens[: self._inner.validate_tokens(tokens)]
+        return tokens if forced.startswith(b"".join(pieces[token] for token in tokens)) else []
+
+    def _recover(self) -> None:
+        if self._renewed:
+            raise MatcherError(f"The constraint is too complex to follow: {_cause(self._inner)}")
+        self._renewed = True
+        self._masks.renew()
+        self._inner = self._masks.first.deep_copy()
+        kept = len(self._tokens) if self._saved is None else self._saved_at
+        self._inner.consume_tokens(self._tokens[:kept])
+        if self._saved is not None:
+            self._saved = self._inner.deep_copy()
+            self._inner.consume_tokens(self._tokens[kept:])
+
+
+def _cause(matcher: LLMatcher) -> str:
+    error = matcher.get_error().strip()
+    return "no text can follow." if error.startswith("NoExtension") else error.splitlines()[0][:300]

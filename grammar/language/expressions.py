@@ -1,0 +1,165 @@
+"""Regular expressions over code points, with intersection and difference.
+
+Build them with the functions, which keep `NOTHING` out of every larger expression. Nodes compare by
+identity and may be shared.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+Ranges = tuple[tuple[int, int], ...]
+"""Sorted, disjoint, inclusive ranges of code points."""
+
+UNICODE: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
+MOST_REPEATS = 1 << 30
+"""The libraries count in 32 bits. No answer is this long."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Text:
+    value: str
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Control:
+    """A control token, or its spelling in ordinary tokens."""
+
+    value: str
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Chars:
+    ranges: Ranges
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Sequence:
+    items: tuple[Expression, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Either:
+    options: tuple[Expression, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Repeat:
+    item: Expression
+    least: int
+    most: int | None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Both:
+    """Whatever all of `include` match and none of `exclude`. Only llguidance has this."""
+
+    include: tuple[Expression, ...]
+    exclude: tuple[Expression, ...]
+
+
+Expression = Text | Control | Chars | Sequence | Either | Repeat | Both
+
+EMPTY = Text("")
+NOTHING = Either(())
+ANY_CHAR = Chars(UNICODE)
+ANY_TEXT = Repeat(ANY_CHAR, 0, None)
+
+
+def text(value: str) -> Expression:
+    if not value.isascii() and any(0xD800 <= ord(char) <= 0xDFFF for char in value):
+        return NOTHING
+    return Text(value) if value else EMPTY
+
+
+def chars(ranges: Ranges) -> Expression:
+    return Chars(ranges) if ranges else NOTHING
+
+
+def sequence(*items: Expression) -> Expression:
+    if NOTHING in items:
+        return NOTHING
+    kept = tuple(item for item in items if item is not EMPTY)
+    return Sequence(kept) if len(kept) > 1 else kept[0] if kept else EMPTY
+
+
+def either(*options: Expression) -> Expression:
+    kept = tuple(dict.fromkeys(option for option in options if option is not NOTHING))
+    return Either(kept) if len(kept) > 1 else kept[0] if kept else NOTHING
+
+
+def repeat(item: Expression, least: int = 0, most: int | None = None) -> Expression:
+    most = None if most is None else min(most, MOST_REPEATS)
+    if least > (MOST_REPEATS if most is None else most):
+        return NOTHING
+    if item is NOTHING:
+        return NOTHING if least else EMPTY
+    if item is EMPTY or most == 0:
+        return EMPTY
+    return item if least == most == 1 else Repeat(item, least, most)
+
+
+def optional(item: Expression) -> Expression:
+    return repeat(item, 0, 1)
+
+
+def both(include: Iterable[Expression], exclude: Iterable[Expression] = ()) -> Expression:
+    wanted = tuple(dict.fromkeys(item for item in include if item is not ANY_TEXT)) or (ANY_TEXT,)
+    unwanted = tuple(item for item in exclude if item is not NOTHING)
+    if NOTHING in wanted or ANY_TEXT in unwanted:
+        return NOTHING
+    return wanted[0] if len(wanted) == 1 and not unwanted else Both(wanted, unwanted)
+
+
+def without(markers: Iterable[str], within: Expression = ANY_TEXT) -> Expression:
+    """The texts of `within` that hold none of `markers`."""
+    return both([within], [sequence(ANY_TEXT, either(*map(text, filter(None, markers))), ANY_TEXT)])
+
+
+def parts(expression: Expression) -> tuple[Expression, ...]:
+    match expression:
+        case Sequence(items) | Either(items):
+            return items
+        case Repeat(item):
+            return (item,)
+        case Both(include, exclude):
+            return include + exclude
+    return ()
+
+
+def is_plain(expression: Expression) -> bool:
+    """It has no intersection or difference, so it matches something unless it is `NOTHING`."""
+    seen, waiting = {expression}, [expression]
+    while waiting:
+        current = waiting.pop()
+        if isinstance(current, Both):
+            return False
+        fresh = [part for part in parts(current) if part not in seen]
+        seen.update(fresh)
+        waiting += fresh
+    return True
+
+
+def ranges_of(characters: str) -> Ranges:
+    return union((ord(char), ord(char)) for char in characters)
+
+
+def union(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if merged and low <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
+        else:
+            merged.append((low, high))
+    return tuple(merged)
+
+
+def complement(ranges: Ranges) -> Ranges:
+    """Surrogates are in no complement: they have no UTF-8 form."""
+    taken = union([(-1, -1), *ranges, (0xD800, 0xDFFF), (0x110000, 0x110000)])
+    return tuple((taken[index - 1][1] + 1, taken[index][0] - 1) for index in range(1, len(taken)))
+
+
+def intersection(first: Ranges, second: Ranges) -> Ranges:
+    return complement(complement(first) + complement(second))

@@ -1,0 +1,1 @@
+"""From a JSON schema to rules, and the validator that has the last word."""
