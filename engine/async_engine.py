@@ -161,7 +161,7 @@ class AsyncEngine:
         try:
             while True:
                 async with asyncio.timeout(self._config.stall_seconds):
-                    outputs, stats = await wire.receive(child.reader)
+                    outputs, stats = await wire.receive_report(child.reader)
                 self._deliver(outputs)
                 self._on_stats(stats)
         except TimeoutError:

@@ -70,7 +70,7 @@ class Worker:
         if outputs or stats != self._last_stats or now - self._last_sent >= self._heartbeat_seconds:
             self._last_sent = now
             self._last_stats = Stats(stats.running, stats.waiting, stats.kv_cache_usage)
-            self._channel.sendall(wire.encode((outputs, stats)))
+            self._channel.sendall(wire.encode_report(outputs, stats))
 
 
 def main() -> None:
