@@ -20,7 +20,7 @@ from grammar.lexicon import Lexicon
 from grammar.matcher import Grammar, Matcher
 from grammar.messages import Compiled
 from grammar.unique_keys import KeyTokens, UniqueKeys
-from grammar.workers import WorkerLost, Workers
+from grammar.workers import WorkerLost, Workers, as_refusal
 from reasoning.vocabulary import Vocabulary
 
 _ENTRY_BYTES = 10_000
@@ -97,7 +97,7 @@ class Compiler:
         if isinstance(outcome, WorkerLost):
             with self._lock:
                 self._cache.pop(constraint, None)
-            raise ConstraintError(f"Compiling the constraint {outcome}; make it smaller or simpler.")
+            raise as_refusal(outcome)
         masks: _Masks | None = None
         try:
             if isinstance(outcome, ConstraintError):

@@ -28,7 +28,7 @@ _MOST_JUDGES = 256
 class Jobs:
     def __init__(self, lexicon: Lexicon, settings: GrammarSettings) -> None:
         self._lexicon, self._settings = lexicon, settings
-        self._guidance, self._xgrammar = Guidance(lexicon), XGrammar(lexicon)
+        self._guidance, self.xgrammar = Guidance(lexicon), XGrammar(lexicon)
         self._judge = lru_cache(_MOST_JUDGES)(lambda constraint: judge(constraint, lexicon))
 
     def warm(self) -> None:
@@ -83,7 +83,7 @@ class Jobs:
         return Compiled("guidance", source)
 
     def _fast_xgrammar(self, ebnf: str) -> str:
-        masks = self._xgrammar.compile(ebnf)
+        masks = self.xgrammar.compile(ebnf)
         try:
             if masks.slowest_mask() > SLOW_SECONDS:
                 raise NotExpressible

@@ -20,6 +20,11 @@ class Lexicon:
     def of(cls, vocabulary: Vocabulary) -> Lexicon:
         return cls(vocabulary.pieces, vocabulary.control, vocabulary.end_of_turn)
 
+    @classmethod
+    def of_bytes(cls) -> Lexicon:
+        """For when no model is at hand."""
+        return cls((*(bytes([byte]) for byte in range(256)), b"<end>"), frozenset({256}), (256,))
+
     def text_pieces(self) -> list[bytes]:
         """Empty for the tokens that are never text: control tokens, and bytes that UTF-8 does not have."""
         pieces = [b"" if 0xFE in piece or 0xFF in piece else piece for piece in self.pieces]

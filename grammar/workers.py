@@ -36,6 +36,13 @@ class WorkerLost(ConstraintError):
     """The job ran out of time or memory, or crashed. On a quieter machine it might not."""
 
 
+def as_refusal(error: ConstraintError) -> ConstraintError:
+    """What to tell a client whose constraint did not compile."""
+    if isinstance(error, WorkerLost):
+        return ConstraintError(f"Compiling the constraint {error}; make it smaller or simpler.")
+    return error
+
+
 class Workers:
     def __init__(self, lexicon: Lexicon, settings: GrammarSettings) -> None:
         self._greeting, self._seconds = (lexicon, settings), settings.compile_seconds
