@@ -9,14 +9,17 @@ from contextlib import asynccontextmanager
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 
 from server import playground
 from server.api import chat, completions, responses
+from server.body import parse_json, read_body
 from server.errors import ApiError, Json
 from server.exchange import Endpoint
-from server.guards import RequestLog, RequireKey, record_of
+from server.guards import CLIENT_LEFT, RequestLog, RequireKey, record_of
 from server.service import Service
 
 
@@ -37,7 +40,7 @@ def create_app(service: Service) -> FastAPI:
     app.include_router(_model_routes(service))
     app.include_router(_operator_routes(service))
     app.include_router(playground.router)
-    for kind in (ApiError, HTTPException, Exception):
+    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     # The last added runs first. A browser's preflight carries no key, so CORS stands before that check.
     settings = service.settings
@@ -77,6 +80,18 @@ def _model_routes(service: Service) -> APIRouter:
         service.model.check_name(name or "/")
         return JSONResponse(card(name))
 
+    @router.post("/v1/schemas/check")
+    async def check_schema(request: Request) -> Response:
+        limits = service.settings.limits
+        with service.places(1):
+            body = await read_body(request, limits)
+            await service.off_loop(len(body), lambda: parse_json(body, limits))
+            try:
+                # This waits for a compiler, so it has threads that no other work needs.
+                return JSONResponse(await run_in_threadpool(service.checker.report, body))
+            except ValueError as error:
+                raise ApiError(str(error)) from None
+
     return router
 
 
@@ -110,6 +125,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
         error = ApiError(
             f"{error.detail}: {request.method} {request.url.path}", None, error.status_code, code
         )
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError("The client left.", None, CLIENT_LEFT, "client_left")
     elif not isinstance(error, ApiError):
         error = ApiError("The server failed; its log has the cause.", None, 500, "internal_error")
     record_of(request.scope).notes["error"] = error.code

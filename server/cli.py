@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from engine.config import StartupError
-from server import bench, flags
+from server import bench, check, flags
 from server.arguments import Parser, respell
 
 
@@ -33,6 +33,7 @@ def _parser() -> Parser:
     serve = subparsers.add_parser("serve", help="serve a model", description=flags.DESCRIPTION)
     flags.add_flags(serve)
     serve.set_defaults(run=_serve)
+    check.add_parser(subparsers)
     bench.add_parser(subparsers)
     return parser
 

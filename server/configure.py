@@ -8,6 +8,7 @@ import math
 import os
 from dataclasses import fields
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig, StartupError
@@ -35,6 +36,8 @@ def settings_from(args: argparse.Namespace) -> Settings:
     model = args.model_tag or args.model
     if not model:
         raise StartupError("Name a model, as in: thinkgate serve Qwen/Qwen3-8B.")
+    if args.model not in (None, model):
+        logger.warning("The model is named twice: serving %s, not %s.", model, args.model)
     if args.trust_remote_code:
         logger.warning("--trust-remote-code has no effect: a checkpoint's code is never run.")
     # Mistakes in flags are reported before anything is downloaded.
@@ -42,7 +45,7 @@ def settings_from(args: argparse.Namespace) -> Settings:
     checkpoint = Checkpoint.find(model, args.revision, weights=False)
     template = _given_template(args.chat_template) if args.chat_template else _own_template(checkpoint)
     same_name = {key.name: getattr(args, key.name) for key in fields(EngineConfig) if key.name in args}
-    engine = same_name | {
+    engine: dict[str, Any] = same_name | {
         "model": model,
         "speculative": speculative,
         "grammar": grammar,
@@ -52,11 +55,13 @@ def settings_from(args: argparse.Namespace) -> Settings:
     both = args.reasoning_field == "both"
     return Settings(
         engine=EngineConfig(**engine),
+        folder=checkpoint.folder,
         names=_names(args.served_model_name or [model]),
         chat_template=template,
         call_format=_call_format(args.tool_call_parser, template),
         template_defaults=args.default_chat_template_kwargs or {},
         sampling=_sampling_defaults(args, checkpoint),
+        seed=args.seed,
         reasoning_fields=("reasoning", "reasoning_content") if both else (args.reasoning_field,),
         answer_reserve=args.answer_reserve,
         show_schema=args.show_schema,

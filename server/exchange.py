@@ -152,7 +152,7 @@ class _Exchange:
         if isinstance(error, ApiError):
             return error
         if isinstance(error, RequestError) and self._writer:
-            return ApiError.from_engine(error, self._writer.job.constraint_param)
+            return ApiError.from_engine(error, self._writer.job.blame(error.message))
         request_id = record_of(self._request.scope).id
         logger.error("id=%s failed", request_id, exc_info=error)
         return ApiError(

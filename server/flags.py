@@ -66,6 +66,7 @@ def _model(add: Any) -> None:
         default="auto",
         metavar="SOURCE",
     )
+    add("--seed", "fixes the series of seeds for requests that send none", type=int)
     add("--override-generation-config", "sampling defaults that win over those", **_JSON)
 
 
@@ -203,6 +204,10 @@ def _carried_over(add: Any) -> None:
     add("--enable-auto-tool-choice", "always on", action="store_true")
     add("--enable-chunked-prefill", "always on", action="store_true")
     add("--enable-prompt-tokens-details", "always on", action="store_true")
-    add("--disable-log-stats", "statistics go to /metrics alone", action="store_true")
+    add("--disable-log-stats", "statistics go to /metrics alone", **_SWITCH)
     add("--trust-remote-code", "ignored: a checkpoint's code is never run", **_SWITCH)
     add("--kv-cache-dtype", "the KV cache has the model's dtype", choices=("auto",))
+    add("--load-format", "weights are read from safetensors", choices=("auto", "safetensors"))
+    add("--tokenizer-mode", "the tokenizer is the checkpoint's own", choices=("auto",))
+    add("--pipeline-parallel-size -pp", "there is no pipeline parallelism", choices=("1",))
+    add("--data-parallel-size -dp", "replicas run on Ray Serve", choices=("1",))

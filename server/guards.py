@@ -24,7 +24,7 @@ logger = logging.getLogger("server.requests")
 
 _HEALTH = ("/health", "/health/live", "/health/ready")
 _PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
-_CLIENT_LEFT = 499
+CLIENT_LEFT = 499
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Record:
     """One request's log line. Notes are counts and our own words, never a client's or the model's text."""
 
     id: str
-    status: int = _CLIENT_LEFT
+    status: int = CLIENT_LEFT
     notes: dict[str, object] = field(default_factory=dict)
 
 

@@ -113,11 +113,16 @@ def reasoning_format(args: argparse.Namespace, template: str | None) -> Reasonin
     end = markers.get("reasoning_end_str", form.end if form else "")
     if not (start.strip() and end.strip()):
         raise StartupError("--reasoning-config needs both reasoning_start_str and reasoning_end_str.")
-    if form is not None and start == form.start:
-        # vLLM's users put a closing phrase before the end marker. The model itself writes the marker alone.
-        return form if end.endswith(form.end) else replace(form, end=end)
-    # A template that never mentions the opener cannot be what makes the model write it.
-    return ReasoningFormat("custom", start, end, opened_by_server=start.strip() not in (template or ""))
+    if form is None or start != form.start:
+        # A template that never mentions the opener cannot be what makes the model write it.
+        opened = start.strip() not in (template or "") or bool(form and form.opened_by_server)
+        return ReasoningFormat("custom", start, end, opened_by_server=opened)
+    if not end.endswith(form.end):
+        return replace(form, end=end)
+    # vLLM's users put a closing phrase before the end marker. The model itself writes the marker alone.
+    if end != form.end:
+        logger.warning("The text before %s in reasoning_end_str has no effect here.", form.end)
+    return form
 
 
 def _structured(args: argparse.Namespace) -> dict[str, Any]:
@@ -138,7 +143,8 @@ def _checked(
         elif key not in kinds:
             raise StartupError(f"{flag} has no key {key!r}; its keys are {', '.join(kinds)}.")
         elif value is not None:
-            if type(value) is not kinds[key] or (kinds[key] is int and value < 1):
+            below_one = isinstance(value, int) and kinds[key] is int and value < 1
+            if type(value) is not kinds[key] or below_one:
                 raise StartupError(f"{key} in {flag} must be {_KINDS[kinds[key]]}, not {value!r}.")
             keys[key] = value
     return keys

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
+import gc
+import importlib
 import ipaddress
 import logging
 import signal
@@ -13,8 +15,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import uvicorn
-from engine.async_engine import AsyncEngine
 
+from engine.async_engine import AsyncEngine
 from engine.config import StartupError
 from server.configure import settings_from
 from server.service import Service
@@ -78,7 +80,7 @@ async def _serve(service: Service, listener: socket.socket, drain_seconds: float
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     try:
-        await _first_of(service.start(), signalled.wait())
+        await _first_of(_start(service), signalled.wait())
         if signalled.is_set():
             return
         server = _listen(service, listener)
@@ -92,6 +94,13 @@ async def _serve(service: Service, listener: socket.socket, drain_seconds: float
         await serving
     finally:
         await service.stop()
+
+
+async def _start(service: Service) -> None:
+    """The web framework takes a second to import, so that too happens while the weights load."""
+    await asyncio.gather(service.start(), asyncio.to_thread(importlib.import_module, "server.app"))
+    # What start-up built lives for good. A collection that walked it would stall every stream.
+    gc.freeze()
 
 
 def _listen(service: Service, listener: socket.socket) -> uvicorn.Server:
@@ -114,6 +123,10 @@ def _listen(service: Service, listener: socket.socket) -> uvicorn.Server:
     except OSError as error:
         raise _cannot_listen(host, port, error) from None
     settings = service.settings
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # Closing a connection waits for its last bytes to be taken. This makes the kernel give up on them.
+        milliseconds = min(int(2000 * settings.limits.client_timeout), 1 << 30)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     if not settings.api_keys and not ipaddress.ip_address(host).is_loopback:
         logger.warning("Anyone who can reach %s may use this server; set --api-key to lock it.", host)
     reasoning = settings.engine.reasoning.name if settings.engine.reasoning else "none"

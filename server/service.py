@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from engine.async_engine import AsyncEngine
-
 from engine.config import StartupError
+from server.check import Checker
 from server.errors import ApiError
 from server.metrics import Metrics
 from server.settings import Settings
@@ -29,7 +29,8 @@ _LARGE_BODY = 64 << 10
 
 class Service:
     model: ServedModel
-    """Set by `start`."""
+    checker: Checker
+    """Both are set by `start`."""
 
     def __init__(self, settings: Settings, make_engine: Callable[..., Any] = AsyncEngine) -> None:
         self.settings = settings
@@ -73,6 +74,7 @@ class Service:
             await self.engine.stop()
             raise
         self.model = replace(model, max_model_len=info.max_model_len)
+        self.checker = Checker(model.vocabulary, self.settings.engine.grammar)
         self._started = True
         logger.info("%s", info.summary)
 
@@ -98,6 +100,9 @@ class Service:
         await self._stopping
         for pool in (self._ordinary, self._large):
             pool.shutdown(wait=False)
+        if self._started:
+            self._started = False
+            await asyncio.to_thread(self.checker.close)
 
     def check_ready(self) -> None:
         if not self.ready:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from engine.config import EngineConfig
@@ -39,12 +40,16 @@ class SamplingDefaults:
 @dataclass(frozen=True)
 class Settings:
     engine: EngineConfig
+    folder: Path
+    """Where the model's tokenizer and configs are."""
     names: tuple[str, ...]
     """What the model is called in requests. Replies use the first."""
     chat_template: str | None
     call_format: str
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
     sampling: SamplingDefaults = SamplingDefaults()
+    seed: int | None = None
+    """Seeds the seeds of requests that send none."""
     reasoning_fields: tuple[str, ...] = ("reasoning",)
     answer_reserve: int | None = None
     show_schema: bool = False

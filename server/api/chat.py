@@ -44,6 +44,7 @@ class ChatFields(ConversationFields):
 
 
 def prepare(data: Json, model: ServedModel) -> ChatWriter:
+    model.check_turns(data.get("messages"), "messages")
     body = ChatFields.read(data)
     if set(body.modalities) - {"text"}:
         raise unsupported("modalities", "this server writes text alone")

@@ -59,7 +59,8 @@ def prepare(data: Json, model: ServedModel) -> CompletionWriter:
         texts.append(text)
         prompts.append(Prompt(tokens, phase, not gated, "prompt"))
     # OpenAI's default is kept for plain text, but it would cut nearly every constrained answer.
-    short = None if gated else max(body.min_tokens, _DEFAULT_MAX_TOKENS)
+    room = model.max_model_len - max(len(prompt.tokens) for prompt in prompts)
+    short = None if gated else min(room, max(body.min_tokens, _DEFAULT_MAX_TOKENS))
     wishes = Wishes(body.max_tokens or short, "max_tokens", body.logprobs, answer.constraint, answer.param)
     echoes = {index: texts[index // body.n] for index in range(len(texts) * body.n) if body.echo}
     return CompletionWriter(model, body, plan(model, body, prompts, wishes), echoes)

@@ -173,5 +173,5 @@ def _sampling(model: ServedModel, body: GenerationFields, logprobs: int | None) 
         options["top_k"] = 0
     if options["temperature"] < _LEAST_TEMPERATURE or options["top_p"] == 0:
         options |= {"temperature": 0.0, "top_p": 1.0}
-    seed = secrets.randbits(_SEED_BITS) if body.seed is None else body.seed % (1 << _SEED_BITS)
+    seed = model.seeds.getrandbits(_SEED_BITS) if body.seed is None else body.seed % (1 << _SEED_BITS)
     return Sampling(seed=seed, logit_bias=tuple(body.logit_bias.items()), logprobs=logprobs, **options)

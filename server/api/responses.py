@@ -57,6 +57,7 @@ class ResponsesFields(ConversationFields):
 
 
 def prepare(data: Json, model: ServedModel) -> ResponsesWriter:
+    model.check_turns(data.get("input"), "input")
     body = ResponsesFields.read(data)
     if body.n != 1:
         raise unsupported("n", "a response has one choice")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from dataclasses import dataclass
 
 from engine.checkpoint import Checkpoint
@@ -19,24 +20,29 @@ class ServedModel:
     settings: Settings
     vocabulary: Vocabulary
     template: ChatTemplate | None
+    seeds: random.Random
     max_model_len: int = 0
     """Settled by the engine, which starts beside this."""
 
     @classmethod
     def load(cls, settings: Settings) -> ServedModel:
         engine = settings.engine
-        checkpoint = Checkpoint.find(engine.model, engine.revision, weights=False)
+        checkpoint = Checkpoint(engine.model, settings.folder)
         vocabulary = checkpoint.vocabulary(engine.reasoning)
         # Some checkpoints are saved with the settings of their training run.
         vocabulary.tokenizer.no_truncation()
         vocabulary.tokenizer.no_padding()
-        if settings.chat_template is None:
-            return cls(settings, vocabulary, None)
-        calls = find_call_format(settings.call_format)
-        template = ChatTemplate(
-            checkpoint.tokenizer, settings.chat_template, engine.reasoning, calls, settings.template_defaults
-        )
-        return cls(settings, vocabulary, template)
+        source, calls, template = settings.chat_template, find_call_format(settings.call_format), None
+        if source is not None:
+            template = ChatTemplate(
+                checkpoint.tokenizer, source, engine.reasoning, calls, settings.template_defaults
+            )
+        return cls(settings, vocabulary, template, random.Random(settings.seed))
+
+    def check_turns(self, turns: object, param: str) -> None:
+        """Some templates take quadratic time, so a conversation that cannot fit is not even read."""
+        if isinstance(turns, list) and len(turns) >= self.max_model_len:
+            raise too_long(self.max_model_len, f"{len(turns)} messages", param)
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.settings.names:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -76,7 +76,8 @@ class ChatTemplate:
 
     def _begin(self, messages: list[Json], variables: Json, thinking: bool | None, header: bool) -> Rendered:
         text, form = self._apply(messages, add_generation_prompt=header, **variables), self._reasoning
-        phase = first_phase(form, text)
+        # With no header, the prompt may end in the user's own text, whose markers mean nothing.
+        phase = first_phase(form, text if header else "")
         if form and form.opened_by_server and header and phase is Phase.UNDECIDED:
             text, phase = (text, Phase.ANSWER) if thinking is False else (text + form.start, Phase.REASONING)
         return Rendered(text, phase, thinking_off=thinking is False)
@@ -98,16 +99,11 @@ class ChatTemplate:
             return Rendered(text, Phase.ANSWER, continues_text=True)
         # Templates close or drop the thinking that they find in a message, so this turn goes in as written.
         header = self._begin(earlier, variables | dict.fromkeys(_SWITCHES, True), True, header=True)
-        text = (
-            header.text[: header.text.rindex(form.start.rstrip())]
-            if header.phase is Phase.REASONING
-            else None
-        )
-        rendered = Rendered(
-            (header.text if text is None else text) + turn.lstrip(), continued_phase(form, turn)
-        )
-        begun = rendered.phase is Phase.REASONING or first_phase(form, turn) is not Phase.ANSWER
-        return replace(rendered, continues_text=begun, thinking_off=thinking is False)
+        opened = header.phase is Phase.REASONING
+        before = header.text.rpartition(form.start.rstrip())[0] if opened else header.text
+        phase = continued_phase(form, turn)
+        mid_text = phase is Phase.REASONING or first_phase(form, turn) is not Phase.ANSWER
+        return Rendered(before + turn.lstrip(), phase, mid_text, thinking is False)
 
     def _variables(self, conversation: Conversation) -> tuple[Json, bool | None]:
         """The template's variables, and whether to think: the request's switch, its effort, our default."""
@@ -116,7 +112,7 @@ class ChatTemplate:
         effort = conversation.effort
         wishes = [
             *(conversation.variables.get(name) for name in _SWITCHES),
-            effort and effort != "none",
+            None if effort is None else effort != "none",
             *(self._defaults.get(name) for name in _SWITCHES),
         ]
         thinking = next((wish for wish in wishes if wish is not None), None)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 from engine.async_engine import Generation
-
 from engine.messages import Request
+from grammar.constraints import ToolUse
 from server.metrics import Stopwatch
 from server.replies.choice import ChoiceReader, Reading
 from server.replies.events import Delta, Usage
@@ -25,7 +26,11 @@ class Job:
     """One for each choice."""
     reading: Reading
     constraint_param: str | None
-    """The field to blame if the constraint cannot be kept to."""
+
+    def blame(self, message: str) -> str | None:
+        """The field behind a constraint's failure. Tools and an answer compile as one, so `message` decides."""
+        has_tools = isinstance(self.requests[0].constraint, ToolUse)
+        return "tools" if has_tools and re.search(r"\btool\b", message) else self.constraint_param
 
 
 class Reply:

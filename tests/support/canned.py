@@ -1,0 +1,82 @@
+"""Engine builds that cost next to nothing, for tests and benchmarks of the HTTP side."""
+
+import itertools
+import os
+import time
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from engine.messages import EngineInfo, Origin, Output, Stats, Token
+from reasoning.formats import Phase
+from tests.support.tokenizer import build_vocabulary
+
+
+@dataclass(frozen=True)
+class Canned:
+    """An `AsyncEngine(build=...)` with no model, gate or torch behind it, so it starts at once.
+
+    Every reply is `answer`, repeated up to the token limit under `ignore_eos`. "[crash]" ends the process.
+    """
+
+    answer: str = "Hello there."
+    tokens_a_step: int = 1
+    step_seconds: float = 0.001
+
+    def __call__(self, config):
+        return _CannedCore(self, config.max_model_len or 4096)
+
+
+class _CannedCore:
+    def __init__(self, canned, max_model_len):
+        self.canned, self.vocabulary = canned, build_vocabulary()
+        self.info = EngineInfo(max_model_len, len(self.vocabulary), "a canned engine")
+        self.requests, self.inbox, self.running = self, SimpleQueue(), {}
+        self.tokens = [
+            Token(token, Phase.ANSWER, b"", self.vocabulary.pieces[token], Origin.TARGET)
+            for token in self.vocabulary.encode(canned.answer)
+        ]
+
+    def add(self, request):
+        if b"[crash]" in b"".join(self.vocabulary.pieces[token] for token in request.prompt):
+            os._exit(3)
+        tokens = itertools.cycle(self.tokens) if request.ignore_eos else self.tokens
+        finish = "length" if request.ignore_eos or request.max_tokens < len(self.tokens) else "stop"
+        self.running[request.id] = (itertools.islice(tokens, request.max_tokens), finish)
+
+    def abort(self, request_id):
+        self.running.pop(request_id, None)
+
+    def drain_inbox(self):
+        while not self.inbox.empty():
+            self.inbox.get()()
+
+    def step(self, send):
+        outputs = []
+        for request_id, (tokens, finish) in list(self.running.items()):
+            outputs.append(Output(request_id, list(itertools.islice(tokens, self.canned.tokens_a_step))))
+            if len(outputs[-1].tokens) < self.canned.tokens_a_step:
+                outputs[-1].finish = finish
+                del self.running[request_id]
+        send(outputs, Stats(running=len(self.running)))
+        time.sleep(self.canned.step_seconds)
+        return bool(outputs)
+
+
+def endless_thinker(config):
+    """The real engine, on a model that opens a thinking block and never closes it, at a fixed cost a token."""
+    import torch
+
+    from grammar.compiler import Compiler
+    from tests.support.scripted import CHOICES, ScriptedModel, assemble_scripted
+
+    vocabulary = build_vocabulary()
+    (word,), (newline,), (opener,) = (vocabulary.encode(text) for text in (" the", "\n", "<think>"))
+
+    class Thinker(ScriptedModel):
+        def forward(self, batch):
+            hidden = torch.full((len(batch.tokens), CHOICES), -1.0)
+            hidden[:, 0] = torch.where(batch.tokens == newline, opener, word)
+            return hidden
+
+    target, draft = Thinker(vocabulary, None), Thinker(vocabulary, None)
+    return assemble_scripted(config, vocabulary, target, draft, Compiler(vocabulary, config.grammar))
