@@ -24,6 +24,7 @@ from engine.lifecycle import Lifecycle
 from engine.memory import CachePlan, cache_bytes, plan_cache
 from engine.messages import EngineInfo
 from engine.models.interface import Head, LoadOptions, Model
+from engine.parallel.leader import Leader
 from engine.penalties import Penalties
 from engine.runner import Row, Runner
 from engine.sampler import MAX_ROWS, Sampler
@@ -105,6 +106,9 @@ def _lanes(
     plain = Launching(device, overlap=config.async_scheduling)
     sizes = bucket_sizes(min(tables.shape.batch_tokens, _LARGEST_GRAPH)) if graphs or padded else ()
     bucketed = replace(plain, sizes=sizes, graph_pool=torch.cuda.graph_pool_handle() if graphs else None)
+    if isinstance(networks.target, Leader):
+        # For the draft's lane too: a head borrows the target's embedding and output matrix.
+        bucketed = replace(bucketed, announce=networks.target.announce)
     penalties = Penalties(tables.shape.seats, len(vocabulary), device)
     lanes: list[_Lane] = []
     for model in networks.models:

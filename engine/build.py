@@ -13,6 +13,7 @@ from engine.core import EngineCore
 from engine.memory import check_weights_fit
 from engine.models.interface import LoadOptions, Model
 from engine.models.loading import load_model
+from engine.parallel.leader import Leader
 from grammar.compiler import Compiler
 
 _UNSTATED_CONTEXT = 8192
@@ -29,7 +30,8 @@ def build_core(config: EngineConfig) -> EngineCore:
     compiler = Compiler(vocabulary, config.grammar)
     try:
         check_weights_fit(config, checkpoint, device, options.dtype)
-        target = load_model(checkpoint, options)
+        ranks = config.tensor_parallel_size
+        target = Leader(checkpoint, options, ranks) if ranks > 1 else load_model(checkpoint, options)
         draft = _load_draft(config, draft_checkpoint, target, options)
         return assemble(config, Networks(target, draft, options), vocabulary, compiler)
     except BaseException as error:

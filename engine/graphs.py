@@ -18,6 +18,8 @@ from torch import Tensor
 
 from engine.transfer import upload
 
+Launch = Callable[[], None]
+
 
 @dataclass(frozen=True)
 class Launching:
@@ -30,6 +32,8 @@ class Launching:
     """The memory that all CUDA graphs share. None: no graphs."""
     overlap: bool = True
     """False waits for the device after every launch."""
+    announce: Callable[[Launch], Launch] | None = None
+    """Wraps the replay of the graph just captured, so that other ranks replay theirs with it."""
 
 
 def bucket_sizes(largest: int) -> tuple[int, ...]:
@@ -50,7 +54,7 @@ class Replay:
         self._function = function
         self._launching = launching
         self._inputs = torch.zeros(words, dtype=torch.int32, device=launching.device)
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[int, Launch] = {}
 
     def padded(self, count: int) -> int:
         sizes = self._launching.sizes
@@ -62,7 +66,7 @@ class Replay:
         """One upload and one launch. `eager` stands in for the function, for work that no graph holds."""
         upload(packed, self._inputs[: len(packed)])
         if eager is None and size in self._graphs:
-            self._graphs[size].replay()
+            self._graphs[size]()
         else:
             (eager or self._function)(self._inputs, size)
         if not self._launching.overlap and self._inputs.is_cuda:
@@ -74,4 +78,5 @@ class Replay:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._launching.graph_pool, capture_error_mode="thread_local"):
             self._function(self._inputs, size)
-        self._graphs[size] = graph
+        announce = self._launching.announce
+        self._graphs[size] = announce(graph.replay) if announce else graph.replay

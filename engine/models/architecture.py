@@ -54,17 +54,18 @@ class Architecture:
             mixture=_mixture(config) if config.model_type == "qwen3_moe" else None,
         )
 
-    def check_divisible(self, ranks: int) -> None:
-        """Ranks may share a KV head, but each needs the same number of whole query heads."""
-        sizes = [size for size in range(1, self.heads + 1) if self._divides(size)]
-        if ranks not in sizes:
-            raise StartupError(
-                f"--tensor-parallel-size {ranks} does not divide the model's {self.heads} attention heads "
-                f"and {self.kv_heads} KV heads; use one of {', '.join(map(str, sizes))}."
-            )
 
-    def _divides(self, ranks: int) -> bool:
-        return self.heads % ranks == 0 and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0)
+def check_divisible(config: Any, ranks: int) -> None:
+    """Ranks may share a KV head, but each needs the same number of whole query heads."""
+    heads = getattr(config, "num_attention_heads", None) or 1
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    sizes = [size for size in range(1, heads + 1) if heads % size == 0]
+    sizes = [size for size in sizes if kv_heads % size == 0 or size % kv_heads == 0]
+    if ranks not in sizes:
+        raise StartupError(
+            f"--tensor-parallel-size {ranks} does not divide the model's {heads} attention heads and "
+            f"{kv_heads} KV heads; use one of {', '.join(map(str, sizes))}."
+        )
 
 
 def unsupported(config: Any) -> str | None:

@@ -24,7 +24,6 @@ class Decoder:
         self.config = checkpoint.config
         self.shape = shape = Architecture.from_config(self.config)
         self._shard = shard = options.shard
-        shape.check_divisible(shard.size)
         self._kernels = kernels_for(options.device)
         self._taps: tuple[int, ...] = ()
 
@@ -79,7 +78,9 @@ class Decoder:
         return words
 
     def _read_head(self, weights: Weights) -> Matrix:
-        shape = self.shape
-        if shape.tied:
-            return Matrix(self.embed.table)
-        return weights.matrix("lm_head", [shape.vocab_size, shape.width], self._shard.part(shape.vocab_size))
+        """As in transformers, a head that is stored wins over a config that calls it tied."""
+        shape, shared = self.shape, Matrix(self.embed.table)
+        if shape.tied and "lm_head.weight" not in weights:
+            return shared
+        head = weights.matrix("lm_head", [shape.vocab_size, shape.width], self._shard.part(shape.vocab_size))
+        return shared if shape.tied and head.scales is None and head.weight.equal(shared.weight) else head

@@ -142,6 +142,16 @@ def _read_mlp(weights: Weights, module: str, width: int, inner_width: int) -> tu
 
 def _read_experts(weights: Weights, module: str, width: int, mixture: Mixture) -> tuple[Matrix, Matrix]:
     count, inner = mixture.experts, mixture.inner_width
+    if f"{module}.gate_up_proj" in weights and not weights.fp8:  # Stacked, as transformers holds them.
+        part = _inner_part(weights, inner)
+        halves = [
+            weights.tensor(f"{module}.gate_up_proj", [count, 2 * inner, width], [range(count), lines])
+            for lines in (part, range(inner + part.start, inner + part.stop))
+        ]
+        stacked = weights.tensor(
+            f"{module}.down_proj", [count, width, inner], [range(count), range(width), part]
+        )
+        return Matrix(torch.cat(halves, 1)), Matrix(stacked)
     each = [_read_mlp(weights, f"{module}.{expert}", width, inner) for expert in range(count)]
     gate_up, down = zip(*each, strict=True)
     return _stack(weights, gate_up), _stack(weights, down)

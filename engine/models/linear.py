@@ -17,8 +17,7 @@ from engine.models.interface import LoadOptions
 Linear = Callable[[Tensor], Tensor]
 """[tokens, inputs] to [tokens, outputs]."""
 
-_SMALLEST_PACKED = 1 << 19
-"""A matrix with fewer weights stays in the CPU's cache, where oneDNN costs more to call than it saves."""
+_FEW_TOKENS = range(2, 65)
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,8 @@ def linear(matrix: Matrix, options: LoadOptions) -> Linear:
         fp8_product = kernels.fp8_product
         return lambda inputs: fp8_product(inputs, matrix)
     weight = matrix.dequantized().to(options.dtype)
-    packable = weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    if packable and weight.numel() >= _SMALLEST_PACKED:
-        return _packed(weight, matrix.bias)
-    return partial(functional.linear, weight=weight, bias=matrix.bias)
+    product = _cpu_product if weight.is_cpu and weight.dtype == torch.float32 else functional.linear
+    return partial(product, weight=weight, bias=matrix.bias)
 
 
 def stays_fp8(matrix: Matrix, options: LoadOptions) -> bool:
@@ -60,8 +57,9 @@ def _to_int8(matrix: Matrix) -> Matrix:
     return Matrix((weight / scales).round_().to(torch.int8), scales, matrix.bias)
 
 
-def _packed(weight: Tensor, bias: Tensor | None) -> Linear:
-    """BLAS rearranges the weights on every call, which is most of the cost of a few tokens. Do it once."""
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
-    product = torch.ops.mkldnn._linear_pointwise.default
-    return lambda inputs: product(inputs, packed, bias, "none", [], "")
+def _cpu_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For a few tokens BLAS is up to twice as fast with the weights on the left."""
+    if len(inputs) not in _FEW_TOKENS or inputs.dim() != 2:
+        return functional.linear(inputs, weight, bias)
+    output = torch.mm(weight, inputs.contiguous().T).T.contiguous()
+    return output if bias is None else output.add_(bias)

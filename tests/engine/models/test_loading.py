@@ -76,6 +76,22 @@ def test_other_quantizations_are_refused_by_name(tmp_path, settings, name):
         load(tmp_path)
 
 
+def test_experts_may_be_stored_stacked(tmp_path):
+    reference, texts = save_tiny(tmp_path, "qwen3_moe", **MIXTURE), random_texts([9])
+    save_file(reference.state_dict(), tmp_path / "model.safetensors")
+    assert "model.layers.0.mlp.experts.gate_up_proj" in reference.state_dict()
+    assert relative_error(served_logits(load(tmp_path), texts), reference_logits(reference, texts)) < 1e-4
+
+
+def test_a_stored_head_is_used_even_if_the_config_calls_it_tied(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    save_tiny(tmp_path, "llama")
+    update_config(tmp_path, tie_word_embeddings=True)
+    reference, texts = AutoModelForCausalLM.from_pretrained(tmp_path), random_texts([5])
+    assert relative_error(served_logits(load(tmp_path), texts), reference_logits(reference, texts)) < 1e-4
+
+
 def test_a_missing_tensor_is_named(tmp_path):
     save_tiny(tmp_path, "qwen3")
     tensors = load_file(tmp_path / "model.safetensors")
