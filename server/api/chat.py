@@ -12,7 +12,7 @@ from server.api.constraints import read_answer
 from server.api.fields import ConversationFields, Effort
 from server.api.messages import Message
 from server.api.planning import Wishes, plan_conversation
-from server.api.writer import ChoicesWriter, logprob_entries
+from server.api.writer import ChoicesWriter, logprob_entries, to_json
 from server.errors import ApiError, Json, unsupported
 from server.prompts.model import ServedModel
 from server.prompts.template import Conversation
@@ -79,6 +79,16 @@ class ChatWriter(ChoicesWriter):
         """Clients need the role once: never sent, they fail, and sent again, they concatenate it."""
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return "".join(self._chunk({"index": index, **first}) for index in range(len(self.job.requests)))
+
+    def step(self, delta: Delta) -> str:
+        if delta.calls or delta.finish or self._per_token or bool(delta.reasoning) == bool(delta.content):
+            return super().step(delta)
+        # Nearly every chunk is one piece of text. Spelling it out is several times faster than encoding it.
+        text = to_json(delta.reasoning or delta.content)
+        names = self._model.settings.reasoning_fields if delta.reasoning else ("content",)
+        change = ",".join([f'"{name}":{text}' for name in names])
+        choice = f'{{"index":{delta.index},"delta":{{{change}}},"logprobs":null,"finish_reason":null}}'
+        return f"{self._chunk_start}{choice}]}}\n\n"
 
     def _text(self, delta: Delta, streamed: bool) -> Json:
         names = self._model.settings.reasoning_fields
