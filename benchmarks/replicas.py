@@ -139,6 +139,28 @@ async def open_streams(http: httpx.AsyncClient, model: str, tokens: int) -> list
     return streams
 
 
+def replicas_of(deployment: str) -> list[dict[str, Any]]:
+    from ray.serve.context import _get_global_client
+
+    application = _get_global_client().get_serve_details()["applications"]["thinkgate"]
+    return application["deployments"][deployment]["replicas"]
+
+
+async def hop_cost(http: httpx.AsyncClient, model: str) -> None:
+    """The CPU time that the front spends on each chunk, over eight streams."""
+
+    async def chunks() -> int:
+        reply = await http.post("/v1/chat/completions", json=chat(model, "Tell a story.", 200, stream=True))
+        return reply.raise_for_status().text.count("data: {")
+
+    front = psutil.Process(replicas_of("Front")[0]["pid"])
+    before = sum(front.cpu_times()[:2])
+    count = sum(await asyncio.gather(*(chunks() for _ in range(8))))
+    print(
+        f"The front's CPU time for each chunk: {1e3 * (sum(front.cpu_times()[:2]) - before) / count:.2f} ms"
+    )
+
+
 async def leave(http: httpx.AsyncClient, model: str) -> bool:
     streams = await open_streams(http, model, 4000)
     before = sum((await per_replica(http, "thinkgate:num_requests_running")).values())
@@ -151,12 +173,9 @@ async def leave(http: httpx.AsyncClient, model: str) -> bool:
 
 
 async def kill_one(http: httpx.AsyncClient, model: str) -> bool:
-    from ray.serve.context import _get_global_client
-
-    streams = await open_streams(http, model, 600)
+    streams = await open_streams(http, model, 400)
     running = await per_replica(http, "thinkgate:num_requests_running")
-    details = _get_global_client().get_serve_details()["applications"]["thinkgate"]["deployments"]["Replica"]
-    victim = details["replicas"][0]
+    victim = replicas_of("Replica")[0]
     process = psutil.Process(victim["pid"])
     children = process.children(recursive=True)
     process.kill()
@@ -179,7 +198,10 @@ async def measure(url: str, faults: bool) -> tuple[float, bool]:
     async with httpx.AsyncClient(base_url=url, timeout=600) as http:
         model = (await http.get("/v1/models")).raise_for_status().json()["data"][0]["id"]
         share = await cached_share(http, model)
-        return share, not faults or all([await leave(http, model), await kill_one(http, model)])
+        if not faults:
+            return share, True
+        await hop_cost(http, model)
+        return share, all([await leave(http, model), await kill_one(http, model)])
 
 
 def main() -> int:

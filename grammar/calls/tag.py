@@ -42,7 +42,7 @@ def _section(form: CallFormat, use: ToolUse) -> Node:
         raise ConstraintError("A tool call is required, but there are no tools; give at least one.")
     call = _either(*(_call(form, tool) for tool in use.tools))
     # Some models end every call with a newline. It must not commit them to one more call.
-    newline = _optional("\n")
+    newline = "" if form.end else _optional("\n")
     parts: list[Node | str] = [form.begin, call]
     if use.parallel and form.separator is not None:
         parts.append({"type": "star", "content": _sequence(form.separator or newline, call)})

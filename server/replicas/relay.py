@@ -112,7 +112,8 @@ class Front:
 
 async def _pass_on(reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
     start: Message = {}
-    started = False
+    started = finished = False
+    error = ApiError("The replica that had this request failed; try again.", None, 503, "unavailable")
     try:
         async with aclosing(reply):
             async for batch in reply:
@@ -125,17 +126,14 @@ async def _pass_on(reply: Reply, scope: Scope, receive: Receive, send: Send) -> 
                         started = True
                         await send(start)
                     await send(message)
-                    if not message.get("more_body"):
-                        return
-        raise ConnectionError("the reply ended early")
+                    finished = not message.get("more_body")
     except ApiError as refusal:
         error = refusal
     except Exception as cause:
         logger.warning("A replica failed during a request: %s", type(cause).__name__)
-        error = ApiError("The replica that had this request failed; try again.", None, 503, "unavailable")
     if not started:
         await error.response()(scope, receive, send)
-    elif "event-stream" in Headers(raw=start["headers"]).get("content-type", ""):
+    elif not finished and "event-stream" in Headers(raw=start["headers"]).get("content-type", ""):
         await send({"type": "http.response.body", "body": _error_event(error, scope["path"])})
 
 

@@ -14,12 +14,12 @@ CONVERSATION = [
     {"role": "tool", "tool_call_id": "call00001", "content": "RESULT-B"},
     {"role": "user", "content": "Go on."},
 ]
-
-
-@pytest.mark.parametrize(
-    "name",
-    "smollm2 gemma gemma3 mistral llama3 phi4 lfm2 deepseek_r1_distill deepseekv3 deepseekv3_v5 olmo3_think".split(),
+WITHOUT_TOOLS = (
+    "smollm2 gemma gemma3 mistral llama3 phi4 lfm2 deepseek_r1_distill deepseekv3 deepseekv3_v5 olmo3_think"
 )
+
+
+@pytest.mark.parametrize("name", WITHOUT_TOOLS.split())
 def test_a_template_without_tools_still_shows_tools_calls_and_results(name):
     source, messages = template(name), copy.deepcopy(CONVERSATION)
     form = detect_call_format(source)
