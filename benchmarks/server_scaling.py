@@ -41,11 +41,11 @@ async def wave(url, processes, prompt, output, clients):
         return sum(sum(process.cpu_times()[:2]) for process in processes)
 
     async def client(session):
-        body = chat(" the" * prompt, structured_outputs={"json": SCHEMA}, thinking_token_budget=output)
+        body = chat("Step" * prompt, structured_outputs={"json": SCHEMA}, thinking_token_budget=output)
         body |= {"stream": True, "max_tokens": output + 100, "cache_salt": str(next(SALTS))}
         async with session.post("/v1/chat/completions", json=body, raise_for_status=True) as response:
             text = await response.read()
-        assert text.count(b" the") == output and b'"finish_reason":"stop"' in text, text[-400:]
+        assert text.count(b"Step") == output and b'"finish_reason":"stop"' in text, text[-400:]
 
     before, start = held(), spent()
     peak, connector = before, aiohttp.TCPConnector(limit=0)

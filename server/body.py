@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
 import re
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from starlette.requests import Request
@@ -43,7 +44,7 @@ def parse_json(body: bytes, limits: Limits) -> Any:
         if _deeper_than(limits.max_json_depth, text.encode()):
             message = f"The request is nested more than {limits.max_json_depth} deep (--max-json-depth)."
             raise ApiError(message, code="json_too_deep")
-        value = json.loads(text, parse_constant=_refuse_constant)
+        value = json.loads(text, parse_float=_finite, parse_constant=_finite)
         if _ESCAPED_SURROGATE.search(text):
             json.dumps(value, ensure_ascii=False).encode()
     except UnicodeEncodeError as error:
@@ -72,5 +73,7 @@ def _deeper_than(limit: int, text: bytes) -> bool:
     return int(np.cumsum(steps[~in_string], dtype=np.int32).max(initial=0)) > limit
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{text:.40} is not a finite number")
+    return value

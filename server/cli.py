@@ -30,7 +30,9 @@ def _parser() -> Parser:
     parser = Parser(prog="thinkgate", description="Free thinking, then JSON or a tool call you can trust.")
     parser.add_argument("--version", action="version", version=f"thinkgate {_version()}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    serve = subparsers.add_parser("serve", help="serve a model", description=flags.DESCRIPTION)
+    serve = subparsers.add_parser(
+        "serve", help="serve a model", usage="%(prog)s MODEL [FLAG ...]", description=flags.DESCRIPTION
+    )
     flags.add_flags(serve)
     serve.set_defaults(run=_serve)
     check.add_parser(subparsers)

@@ -143,6 +143,7 @@ def _checked(
         elif key not in kinds:
             raise StartupError(f"{flag} has no key {key!r}; its keys are {', '.join(kinds)}.")
         elif value is not None:
+            value = int(value) if kinds[key] is int and str(value).isdecimal() else value
             below_one = isinstance(value, int) and kinds[key] is int and value < 1
             if type(value) is not kinds[key] or below_one:
                 raise StartupError(f"{key} in {flag} must be {_KINDS[kinds[key]]}, not {value!r}.")

@@ -6,6 +6,7 @@ to render a few small conversations, and its habits are read from what comes out
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from reasoning.budget import EFFORT_BUDGETS
 from server.errors import ApiError, Json
 
 _EFFORTS = tuple(EFFORT_BUDGETS)
+_SHORT_ID = 9
 _USUAL_EFFORTS = ("low", "medium", "high")
 
 
@@ -29,6 +31,8 @@ class Habits:
     reasoning_beside_content: bool
     """In a message that also has calls."""
     needs_descriptions: bool
+    needs_short_ids: bool
+    """Of nine letters and digits, as Mistral's."""
     efforts: tuple[str, ...]
     """The values of `reasoning_effort` that it knows."""
 
@@ -45,7 +49,8 @@ class Habits:
         first, later = _turn("system", "Zq1"), _turn("system", "Zq2")
         as_text = not shows("Zq1", user, *_calling(["Zq1"], {"a": 1}))
         arguments = '{"a": 1}' if as_text else {"a": 1}
-        beside = _calling(["Zq1"], arguments, content="Hm.", reasoning_content="Hm.", thinking="Hm.")
+        beside = _calling(["Zq1"], arguments)
+        beside[0] |= dict.fromkeys(("content", "reasoning_content", "thinking"), "Hm.")
         bare = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
         named = [name for name in _EFFORTS if name in _USUAL_EFFORTS or _quoted(name, source)]
         return cls(
@@ -55,6 +60,8 @@ class Habits:
             several_calls=shows("Zq1 Zq2", user, *_calling(["Zq1", "Zq2"], arguments)),
             reasoning_beside_content=shows("Zq1", user, *beside),
             needs_descriptions=not shows("", user, tools=[bare]),
+            needs_short_ids=shows("Zq1", user, *_calling(["Zq1"], arguments))
+            and not shows("Zq1", user, *_calling(["Zq1"], arguments, id_length=20)),
             efforts=tuple(
                 name
                 for name in named
@@ -96,15 +103,21 @@ class Habits:
     def _shape_message(self, message: Json) -> Json:
         message = dict(message)
         reasoning = message.pop("reasoning", "")
+        if "tool_call_id" in message:
+            message["tool_call_id"] = self._shape_id(message["tool_call_id"])
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [
-                call | {"function": self._shape_call(call["function"])} for call in calls
+                call | {"id": self._shape_id(call["id"]), "function": self._shape_call(call["function"])}
+                for call in calls
             ]
             if reasoning and message["content"] and not self.reasoning_beside_content:
                 reasoning, message["content"] = f"{reasoning}\n\n{message['content']}", ""
         if reasoning:
             message |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning)
         return message
+
+    def _shape_id(self, call_id: str) -> str:
+        return hashlib.sha256(call_id.encode()).hexdigest()[:_SHORT_ID] if self.needs_short_ids else call_id
 
     def _shape_call(self, function: Json) -> Json:
         text = function["arguments"]
@@ -141,14 +154,17 @@ def _turn(role: str, content: str) -> Json:
     return {"role": role, "content": content}
 
 
-def _calling(names: list[str], arguments: object, **extra: str) -> list[Json]:
-    # Some templates insist on ids of nine characters.
+def _calling(names: list[str], arguments: object, id_length: int = _SHORT_ID) -> list[Json]:
     calls: list[Json] = [
-        {"id": f"{place:09}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        {
+            "id": str(place).zfill(id_length),
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
         for place, name in enumerate(names)
     ]
     results = [_turn("tool", "Done.") | {"tool_call_id": call["id"]} for call in calls]
-    return [_turn("assistant", "") | {"tool_calls": calls} | extra, *results]
+    return [_turn("assistant", "") | {"tool_calls": calls}, *results]
 
 
 def _quoted(word: str, source: str) -> bool:

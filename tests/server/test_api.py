@@ -212,7 +212,9 @@ def test_a_body_is_read_as_windows_saves_it_too(encoding):
     assert parse_object('{\r\n"a": "é\\ud83e\\udd8a"}'.encode(encoding), Limits()) == {"a": "é🦊"}
 
 
-@pytest.mark.parametrize("body", [b"", b"[]", b'{"a": NaN}', b'{"a": "\\ud83e"}', b'{"a": "\xe9"}'])
+@pytest.mark.parametrize(
+    "body", [b"", b"[]", b'{"a": NaN}', b'{"a": 1e999}', b'{"a": "\\ud83e"}', b'{"a": "\xe9"}']
+)
 def test_a_body_that_is_not_a_strict_json_object_is_refused(body):
     with pytest.raises(ApiError) as caught:
         parse_object(body, Limits())

@@ -1,12 +1,13 @@
 """Published chat templates, against the conversations that real clients send."""
 
 import functools
+import re
 
 import pytest
 from transformers import PreTrainedTokenizerFast
 
 from engine.config import StartupError
-from grammar.calls import detect_call_format
+from grammar.calls import detect_call_format, find_call_format
 from reasoning.formats import Phase, detect_format, find_format
 from server.errors import ApiError
 from server.prompts.template import ChatTemplate, Conversation
@@ -141,3 +142,19 @@ def test_a_templates_own_refusal_is_the_clients_error():
 def test_a_template_that_is_not_jinja_stops_start_up():
     with pytest.raises(StartupError, match="line 1"):
         ChatTemplate(TOKENIZER, "{% if %}", None, detect_call_format(""), {})
+
+
+def test_a_template_that_wants_text_arguments_and_short_ids_gets_them():
+    source = (
+        "{{ tools }}<tool_call>{% for m in messages %}{{ m.tool_call_id }}{% for call in m.tool_calls or [] %}"
+        "{{ raise_exception('Nine!') if call.id | length != 9 }}"
+        "{{ call.id + call.function.name + call.function.arguments }}{% endfor %}{% endfor %}"
+    )
+    call = {"id": "call_0123456789", "type": "function", "function": {"name": "f", "arguments": "{ }"}}
+    messages = [USER, turn("assistant", "", tool_calls=[call]), turn("tool", "1", tool_call_id=call["id"])]
+    text = (
+        ChatTemplate(TOKENIZER, source, None, find_call_format("hermes"), {})
+        .render(Conversation(messages))
+        .text
+    )
+    assert re.search(r">(\w{9})f\{ \}\1$", text)

@@ -70,7 +70,7 @@ def endless_thinker(config):
     from tests.support.scripted import CHOICES, ScriptedModel, assemble_scripted
 
     vocabulary = build_vocabulary()
-    (word,), (newline,), (opener,) = (vocabulary.encode(text) for text in (" the", "\n", "<think>"))
+    (word,), (newline,), (opener,) = (vocabulary.encode(text) for text in ("Step", "\n", "<think>"))
 
     class Thinker(ScriptedModel):
         def forward(self, batch):
