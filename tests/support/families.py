@@ -1,6 +1,7 @@
 """Tiny random checkpoints of the families that the general backend serves, saved by transformers."""
 
 import json
+import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -137,3 +138,19 @@ def edit_tensors(folder, edit):
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def fp8_copy(folder, copy):
+    """In blocks of 16 by 16. The weights in `folder` are rounded to the same values."""
+    shutil.copytree(folder, copy)
+    narrow, wide = {}, {}
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if name.endswith("proj.weight") and not any(size % 16 for size in weight.shape):
+            scales = 2.0 ** torch.randint(-8, -5, [size // 16 for size in weight.shape])
+            spread = scales.repeat_interleave(16, 0).repeat_interleave(16, 1)
+            narrow |= {name: (weight / spread).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+            wide[name] = narrow[name].float() * spread
+    edit_tensors(folder, lambda tensors: tensors | wide)
+    edit_tensors(copy, lambda tensors: tensors | narrow)
+    edit_config(copy, quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
+    return copy

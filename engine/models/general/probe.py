@@ -5,11 +5,12 @@ There is no list of families, so a model that transformers adds tomorrow takes t
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -17,7 +18,6 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.cache_utils import DynamicCache
 
-from engine.checkpoint import first_line
 from engine.models.general.caches import Snapshot, holds_only_keys_and_values, weigh, windows
 from engine.models.general.network import Body
 from engine.models.general.paging import PagedStack, find_sites
@@ -49,39 +49,70 @@ class Stack(Protocol):
 
 
 def choose_stack(body: Body, sample: Tensor, options: LoadOptions) -> tuple[Stack, ModelTraits]:
-    """`sample` is SAMPLE_TOKENS arbitrary inputs. ValueError if no way works."""
-    texts = sample[: 2 * _TRIAL_LENGTH].chunk(2)
-    positions = torch.arange(_TRIAL_LENGTH, device=options.device)
-    expected = [body(text, positions, use_cache=False)[0] for text in texts]
-    fault = "no way to run it was found"
-    for build in _candidates(body, sample[: options.max_model_len], options):
+    """`sample` is SAMPLE_TOKENS arbitrary inputs. ValueError if no way works.
+
+    One token a pass is what transformers' `generate` does, so its error is that of rounding alone. A faster
+    way is taken if it does about as well.
+    """
+    trial, inputs = _Trial(body, sample, options), sample[:2]
+    rules, cache = _stepwise_rules(body, inputs)
+    rounding = trial.error(lambda: SeatStack(body, rules))
+    most = 1e-3 if options.dtype == torch.float32 else 0.2
+    if not rounding < most:
+        rules = SeatRules(Rollback.RECOMPUTE)
+        if not trial.error(lambda: SeatStack(body, rules)) < most:
+            raise ValueError("its output for a token depends on later tokens, or is not finite in this dtype")
+    if rules.rollback is Rollback.RECOMPUTE:
+        return _seated(body, sample[: options.max_model_len], rules)
+    tolerance = max(3 * rounding, 4 * torch.finfo(options.dtype).eps, 1e-3)
+    paged = functools.cache(lambda: _paged(body, inputs, cache, options))
+    if rules.rollback is Rollback.CROP and trial.error(lambda: paged()[0]) < tolerance:
+        return paged()
+    in_runs = replace(rules, continues_in_runs=True)
+    if trial.error(lambda: SeatStack(body, in_runs)) < tolerance:
+        rules = in_runs
+    return _seated(body, sample[: options.max_model_len], rules)
+
+
+class _Trial:
+    """Two short texts, cut into batches as a server would cut them."""
+
+    def __init__(self, body: Body, sample: Tensor, options: LoadOptions) -> None:
+        self._texts = sample[: 2 * _TRIAL_LENGTH].chunk(2)
+        positions = torch.arange(_TRIAL_LENGTH, device=options.device)
+        self._expected = [body(text, positions, use_cache=False)[0].float() for text in self._texts]
+
+    def error(self, build: Callable[[], Stack]) -> float:
+        """Relative, and of the median token, as rounding may send a few to another expert."""
         try:
-            stack, traits = build()
-            _check(stack, texts, expected, options)
-            return stack, traits
+            stack = build()
+            stack.allocate_cache(1 + len(self._texts), _TRIAL_LENGTH)
+            errors = [self._errors(stack, rows) for rows in _TRIAL]
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # A model that does not suit a way fails as it pleases.
-            logger.debug("A way to run %s does not suit it.", type(body.module).__name__, exc_info=True)
-            fault = first_line(error)
-    raise ValueError(fault)
+        except Exception:  # A model that does not suit a way fails as it pleases.
+            logger.debug("A way to run the model does not suit it.", exc_info=True)
+            return math.inf
+        stack.allocate_cache(1, _TRIAL_LENGTH)
+        return float(torch.cat(errors[1:]).median())
+
+    def _errors(self, stack: Stack, rows: tuple[tuple[int, int, int], ...]) -> Tensor:
+        inputs = torch.cat([self._texts[seat][start:end] for seat, start, end in rows])
+        expected = torch.cat([self._expected[seat][start:end] for seat, start, end in rows])
+        found = stack.run(_trial_batch(rows, inputs.device), inputs)
+        return (found - expected).norm(dim=-1) / expected.norm(dim=-1)
 
 
-def _candidates(
-    body: Body, sample: Tensor, options: LoadOptions
-) -> Iterator[Callable[[], tuple[Stack, ModelTraits]]]:
-    inputs = sample[:2]
-    _, cache = body(inputs, torch.arange(len(inputs), device=options.device), use_cache=True)
-    if cache is not None:
-        standard, seat = type(cache) is DynamicCache, Seat()
-        SeatStack(body, SeatRules(Rollback.SNAPSHOT, standard)).run_row(seat, 0, inputs)
-        croppable = holds_only_keys_and_values(seat.cache)
-        if croppable:
-            yield partial(_paged, body, inputs, seat.cache, options)
-        for in_runs in (True, False):
-            rules = SeatRules(Rollback.CROP if croppable else Rollback.SNAPSHOT, standard, in_runs)
-            yield partial(_seated, body, sample, rules)
-    yield partial(_seated, body, sample, SeatRules(Rollback.RECOMPUTE))
+def _stepwise_rules(body: Body, inputs: Tensor) -> tuple[SeatRules, Any]:
+    """And the cache after `inputs`."""
+    _, cache = body(inputs, torch.arange(len(inputs), device=inputs.device), use_cache=True)
+    if cache is None:
+        return SeatRules(Rollback.RECOMPUTE), None
+    rules, seat = SeatRules(Rollback.SNAPSHOT, type(cache) is DynamicCache, continues_in_runs=False), Seat()
+    SeatStack(body, rules).run_row(seat, 0, inputs)
+    return replace(rules, rollback=Rollback.CROP) if holds_only_keys_and_values(
+        seat.cache
+    ) else rules, seat.cache
 
 
 def _paged(body: Body, inputs: Tensor, cache: Any, options: LoadOptions) -> tuple[Stack, ModelTraits]:
@@ -101,7 +132,8 @@ def _paged(body: Body, inputs: Tensor, cache: Any, options: LoadOptions) -> tupl
 
 
 def _seated(body: Body, sample: Tensor, rules: SeatRules) -> tuple[Stack, ModelTraits]:
-    stack, step = SeatStack(body, rules), len(sample) // 2
+    """Its memory is weighed at two lengths."""
+    stack, step = SeatStack(body, rules), max(len(sample) // 2, 1)
     sizes = []
     for length in (step, 2 * step):
         seat = Seat()
@@ -109,28 +141,15 @@ def _seated(body: Body, sample: Tensor, rules: SeatRules) -> tuple[Stack, ModelT
         snapshot = Snapshot(seat.cache, length) if rules.rollback is Rollback.SNAPSHOT else None
         sizes.append(weigh(seat) + SNAPSHOTS * weigh(snapshot))
     per_token = math.ceil((sizes[1] - sizes[0]) / step)
+    stride = "" if rules.continues_in_runs else ", one token a pass"
     return stack, ModelTraits(
-        f"transformers' {body.config.model_type}, {rules.rollback.value}",
+        f"transformers' {body.config.model_type}, {rules.rollback.value}{stride}",
         body.config.vocab_size,
         per_token,
         paged=False,
         graphable=False,
         bytes_per_seat=max(sizes[0] - per_token * step, 0),
     )
-
-
-def _check(stack: Stack, texts: tuple[Tensor, ...], expected: list[Tensor], options: LoadOptions) -> None:
-    """Judged by the median token, as rounding may send a few to another expert."""
-    stack.allocate_cache(1 + len(texts), _TRIAL_LENGTH)
-    errors = []
-    for rows in _TRIAL:
-        inputs = torch.cat([texts[seat][start:end] for seat, start, end in rows])
-        wanted = torch.cat([expected[seat][start:end] for seat, start, end in rows]).float()
-        found = stack.run(_trial_batch(rows, options.device), inputs)
-        errors.append((found - wanted).norm(dim=-1) / wanted.norm(dim=-1))
-    stack.allocate_cache(1, _TRIAL_LENGTH)
-    if not torch.cat(errors[1:]).median() < (1e-3 if options.dtype == torch.float32 else 0.2):
-        raise ValueError("its output for a token depends on later tokens, or is not finite in this dtype")
 
 
 def _trial_batch(rows: tuple[tuple[int, int, int], ...], device: torch.device) -> Batch:

@@ -72,7 +72,7 @@ def misfit(checkpoint: Checkpoint, reason: str) -> StartupError:
 def _layer_config(layers: dict[str, Any]) -> Any:
     if "hidden_size" not in layers:
         raise ValueError("its config.json gives no hidden_size")
-    settings = {"num_hidden_layers": 1} | layers
+    settings: dict[str, Any] = {"num_hidden_layers": 1, **layers}
     family = settings.pop("model_type", "llama")
     if family not in FAMILIES:
         raise ValueError(f"its layers are of the type {family!r}, not one of {', '.join(FAMILIES)}")

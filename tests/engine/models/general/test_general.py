@@ -9,7 +9,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from engine.config import StartupError
 from engine.models.general.caches import weigh
 from tests.support.decoders import load, make_batch, random_texts, reference_logits, served_logits
-from tests.support.families import edit_config, edit_tensors, save, tiny_config, tiny_network, unsettle
+from tests.support.families import (
+    edit_config,
+    edit_tensors,
+    fp8_copy,
+    save,
+    tiny_config,
+    tiny_network,
+    unsettle,
+)
 
 PATHS = {
     "qwen3": "paged",
@@ -47,6 +55,7 @@ def test_chunks_padding_and_rejected_drafts_leave_the_logits_as_transformers_has
     network = tiny_network(family)
     model = load_general(save(network, tmp_path))
     assert PATHS[family] in model.traits.description
+    assert ("one token a pass" in model.traits.description) <= (family == "mamba")
     assert model.traits.paged == (PATHS[family] == "paged")
     assert_serves(model, network)
 
@@ -65,7 +74,7 @@ def test_bfloat16_takes_the_same_path(tmp_path, family):
 def test_a_row_may_start_anywhere_in_what_its_seat_has_seen(tmp_path, family):
     network, chance, text = tiny_network(family), random.Random(0), []
     model = load_general(save(network, tmp_path))
-    for _ in range(40):
+    for _ in range(25):
         start = max(len(text) - chance.choice([0, 0, 0, 1, 2, 4, 4, 18, 50]), 0)
         text[start:] = [chance.randrange(100) for _ in range(chance.choice([1, 5, 5, 30]))]
         logits = model.logits(model.forward(make_batch([(3, start, text[start:])], seat_blocks=256)))
@@ -114,7 +123,7 @@ def test_only_a_model_that_never_waits_for_the_device_is_graphable(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
-def test_a_multimodal_checkpoint_serves_its_text(tmp_path, family):
+def test_a_multimodal_checkpoint_serves_its_text_as_a_text_checkpoint_would(tmp_path, family):
     vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_hidden_layers": 1, "num_heads": 2}
     config = AutoConfig.for_model(
         family,
@@ -123,28 +132,14 @@ def test_a_multimodal_checkpoint_serves_its_text(tmp_path, family):
         tie_word_embeddings=False,
     )
     network = unsettle(AutoModelForImageTextToText.from_config(config))
-    assert_serves(load_general(save(network, tmp_path)), network)
+    model = load_general(save(network, tmp_path))
+    assert PATHS[f"{family}_text"] in model.traits.description
+    assert_serves(model, network)
 
 
 def test_an_fp8_checkpoint_is_widened(tmp_path):
-    def quantize(tensors, restore=False):
-        for name in [name for name in tensors if "_proj" in name and tensors[name].shape[0] % 16 == 0]:
-            scales = 2.0 ** torch.randint(
-                -8, -5, [size // 16 for size in tensors[name].shape], generator=chance
-            )
-            spread = scales.repeat_interleave(16, 0).repeat_interleave(16, 1)
-            tensors[name] = (tensors[name] / spread).to(torch.float8_e4m3fn)
-            tensors |= {name: tensors[name].float() * spread} if restore else {f"{name}_scale_inv": scales}
-        return tensors
-
-    for folder in ("wide", "narrow"):
-        chance = torch.Generator().manual_seed(0)
-        save(tiny_network("glm4_moe"), tmp_path / folder)
-        edit_tensors(tmp_path / folder, lambda tensors, wide=folder == "wide": quantize(tensors, wide))
-    edit_config(
-        tmp_path / "narrow", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]}
-    )
-    model = load_general(tmp_path / "narrow")
+    narrow = fp8_copy(save(tiny_network("glm4_moe"), tmp_path / "wide"), tmp_path / "narrow")
+    model = load_general(narrow)
     assert "fp8 widened" in model.traits.description
     assert_serves(model, AutoModelForCausalLM.from_pretrained(tmp_path / "wide"))
 

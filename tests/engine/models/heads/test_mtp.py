@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, modeling_layers
 
 from engine.config import StartupError
 from tests.support.decoders import make_batch, random_texts, reference_logits
-from tests.support.families import edit_tensors, save, tiny_network
+from tests.support.families import edit_tensors, fp8_copy, save, tiny_network
 from tests.support.heads import TinyMtp, assert_drafts_match, drafted_logits, load_pair
 
 TEXT = random_texts([39])[0]
@@ -70,6 +70,16 @@ def test_a_head_leaves_the_targets_logits_as_they_were(tmp_path, family, layout)
     expected = reference_logits(AutoModelForCausalLM.from_pretrained(tmp_path), [TEXT])
     logits = target.logits(target.forward(make_batch([(0, 0, TEXT)])))
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("family", "layout"), [("deepseek_v3", "deepseek"), ("qwen3_5_moe_text", "qwen")])
+def test_an_fp8_head_drafts_as_its_rounded_weights_do(tmp_path, family, layout):
+    TinyMtp(tmp_path / "wide", family, layout)
+    narrow = fp8_copy(tmp_path / "wide", tmp_path / "narrow")
+    found, expected = (
+        drafted_logits(*load_pair("mtp", folder), TEXT[:9]) for folder in (narrow, tmp_path / "wide")
+    )
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
 
 def test_a_checkpoint_whose_config_counts_a_head_that_it_lacks_is_refused(tmp_path):
