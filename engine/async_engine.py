@@ -54,6 +54,11 @@ class _Child:
             )
         return cls(process, *await asyncio.open_connection(sock=ours, limit=1 << 22))
 
+    def send(self, message: object) -> None:
+        """A message to a dead child is dropped: the supervisor is about to fail whatever it concerned."""
+        if not self.writer.is_closing():
+            self.writer.write(wire.encode(message))
+
     async def kill(self) -> int:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
@@ -106,18 +111,18 @@ class AsyncEngine:
     def submit(self, request: Request, max_backlog: int | None = None) -> Generation:
         if not self.ready or self._child is None:
             raise RequestError(Fault.UNAVAILABLE, "The engine is not running just now; try again shortly.")
-        self._child.writer.write(wire.encode(request))
+        self._child.send(request)
         generation = self._generations[request.id] = Generation(partial(self._abort, request.id), max_backlog)
         return generation
 
     def _abort(self, request_id: str) -> None:
         if self._generations.pop(request_id, None) and self.ready and self._child:
-            self._child.writer.write(wire.encode(request_id))
+            self._child.send(request_id)
 
     async def _launch(self) -> _Child:
         child = self._child = await _Child.spawn()
         try:
-            child.writer.write(wire.encode((self._build, self._config)))
+            child.send((self._build, self._config))
             result = await wire.receive(child.reader)
         except (EOFError, OSError):
             status = await child.kill()

@@ -22,7 +22,7 @@ from engine.sequence import Sequence
 from engine.window import Window
 from grammar.compiler import Compiler
 from grammar.constraints import Constraint, ConstraintError
-from grammar.matcher import Grammar
+from grammar.matcher import Grammar, MatcherError
 from reasoning.tracker import DONE, GAP, Step
 
 log = logging.getLogger("thinkgate.engine")
@@ -207,5 +207,7 @@ def _as_request_error(error: Exception) -> RequestError:
         return error
     if isinstance(error, ConstraintError):
         return RequestError(Fault.BAD_CONSTRAINT, str(error))
+    if isinstance(error, MatcherError):
+        return RequestError(Fault.INVALID_ANSWER, str(error))
     log.error("A request failed in its grammar or parser: %s", type(error).__name__)
     return RequestError(Fault.INTERNAL, f"The request failed in its grammar or parser: {error}")

@@ -6,7 +6,6 @@ import pytest
 from engine.config import SpeculativeConfig
 from engine.messages import Fault, Request, Sampling
 from grammar.constraints import ConstraintError, JsonSchema, Regex, Tool, ToolUse
-from grammar.matcher import MatcherError
 from reasoning.formats import Phase, find_format
 from tests.support.scripted import ScriptedModel, generate, reciting, scripted_core, shared_compiler
 from tests.support.tokenizer import build_vocabulary
@@ -129,7 +128,7 @@ def test_a_fault_in_one_matcher_fails_that_request_alone(speculative, verb):
 
         def __getattr__(self, name):
             if name == verb:
-                raise MatcherError("out of fuel")
+                raise IndexError("a bug")
             return getattr(self.inner, name)
 
     stub.matcher = Broken

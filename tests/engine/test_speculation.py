@@ -134,20 +134,19 @@ def test_tokens_are_the_same_under_preemption_and_chunked_prefill(build, expecte
     assert core.scheduler.pool.free == core.scheduler.pool.capacity
 
 
-def test_tokens_are_the_same_while_the_draft_rests_and_catches_up(build, expected):
-    core, chance = build("target", max_num_batched_tokens=12), random.Random(0)
+def test_tokens_are_the_same_while_the_draft_length_changes(build, expected):
+    core, chance = build("draft", max_num_batched_tokens=12), random.Random(0)
     core.policy.choose = lambda sequences: chance.choice([0, 0, 0, 1, 5])
-    for _ in range(2):  # The second time round, from the prefix cache.
-        stats = []
-        assert_same(generate(core, [replace(r, id=r.id + str(_)) for r in REQUESTS[:3]], stats), expected[:3])
-        windows = [window for report in stats for window in report.windows if window[0] is Phase.REASONING]
-        assert sum(accepted for _, _, accepted in windows) > 0.7 * sum(drafts for _, drafts, _ in windows)
+    assert_same(generate(core, REQUESTS), expected)
 
 
-def test_the_target_as_its_own_draft_is_always_right_since_they_share_their_noise(build):
-    stats = []
-    request = Request("r", REQUESTS[0].prompt, 60, Sampling(seed=5, temperature=1.5), ignore_eos=True)
-    generate(build("target"), [request], stats)
+@pytest.mark.parametrize("lengths", [[5], [0, 0, 0, 0, 0, 3]], ids=["steady", "resting"])
+def test_the_target_as_its_own_draft_is_always_right_since_they_share_their_noise(build, lengths):
+    core, chance, stats = build("target", max_num_batched_tokens=12), random.Random(0), []
+    core.policy.choose = lambda sequences: chance.choice(lengths)
+    for seed in range(3):  # From the second on, with a prefix that is cached.
+        sampling = Sampling(seed=seed, temperature=1.5)
+        generate(core, [Request(str(seed), REQUESTS[0].prompt, 60, sampling, ignore_eos=True)], stats)
     windows = [window for report in stats for window in report.windows]
     assert windows and all(drafts == accepted for _, drafts, accepted in windows)
 

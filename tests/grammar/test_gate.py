@@ -70,8 +70,8 @@ def test_whitespace_after_the_marker_is_bounded_and_not_returned():
 
 
 def test_whitespace_that_the_grammar_wants_is_the_answers_own():
-    subject = Subject(constraint=Choice((" the", "no")), phase=Phase.ANSWER)
-    assert subject.write(" the") == ("", " the")
+    subject = Subject(constraint=Choice((" {a", "no")), phase=Phase.ANSWER)
+    assert subject.write(" {a") == ("", " {a")
 
 
 def test_a_second_end_marker_is_text_in_a_string_and_control_tokens_are_not():
