@@ -33,7 +33,9 @@ def build_core(config: EngineConfig) -> EngineCore:
         ranks = config.tensor_parallel_size
         target = Leader(checkpoint, options, ranks) if ranks > 1 else load_model(checkpoint, options)
         draft = _load_draft(config, draft_checkpoint, target, options)
-        return assemble(config, Networks(target, draft, options), vocabulary, compiler)
+        core = assemble(config, Networks(target, draft, options), vocabulary, compiler)
+        compiler.warm()
+        return core
     except BaseException as error:
         compiler.close()
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
