@@ -141,7 +141,7 @@ def _measure_scratch(lanes: list[_Lane], shape: Shape, device: torch.device) -> 
     torch.cuda.synchronize(device)
     peak = torch.cuda.max_memory_allocated(device) - before
     torch.cuda.empty_cache()
-    return peak + lanes[0].sampler.adjustment_bytes
+    return max(peak, lanes[0].sampler.adjustment_bytes)
 
 
 def _capture(lanes: list[_Lane]) -> None:

@@ -61,7 +61,7 @@ class EngineCore:
             self.tables.masks.clear()
         length = self.policy.choose(len(draws))
         ordinary = self.drafter.catch_up(rows, length) and all(
-            row.count <= self.tables.shape.window for row in rows
+            row.length <= self.tables.shape.window for row in rows
         )
 
         if length or not self.overlap or any(draw.sequence.window.fed for draw in draws):

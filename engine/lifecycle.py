@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from itertools import repeat
 from queue import SimpleQueue
 from typing import Any, Literal
 
@@ -77,62 +78,49 @@ class Lifecycle:
 
     def commit(self, sequence: Sequence, samples: list[int], logprobs: list[Logprobs] | None) -> int:
         """Commit the window against the target's samples, up to the first stop or limit. Says how many."""
-        window, before = sequence.window, len(sequence.tokens)
+        window = sequence.window
         steps = window.commit(samples)
         if window.error is not None:
             self._fail(sequence, window.error)
             return 0
         sequence.window = Window(sequence.gate)
-        origins = [*window.origins, _TARGET]
-        sent = self._output(sequence).tokens
-        for place, step in enumerate(steps):
-            sequence.tokens.append(step.token)
-            cut = step.stage is not DONE and (len(sequence.tokens) >= sequence.limit or self._loops(sequence))
-            self._record(
-                sequence, sent, sequence.gate.flush(step) if cut else step, origins[place], logprobs, place
-            )
-            if cut:
-                self._finish(sequence, "length")
-                break
+        looped = self._config.stop_loops and _cut_at_loop(sequence, steps)
+        sequence.tokens += [step.token for step in steps]
         sequence.computed = len(sequence.tokens) - 1
-        if steps and steps[-1].stage is DONE and sequence.request.id in self.sequences:
+        if not steps:
+            return 0
+        # A window never reaches past the limit, so only its last token can meet it.
+        done = steps[-1].stage is DONE
+        cut = not done and (looped or len(sequence.tokens) >= sequence.limit)
+        if cut:
+            steps[-1] = sequence.gate.flush(steps[-1])
+        self._release(sequence, steps, _tokens(steps, window.origins, logprobs, sequence.logprobs))
+        if cut:
+            self._finish(sequence, "length")
+        elif done:
             self._conclude(sequence)
-        return len(sequence.tokens) - before
+        return len(steps)
 
     def close(self) -> None:
         self._compiler.close()
 
-    def _record(
-        self,
-        sequence: Sequence,
-        sent: list[Token],
-        step: Step,
-        origin: Origin,
-        logprobs: list[Logprobs] | None,
-        place: int,
-    ) -> None:
-        own = None
-        if logprobs:
-            own = Logprobs(logprobs[place].chosen, logprobs[place].top[: sequence.logprobs])
-        token = Token(step.token, step.phase, step.reasoning, step.answer, origin, own)
-        if step.cut:
-            sequence.reasoning_cut = self._output(sequence).reasoning_cut = True
-        if step.stage >= GAP and sequence.request.constraint is not None:
-            sequence.answer += step.answer
-            if step.stage is DONE or sequence.withheld or self._withholds(sequence):
-                sequence.withheld.append(token)
-                return
-        sent.append(token)
+    def _release(self, sequence: Sequence, steps: list[Step], tokens: list[Token]) -> None:
+        """Send what may be sent. A constrained answer's stop token always waits for the verdict."""
+        if not sequence.answer and any(step.cut for step in steps):
+            sequence.reasoning_cut = True
+        if sequence.request.constraint is not None and steps[-1].stage >= GAP:
+            sequence.answer += b"".join([step.answer for step in steps])
+            held_from = GAP if self._withholds(sequence) else DONE
+            if steps[-1].stage >= held_from:
+                sent = sum([step.stage < held_from for step in steps])
+                sequence.withheld += tokens[sent:]
+                del tokens[sent:]
+        if tokens:
+            self._output(sequence).tokens += tokens
 
     def _withholds(self, sequence: Sequence) -> bool:
         grammar = sequence.grammar
         return not sequence.request.streamed or (grammar is not None and grammar.checked_afterwards)
-
-    def _loops(self, sequence: Sequence) -> bool:
-        if not self._config.stop_loops or not sequence.answer:
-            return False
-        length = len(sequence.tokens) - len(sequence.request.prompt)
-        return is_looping(sequence.tokens, length - sequence.gate.answer_start)
 
     def _conclude(self, sequence: Sequence) -> None:
         """The model has ended its turn. A constrained answer must pass its check before it counts."""
@@ -200,6 +188,27 @@ class Lifecycle:
         output.cached_tokens, output.discarded_tokens = sequence.cached_tokens, sequence.discarded_tokens
         output.drafted_tokens, output.reasoning_cut = sequence.drafted_tokens, sequence.reasoning_cut
         return output
+
+
+def _tokens(
+    steps: list[Step], origins: list[Origin], logprobs: list[Logprobs] | None, alternatives: int | None
+) -> list[Token]:
+    """`origins` are those of the accepted drafts. Any token after them is the target's own."""
+    reports = [Logprobs(chosen, top[:alternatives]) for chosen, top in logprobs] if logprobs else repeat(None)
+    return [
+        Token(step.token, step.phase, step.reasoning, step.answer, origin, report)
+        for step, origin, report in zip(steps, [*origins, _TARGET], reports, strict=False)
+    ]
+
+
+def _cut_at_loop(sequence: Sequence, steps: list[Step]) -> bool:
+    """Drop the steps after one at which a constrained answer is seen to loop."""
+    for count, step in enumerate(steps if sequence.answer else (), 1):
+        fresh = [each.token for each in steps[:count]]
+        if is_looping(sequence.tokens, fresh, step.length - sequence.gate.answer_start):
+            del steps[count:]
+            return True
+    return False
 
 
 def _as_request_error(error: Exception) -> RequestError:

@@ -28,6 +28,7 @@ from reasoning.vocabulary import Vocabulary
 
 MAX_ROWS = 512
 """Samples in one launch. Logits are the largest temporary, and this bounds them."""
+_MAX_ADJUSTED_ROWS = 128  # Penalties make several float32 copies of them.
 _COLUMNS = 4 + SETTINGS.size // 4
 _LOWEST_LOGPROB = -9999.0
 
@@ -44,12 +45,20 @@ class Draw(NamedTuple):
     """A line of the mask table for each."""
 
 
+class _LogprobRows(NamedTuple):
+    indices: list[int]
+    values: Download
+    """[rows, 1 + alternatives]: the sample's own, then the highest."""
+    ids: Download
+    """[rows, alternatives]"""
+
+
 @dataclass(frozen=True)
 class Samples:
     """One `draw`'s results, on their way to the host."""
 
     tokens: Download
-    logprobs: list[tuple[list[int], Download, Download]]
+    logprobs: list[_LogprobRows]
 
     def wait_logprobs(self) -> dict[int, Logprobs]:
         """By index into `tokens`, for the sequences that asked."""
@@ -83,7 +92,7 @@ class Sampler:
     @property
     def adjustment_bytes(self) -> int:
         """The float32 temporaries of penalties on a full launch."""
-        return 6 * 4 * MAX_ROWS * self._width
+        return 6 * 4 * _MAX_ADJUSTED_ROWS * self._width
 
     def draw(self, draws: list[Draw], *, logprobs: bool = False) -> Samples:
         """Launch. The results come in the order of `draws`, end to end."""
@@ -91,17 +100,18 @@ class Sampler:
         columns = self._columns(draws)
         special = any(d.sequence.adjusted or (logprobs and d.sequence.logprobs is not None) for d in draws)
         rows = [(d.sequence, d.place + n) for d in draws for n in range(len(d.masks))] if special else []
-        count, parts, found = columns.shape[1], [], []
-        for first in range(0, count, MAX_ROWS):
-            chunk = columns[:, first : first + MAX_ROWS]
-            size = min(self._replay.padded(chunk.shape[1]), MAX_ROWS)
+        count, parts, found = columns.shape[1], [], list[_LogprobRows]()
+        most = min(MAX_ROWS, _MAX_ADJUSTED_ROWS) if special else MAX_ROWS
+        for first in range(0, count, most):
+            chunk = columns[:, first : first + most]
+            size = min(self._replay.padded(chunk.shape[1]), most)
             eager = partial(
-                self._run_adjusted, rows[first : first + MAX_ROWS], first, found if logprobs else None
+                self._run_adjusted, rows[first : first + most], first, found if logprobs else None
             )
             self._replay.run(self._pad(chunk, size), size, eager if special else None)
             drawn = self._drawn[: chunk.shape[1]]
-            parts.append(drawn.clone() if count > MAX_ROWS else drawn)
-        return Samples(Download(torch.cat(parts) if count > MAX_ROWS else parts[0]), found)
+            parts.append(drawn.clone() if count > most else drawn)
+        return Samples(Download(torch.cat(parts) if count > most else parts[0]), found)
 
     def warm_up(self, size: int, *, capture: bool) -> None:
         packed = self._pad(self._padding[:, None], size)
@@ -131,7 +141,7 @@ class Sampler:
         self,
         rows: list[tuple[Sequence, int]],
         first: int,
-        found: list[tuple[list[int], Download, Download]] | None,
+        found: list[_LogprobRows] | None,
         inputs: Tensor,
         size: int,
     ) -> None:
@@ -146,7 +156,7 @@ class Sampler:
             )
             top = values.topk(min(max(asked.values()), values.shape[1]))
             both = torch.cat((values.gather(1, self._drawn[lines].long()[:, None]), top.values), dim=1)
-            found.append(([first + n for n in asked], Download(both), Download(top.indices)))
+            found.append(_LogprobRows([first + n for n in asked], Download(both), Download(top.indices)))
 
     def _logits(self, inputs: Tensor, size: int) -> Tensor:
         logits = self._runner.model.logits(self._runner.hidden.index_select(0, inputs[:size]))

@@ -50,8 +50,9 @@ class Window:
     def push(self, token: int, origin: Origin, table: MaskTable) -> bool:
         """Offer the next draft. One that the gate forbids is an ordinary rejection, and closes the window."""
         try:
-            if self.prepare(table) and self.gate.push(token):
-                self.fed[len(self.drafts) : len(self.drafts) + 1] = [self.gate.head.token]
+            place = len(self.drafts)
+            if self.open and (place < len(self.masks) or self.prepare(table)) and self.gate.push(token):
+                self.fed[place : place + 1] = (self.gate.head.token,)
                 self.drafts.append(token)
                 self.origins.append(origin)
             else:

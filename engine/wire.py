@@ -31,7 +31,9 @@ def encode_report(outputs: list[Output], stats: Stats) -> bytes:
 
 async def receive_report(stream: asyncio.StreamReader) -> tuple[list[Output], Stats]:
     plain, stats = await receive(stream)
-    return [Output(request_id, list(map(Token._make, tokens)), *rest) for request_id, tokens, rest in plain], stats
+    return [
+        Output(request_id, list(map(Token._make, tokens)), *rest) for request_id, tokens, rest in plain
+    ], stats
 
 
 def read(stream: BinaryIO) -> Any:

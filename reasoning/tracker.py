@@ -60,6 +60,10 @@ class Step(NamedTuple):
     """The budget ran out here."""
 
 
+# A named tuple's own constructor is Python code, and half the cost of the two paths that most tokens take.
+_new = tuple.__new__
+
+
 class Markers:
     """One format's markers in one vocabulary. Shared by every sequence."""
 
@@ -115,13 +119,16 @@ class Tracker:
         if stage is THINKING:
             if step.left > 1 and not step.held and token not in markers.scanner.starters:
                 text = markers.alphabet.visible[token]
-                return Step(THINKING, step.length + 1, step.left - 1, (), token, _REASONING, text)
+                return _new(
+                    Step,
+                    (THINKING, step.length + 1, step.left - 1, (), token, _REASONING, text, b"", (), False),
+                )
             return self._think(step, token)
         if stage is ANSWERING:
             text = (markers.alphabet.vocabulary.pieces if self.constrained else markers.alphabet.visible)[
                 token
             ]
-            return Step(ANSWERING, step.length + 1, 0, (), token, _ANSWER, b"", text, (token,))
+            return _new(Step, (ANSWERING, step.length + 1, 0, (), token, _ANSWER, b"", text, (token,), False))
         if stage is CLOSING:
             return self._close(step.length, step.held) if token == step.held[0] else None
         if stage is DONE:

@@ -36,7 +36,7 @@ class HeadDrafter(NetworkDrafter):
             if tokens:
                 launched[sequence] = Row(sequence.seat, start, tokens, range(line, line + len(tokens)))
         if launched:
-            used = rows[-1].line + rows[-1].count
+            used = rows[-1].line + rows[-1].length
             self._runner.hidden[:used] = cast(Head, self._runner.model).project(self._target.hidden[:used])
         self._launch(launched, {row.sequence: row.sampled for row in rows if row.sampled})
         return True

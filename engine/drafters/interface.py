@@ -18,7 +18,7 @@ class Verified(NamedTuple):
     sequence: Sequence
     start: int
     """The position of its first token."""
-    count: int
+    length: int
     line: int
     """Where it starts in the target's hidden states."""
     sampled: int

@@ -77,7 +77,7 @@ def _mix(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """MurmurHash3's finalizer: a bijection in which each input bit flips half of the output bits."""
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-    return bits ^ (bits >> 16)
+    return (bits ^ (bits >> 16)).view(np.uint32)
 
 
 def _allowed(mask: NDArray[np.int32], width: int) -> NDArray[np.intp]:
