@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Callable, Coroutine
-from contextlib import aclosing, closing, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import aclosing, closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+from sse_starlette.sse import EventSourceResponse, SendTimeoutError
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from engine.messages import RequestError
 from server.api.writer import Writer, to_json
@@ -25,24 +27,21 @@ from server.errors import ApiError, Json
 from server.guards import record_of
 from server.prompts.model import ServedModel
 from server.replies.events import Delta
-from server.replies.reply import Reply
+from server.replies.reply import Job, Reply
 from server.service import Service
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Prepare = Callable[[Json, ServedModel], Writer]
 
-_PING_SECONDS = 15.0
-_STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-)
+# Proxies cut a silent stream, and hidden reasoning or a held-back answer is silent for long.
+_PING_SECONDS = 15
 
 
 @dataclass(frozen=True, eq=False)
 class Endpoint:
-    """A route as a plain ASGI app, which keeps a framework's per-chunk work off the streams."""
+    """A route as a plain ASGI app, so that one scope holds the request's sequences until its last byte."""
 
     service: Service
     prepare: Prepare
@@ -57,69 +56,87 @@ class _Exchange:
         self._limits = service.settings.limits
         self._request = request
         self._send = send
-        self._notes = record_of(request.scope).notes
-        self._arrival = self._last_write = time.monotonic()
-        self._writer: Writer | None = None
-        self._streaming = self._writing = False
+        self._record = record_of(request.scope)
+        self._arrival = time.monotonic()
+        self._job: Job | None = None
+        self._stream_ended = False
 
     async def run(self, prepare: Prepare) -> None:
         try:
             with self._service.places(1):
-                writer = self._writer = await self._prepare(prepare)
-            self._notes["reply"] = writer.id
-            reply = Reply(self._service, writer.job, self._arrival)
-            with self._service.places(len(writer.job.requests)), closing(reply):
+                writer = await self._prepare(prepare)
+            job = self._job = writer.job
+            reply = Reply(self._service, job, self._arrival)
+            with self._service.places(len(job.requests)), closing(reply):
                 try:
-                    await self._while_connected(self._answer(reply, writer))
+                    await (self._stream if job.requests[0].streamed else self._whole)(reply, writer)
                 finally:
-                    self._note(reply)
-        except ClientDisconnect:
+                    self._note(reply, writer)
+        except (ClientDisconnect, SendTimeoutError):
             self._count_failure("client_left")
         except Exception as error:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._fail(self._explain(error)), self._limits.client_timeout)
+            await self._respond(self._failure(error).response())
 
     async def _prepare(self, prepare: Prepare) -> Writer:
-        body, model = await read_body(self._request, self._limits), self._service.model
-        return await self._service.off_loop(
-            len(body), lambda: prepare(parse_object(body, self._limits), model)
-        )
+        limits, model = self._limits, self._service.model
+        body = await read_body(self._request, limits)
+        return await self._service.off_loop(len(body), lambda: prepare(parse_object(body, limits), model))
 
-    async def _answer(self, reply: Reply, writer: Writer) -> None:
-        await reply.admit()
-        async with aclosing(reply.deltas()) as deltas:
-            if writer.job.requests[0].streamed:
-                await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                self._streaming = True
-                await self._write(writer.opening())
+    async def _stream(self, reply: Reply, writer: Writer) -> None:
+        await self._while_connected(reply.admit())
+        response = EventSourceResponse(
+            self._events(reply, writer),
+            ping=_PING_SECONDS,
+            sep="\n",
+            send_timeout=self._limits.client_timeout,
+            # At SIGTERM it would end the stream without a word. Stopping the service ends it with an error.
+            shutdown_grace_period=math.inf,
+        )
+        await self._respond(response)
+        if not self._stream_ended:
+            raise ClientDisconnect
+
+    async def _events(self, reply: Reply, writer: Writer) -> AsyncIterator[bytes]:
+        """One write for each step. Bytes go out as they are, so one write can hold several events."""
+        try:
+            if opening := writer.opening():
+                yield opening.encode()
+            async with aclosing(reply.deltas()) as deltas:
                 async for delta in deltas:
                     if events := writer.step(delta):
-                        await self._write(events)
-                return await self._write(writer.closing(reply.usage()), last=True)
-            choices: list[list[Delta]] = [[] for _ in writer.job.requests]
-            async for delta in deltas:
-                choices[delta.index].append(delta)
+                        yield events.encode()
+            last = writer.closing(reply.usage())
+        except Exception as error:
+            last = writer.failure(self._failure(error))
+        self._stream_ended = True
+        yield last.encode()
+
+    async def _whole(self, reply: Reply, writer: Writer) -> None:
+        choices = await self._while_connected(self._collect(reply, len(writer.job.requests)))
 
         def encode() -> str:
             return to_json(writer.whole([Delta.join(choice) for choice in choices], reply.usage()))
 
         # With logprobs a reply can run to many megabytes.
-        text = (
-            encode() if writer.job.requests[0].sampling.logprobs is None else await asyncio.to_thread(encode)
-        )
+        is_large = writer.job.requests[0].sampling.logprobs is not None
+        text = await asyncio.to_thread(encode) if is_large else encode()
         await self._respond(Response(text, media_type="application/json"))
 
-    async def _while_connected(self, work: Coroutine[Any, Any, None]) -> None:
+    async def _collect(self, reply: Reply, count: int) -> list[list[Delta]]:
+        await reply.admit()
+        choices: list[list[Delta]] = [[] for _ in range(count)]
+        async with aclosing(reply.deltas()) as deltas:
+            async for delta in deltas:
+                choices[delta.index].append(delta)
+        return choices
+
+    async def _while_connected(self, work: Coroutine[Any, Any, T]) -> T:
         working, leaving = asyncio.create_task(work), asyncio.create_task(self._until_disconnect())
-        tick = min(_PING_SECONDS, self._limits.client_timeout / 2)
         try:
-            while not working.done():
-                await asyncio.wait((working, leaving), timeout=tick, return_when=asyncio.FIRST_COMPLETED)
-                if not working.done():
-                    if leaving.done():
-                        raise ClientDisconnect
-                    await self._keep_alive(tick)
-            working.result()
+            await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+            if not working.done():
+                raise ClientDisconnect
+            return working.result()
         finally:
             working.cancel()
             leaving.cancel()
@@ -129,52 +146,27 @@ class _Exchange:
         while (await self._request.receive())["type"] != "http.disconnect":
             pass
 
-    async def _keep_alive(self, tick: float) -> None:
-        """Proxies cut a silent stream, and hidden reasoning or a held-back answer is silent for long."""
-        silence = time.monotonic() - self._last_write
-        if self._writing and silence > self._limits.client_timeout:
-            raise ClientDisconnect
-        if self._streaming and not self._writing and silence > tick:
-            try:
-                await asyncio.wait_for(self._send(_body(": ping\n\n")), self._limits.client_timeout)
-            except TimeoutError:
-                raise ClientDisconnect from None
-
-    async def _write(self, events: str, last: bool = False) -> None:
-        self._writing, self._last_write = True, time.monotonic()
-        await self._send(_body(events, last))
-        self._writing = False
-
     async def _respond(self, response: Response) -> None:
         await response(self._request.scope, self._request.receive, self._send)
 
-    def _explain(self, error: Exception) -> ApiError:
+    def _failure(self, error: Exception) -> ApiError:
+        """What the client is told of `error`."""
         if isinstance(error, ApiError):
-            return error
-        if isinstance(error, RequestError) and self._writer:
-            return ApiError.from_engine(error, self._writer.job.blame(error.message))
-        request_id = record_of(self._request.scope).id
-        logger.error("id=%s failed", request_id, exc_info=error)
-        return ApiError(
-            f"The server failed; its log has the cause, under {request_id}.", None, 500, "internal_error"
-        )
-
-    async def _fail(self, error: ApiError) -> None:
-        self._count_failure(error.code)
-        if self._streaming and self._writer:
-            await self._write(self._writer.failure(error), last=True)
+            told = error
+        elif isinstance(error, RequestError) and self._job:
+            told = ApiError.from_engine(error, self._job.blame(error.message))
         else:
-            await self._respond(error.response())
+            logger.error("id=%s failed", self._record.id, exc_info=error)
+            message = f"The server failed; its log has the cause, under {self._record.id}."
+            told = ApiError(message, None, 500, "internal_error")
+        self._count_failure(told.code)
+        return told
 
     def _count_failure(self, code: str) -> None:
-        self._notes["error"] = code
+        self._record.notes["error"] = code
         self._service.metrics.failures[code].inc()
 
-    def _note(self, reply: Reply) -> None:
-        usage = reply.usage()
-        self._notes.update(prompt=usage.prompt, cached=usage.cached, completion=usage.completion)
-        self._notes.update(reasoning=usage.reasoning, finish=",".join(sorted(set(reply.finishes))) or "-")
-
-
-def _body(text: str, last: bool = False) -> Message:
-    return {"type": "http.response.body", "body": text.encode(), "more_body": not last}
+    def _note(self, reply: Reply, writer: Writer) -> None:
+        usage, notes = reply.usage(), self._record.notes
+        notes.update(reply=writer.id, prompt=usage.prompt, cached=usage.cached, completion=usage.completion)
+        notes.update(reasoning=usage.reasoning, finish=",".join(sorted(set(reply.finishes))) or "-")
