@@ -29,6 +29,7 @@ MOST_GROWTH_BYTES = 1 << 30
 _RETIREMENT_BYTES = 64 << 20
 """A worker that has grown by more exits after its job, which bounds every cache in it."""
 _LOW_PRIORITY = 5
+_ALLOCATIONS_PER_COLLECTION = 50_000
 _RECURSION_LIMIT = 10_000
 
 
@@ -44,6 +45,7 @@ def main(owner: socket.socket) -> None:
     jobs = Jobs(*greeting.recv())
     jobs.warm()
     gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     greeting.send(None)
     greeting.close()

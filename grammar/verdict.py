@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import groupby
 
 from grammar.calls import Call, CallParser, Content
 from grammar.constraints import Choice, Constraint, JsonSchema, Regex, StructuralTag, ToolUse
@@ -48,12 +47,9 @@ def _tag_judge(tag: StructuralTag, lexicon: Lexicon) -> Judge:
         found = captures(lark, answer.encode()) if validators else []
         if found is None:
             return "it does not fit the structural tag"
-        # Where alternatives overlap, one text is captured for each, and any of them may claim it.
-        for value, claims in groupby(found, key=lambda capture: capture[1]):
-            faults = [validators[name].fault(value.decode()) for name, _ in claims if name in validators]
-            if faults and all(faults):
-                return faults[0]
-        return None
+        # Where alternatives overlap, a text is captured for each. It must pass all: any may be the one taken.
+        faults = (validators[name].fault(value.decode()) for name, value in found if name in validators)
+        return next(filter(None, faults), None)
 
     return fault
 

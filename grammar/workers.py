@@ -44,6 +44,9 @@ def as_refusal(error: ConstraintError) -> ConstraintError:
 
 
 class Workers:
+    _nursery: subprocess.Popen[bytes]
+    _greeted: bool
+
     def __init__(self, lexicon: Lexicon, settings: GrammarSettings) -> None:
         self._greeting, self._seconds = (lexicon, settings), settings.compile_seconds
         self._lock = threading.Lock()

@@ -20,7 +20,14 @@ from grammar.matcher import Mask, MatcherError
 
 # Where the lexer can take any text of a slice's form, all the slice's tokens are allowed at one stroke.
 _PLAIN = r'(?u:[^"\\\x00-\x1F\x7F\u2028\u2029])'
-_SLICES = [r"[\x20\x0A\x0D\x09]+", f"{_PLAIN}{{1,10}}", f"{_PLAIN}{{1,30}}", f"{_PLAIN}+"]
+# Free text and `[^/]` patterns refuse some of these characters, and still get the smaller slices.
+_PLAINER = r'(?u:[^"\\\x00-\x1F\x7F\u2028\u2029</{\[])'
+_SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    f"{_PLAIN}+",
+    f"{_PLAINER}+",
+    *(f"{_PLAINER}{{1,{n}}}" for n in (30, 10, 7, 4)),
+]
 
 # The library does not report its memory. These are upper estimates; `benchmarks.schema_memory` tests them.
 _BASE_BYTES = 200_000
@@ -153,7 +160,7 @@ class GuidanceMatcher:
     def fill_mask(self, row: Mask) -> None:
         inner, clock = self._inner, self._pace.clock
         start = clock()
-        inner.unsafe_compute_mask_ptr(addressof(c_char.from_buffer(row)), row.nbytes)
+        inner.unsafe_compute_mask_ptr(addressof(c_char.from_buffer(row.data)), row.nbytes)
         seconds = clock() - start
         if seconds > _LEXER_WORK_SECONDS:
             self._masks.work += seconds

@@ -114,7 +114,15 @@ def both(include: Iterable[Expression], exclude: Iterable[Expression] = ()) -> E
 
 def without(markers: Iterable[str], within: Expression = ANY_TEXT) -> Expression:
     """The texts of `within` that hold none of `markers`."""
-    return both([within], [sequence(ANY_TEXT, either(*map(text, filter(None, markers))), ANY_TEXT)])
+    markers = [marker for marker in markers if marker]
+    holding = sequence(ANY_TEXT, either(*map(text, markers)), ANY_TEXT)
+    if within is not ANY_TEXT or not markers:
+        return both([within], [holding])
+    # Up to the first character that could start a marker this is a plain loop, which llguidance masks fast.
+    starts = intersection(ranges_of("".join(marker[0] for marker in markers)), UNICODE)
+    return sequence(
+        repeat(chars(complement(starts))), optional(both([sequence(chars(starts), ANY_TEXT)], [holding]))
+    )
 
 
 def parts(expression: Expression) -> tuple[Expression, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -32,8 +32,13 @@ def limits(initial_lexer_fuel: int = 100_000_000) -> LLParserLimits:
 def is_empty(expression: Expression) -> bool:
     if is_plain(expression):
         return expression is NOTHING
-    # The lexer takes a byte only if some text can follow it.
-    matcher = _matcher(sequence(Text("a"), expression, Text("a")))
+    return _is_empty(_lark(sequence(Text("a"), expression, Text("a"))))
+
+
+@lru_cache(maxsize=1024)
+def _is_empty(lark: str) -> bool:
+    # The lexer takes the first byte only if some text can follow it.
+    matcher = _matcher(lark)
     taken = matcher.try_consume_tokens([ord("a")])
     if matcher.is_error():
         raise TooComplex
@@ -41,7 +46,7 @@ def is_empty(expression: Expression) -> bool:
 
 
 def compiles(symbol: Symbol) -> bool:
-    return not _matcher(symbol).is_error()
+    return not _matcher(_lark(symbol)).is_error()
 
 
 def captures(lark: str, text: bytes) -> list[tuple[str, bytes]] | None:
@@ -52,8 +57,12 @@ def captures(lark: str, text: bytes) -> list[tuple[str, bytes]] | None:
     return matcher.get_captures() if fits else None
 
 
-def _matcher(symbol: Symbol) -> LLMatcher:
-    return LLMatcher(_bytes(), to_lark(Rule([(symbol,)])), log_level=0, limits=limits(2_000_000))
+def _lark(symbol: Symbol) -> str:
+    return to_lark(Rule([(symbol,)]))
+
+
+def _matcher(lark: str) -> LLMatcher:
+    return LLMatcher(_bytes(), lark, log_level=0, limits=limits(2_000_000))
 
 
 @cache

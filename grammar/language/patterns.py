@@ -19,6 +19,7 @@ from grammar.language.expressions import (
     UNICODE,
     Expression,
     Ranges,
+    Sequence,
     Text,
     both,
     chars,
@@ -29,6 +30,7 @@ from grammar.language.expressions import (
     sequence,
     union,
 )
+from grammar.language.oracle import TooComplex, is_empty
 from grammar.language.pattern_syntax import Anchor, Backreference, Class, Counted, Group, Piece, parse
 
 
@@ -69,6 +71,20 @@ def pattern(source: str, whole: bool = False) -> Pattern:
     return Pattern(source, parse(source), whole)
 
 
+def are_disjoint(patterns: tuple[Pattern, ...]) -> bool:
+    """True only where no text matches all of them."""
+    # Unions are often told apart by patterns such as ^name$.
+    for one in patterns:
+        expression = one.wide.expression
+        pieces = expression.items if isinstance(expression, Sequence) else (expression,)
+        if len(letters := [piece.value for piece in pieces if isinstance(piece, Text)]) == len(pieces):
+            return not all(other.matches("".join(letters)) for other in patterns)
+    try:
+        return is_empty(both(pattern.wide.expression for pattern in patterns))
+    except TooComplex:
+        return False
+
+
 def _spell(piece: Piece) -> str:
     match piece:
         case Class(standard):
@@ -97,6 +113,12 @@ def _holds(piece: Piece, anchors: str, lookarounds: bool) -> bool:
             inside = (_holds(inner, anchors, lookarounds) for branch in branches for inner in branch)
             return (lookarounds and _is_lookaround(piece)) or any(inside)
     return False
+
+
+def _is_zero_width(piece: Piece) -> bool:
+    if isinstance(piece, Group) and not _is_lookaround(piece):
+        return all(_is_zero_width(inner) for branch in piece.branches for inner in branch)
+    return isinstance(piece, Anchor | Group)
 
 
 def _consumes(piece: Piece) -> bool:
@@ -166,7 +188,7 @@ class _Reader:
             starts.append(at_start)
             if _consumes(piece):
                 at_start = False
-            elif at_start and not isinstance(piece, Anchor) and not _is_lookaround(piece):
+            elif at_start and not _is_zero_width(piece):
                 at_start = None
         run: list[Expression] = []
         for piece, start in zip(reversed(pieces), reversed(starts), strict=True):

@@ -99,7 +99,7 @@ def _array(node: Node) -> Array:
 
 def _string(keywords: dict[str, Any]) -> String:
     patterns = [pattern(keywords["pattern"])] if "pattern" in keywords else []
-    patterns += [format_pattern(keywords["format"])] if "format" in keywords else []
+    patterns += [format_pattern(keywords["format"])] if keywords.get("format") in FORMATS else []
     unwanted_patterns = (keywords[UNWANTED_PATTERN],) if UNWANTED_PATTERN in keywords else ()
     return String(*_size(keywords, "Length"), tuple(patterns), unwanted_patterns, keywords.get(UNWANTED, ()))
 

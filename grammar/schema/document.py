@@ -19,7 +19,7 @@ from grammar.language.pattern_syntax import PatternError
 from grammar.language.patterns import pattern
 from grammar.schema.drafts import DEFINITIONS, DRAFTS, SCHEMA_MAP, Draft, draft_of, fault, subschemas
 from grammar.schema.findings import Finding, SchemaError, show
-from grammar.schema.formats import FORMATS
+from grammar.schema.formats import FORMATS, REGEX_FORMAT
 
 MOST_CHARACTERS = 4_000_000
 MOST_NESTING = 512
@@ -141,7 +141,7 @@ class Document:
                 self.annotations.append(
                     Finding(keyword, node.path, f"{self.draft.name} ignores it beside $ref")
                 )
-            elif keyword == "format" and value not in FORMATS:
+            elif keyword == "format" and value not in (*FORMATS, REGEX_FORMAT):
                 self.annotations.append(Finding(keyword, node.path, f"{show(value)} is not a known format"))
             elif keyword not in self.keywords:
                 later = keyword in DRAFTS["2020-12"].keywords | DRAFTS["07"].keywords

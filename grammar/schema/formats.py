@@ -45,6 +45,8 @@ _ATOM = "[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+"
 _POINTER = "(?:/(?:[^~]|~[01])*)?"
 _WORLD_LETTERS = r"A-Za-z\u00a0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef\u{10000}-\u{dfffd}"
 
+REGEX_FORMAT = "regex"
+"""Asserted too, but only on the finished answer."""
 FORMATS = {
     "date": _DATE,
     "time": _TIME,

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, islice
 from typing import Any
 
-from grammar.language.patterns import pattern
+from grammar.language.patterns import are_disjoint, pattern
 from grammar.schema.assertions import CONDITION, own_shapes, value_shapes
 from grammar.schema.document import FALSE, REFERENCES, TRUE, Document, Node, in_place
+from grammar.schema.formats import REGEX_FORMAT
 from grammar.schema.negation import Negation
 from grammar.schema.shapes import (
     EVERYTHING,
@@ -23,13 +24,15 @@ from grammar.schema.shapes import (
     Literals,
     Object,
     Shape,
+    String,
     goal,
     identity,
     meet,
 )
 
-MOST_SHAPES = 64
+MOST_SHAPES = 32
 """Combinators multiply. One that would pass this, and the sum of its factors, is checked afterwards."""
+_MOST_OVERLAPS = 10
 _LOOKAHEAD = 3
 """How many levels of required members are searched for a contradiction."""
 _TOO_MANY = "it multiplies into too many alternatives"
@@ -65,6 +68,8 @@ class Normaliser:
 
     def is_impossible(self, shape: Shape, depth: int = _LOOKAHEAD) -> bool:
         """True only where no value fits. False may mean that the search was not deep enough."""
+        if isinstance(shape, String):
+            return len(shape.patterns) > 1 and are_disjoint(shape.patterns)
         needed: Iterable[Goal] = ()
         if isinstance(shape, Object):
             needed = map(shape.value, shape.required)
@@ -140,17 +145,19 @@ class Normaliser:
         """Branches that can hold together are kept apart, each by the other's opposite."""
         options = [self.of(branch) for branch in branches]
         within = [self._product(own, option) for option in options]
-        negation, overlaps = self._negation(node, "oneOf"), 0
-        for first, second in combinations(range(len(branches)), 2):
-            if self._product(within[first], within[second]):
-                overlaps += 1
-                if overlaps > MOST_SHAPES:
-                    self.relax(node, "oneOf", _TOO_MANY)
-                    break
-                for kept, other in ((first, second), (second, first)):
-                    opposite = self.of(negation.of(branches[other]))
-                    options[kept] = self._narrow(options[kept], opposite, node, "oneOf")
-        return _union(options)
+        pairs = combinations(range(len(branches)), 2)
+        overlapping = (pair for pair in pairs if self._product(within[pair[0]], within[pair[1]], 0))
+        overlaps = list(islice(overlapping, _MOST_OVERLAPS + 1))
+        negation, apart = self._negation(node, "oneOf"), list(options)
+        if len(overlaps) > _MOST_OVERLAPS:
+            self.relax(node, "oneOf", _TOO_MANY)
+            return _union(options)
+        for kept, other in (ordered for pair in overlaps for ordered in (pair, pair[::-1])):
+            apart[kept] = self._narrow(apart[kept], self.of(negation.of(branches[other])), node, "oneOf")
+            if sum(map(len, apart)) > MOST_SHAPES + sum(map(len, options)):
+                self.relax(node, "oneOf", _TOO_MANY)
+                return _union(options)
+        return _union(apart)
 
     def _narrow(self, shapes: list[Shape], factor: list[Shape], node: Node, keyword: str) -> list[Shape]:
         most = max(MOST_SHAPES, len(shapes) + len(factor))
@@ -178,6 +185,8 @@ class Normaliser:
         if "contains" in keywords:
             for keyword in {"contains", "minContains", "maxContains"}.intersection(keywords):
                 self.relax(node, keyword, "masks do not count items")
+        if keywords.get("format") == REGEX_FORMAT:
+            self.relax(node, "format", "regular expressions are no regular language")
         sources = [("pattern", keywords["pattern"])] if "pattern" in keywords else []
         for keyword, source in sources + [
             ("patternProperties", key) for key in keywords.get("patternProperties", ())

@@ -31,11 +31,11 @@ def texts_of(shape: Shape) -> Texts:
 
 
 def literals(values: tuple[Scalar, ...]) -> Expression:
-    """All but the strings. A whole number has no point, which draft 4 would take for no integer."""
+    """All but the strings."""
     spellings = []
     for value in values:
         if isinstance(value, float) and value.is_integer() and abs(value) < numbers.EXACT_LIMIT:
-            value = int(value)
+            spellings.append(Text(str(int(value))))
         if not isinstance(value, str):
             spellings.append(Text(json.dumps(value)))
     return either(*spellings)

@@ -153,13 +153,16 @@ def meet(first: Shape, second: Shape) -> Shape | None:
             return Literals(values) if values else None
         case (Literals(values), other) | (other, Literals(values)):
             values = tuple(value for value in values if admits(other, value))
+            if isinstance(other, Number) and other.integer:
+                # Draft 4 takes 2.0 for no integer.
+                values = tuple(int(value) if isinstance(value, float) else value for value in values)
             return Literals(values) if values else None
         case Number(), Number():
             lows = [low for low in (first.low, second.low) if low is not None]
             step, integer = _common_multiple(first.step, second.step), first.integer or second.integer
             number = Number(max(lows, default=None), _least(first.high, second.high), step, integer)
             return None if number.is_empty() else number
-        case (String(), String()) | (Array(), Array()) | (Object(), Object()):
+        case (String() | Array() | Object(), String() | Array() | Object()) if type(first) is type(second):
             least, most = max(first.least, second.least), _least(first.most, second.most)
             return None if most is not None and least > most else _meet_sized(first, second, least, most)
     return None

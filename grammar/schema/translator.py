@@ -170,13 +170,12 @@ class Translator:
         json, required = self._json, len(shape.required)
         least = shape.least if shape.least > required else 0
         most = None if shape.most is None or (shape.most >= len(named) and not others) else shape.most
-        if least > 1 or most is not None:
-            if (len(named) + 1) * max(least, min(most or 0, len(named))) > _MOST_COUNTING_RULES:
-                for keyword in ("minProperties", "maxProperties"):
-                    counters = tuple(node for node in shape.counted_by if keyword in node.keywords)
-                    if counters:
-                        self._relax(counters, keyword, "there are too many properties to count")
-                least, most = min(least, 1), None
+        counting_rules = (len(named) + 1) * max(least, min(most or 0, len(named)))
+        if (least > 1 or most is not None) and counting_rules > _MOST_COUNTING_RULES:
+            for keyword in ("minProperties", "maxProperties"):
+                if counters := tuple(node for node in shape.counted_by if keyword in node.keywords):
+                    self._relax(counters, keyword, "there are too many properties to count")
+            least, most = min(least, 1), None
         other = Rule([symbols for member in others for symbols in self._member(member, markup)])
         self.has_open_keys |= bool(other.alternatives)
         rules = [(Rule(self._member(member, markup)), member.required) for member in named]
@@ -238,7 +237,8 @@ def _chain(
 
 def _is_contrived(shape: Object) -> bool:
     conditions = {key for facet in shape.facets if not facet.declares for key in facet.properties}
-    return bool(conditions.intersection(shape.required).difference(shape.declared()))
+    needed = conditions.intersection(shape.required)
+    return bool(needed and needed.difference(shape.declared()))
 
 
 def _living(expression: Expression) -> Expression:

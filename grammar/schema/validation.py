@@ -16,12 +16,13 @@ import jsonschema
 import referencing
 from jsonschema import ValidationError
 
+from grammar.language.pattern_syntax import PatternError, parse
 from grammar.language.patterns import pattern
 from grammar.schema.assertions import format_pattern
 from grammar.schema.document import Document
 from grammar.schema.drafts import DRAFTS, Draft
 from grammar.schema.findings import pointer, shorten, show
-from grammar.schema.formats import FORMATS
+from grammar.schema.formats import FORMATS, REGEX_FORMAT
 from grammar.schema.shapes import exact
 
 Errors = Iterator[ValidationError]
@@ -100,6 +101,11 @@ def _pattern(validator: Any, source: str, value: Any, schema: Any) -> Errors:
 def _format(validator: Any, name: str, value: Any, schema: Any) -> Errors:
     if isinstance(value, str) and name in FORMATS and not format_pattern(name).matches(value):
         yield ValidationError(f"{show(value)} is not a {name}")
+    if isinstance(value, str) and name == REGEX_FORMAT:
+        try:
+            parse(value)
+        except PatternError as error:
+            yield ValidationError(f"{show(value)} is not a regular expression: {error}")
 
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Errors:

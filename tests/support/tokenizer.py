@@ -62,7 +62,8 @@ def spell(vocabulary, text, chance):
     added = set(vocabulary.added.values())
     ordinary = {piece: token for token, piece in enumerate(vocabulary.pieces) if piece and token not in added}
     tokens = []
-    for is_added, run in itertools.groupby(vocabulary.encode(text), added.__contains__):
+    for is_added, group in itertools.groupby(vocabulary.encode(text), added.__contains__):
+        run = list(group)
         rest = b"" if is_added else b"".join(vocabulary.pieces[token] for token in run)
         tokens += run if is_added else ()
         while rest:

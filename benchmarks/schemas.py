@@ -1,0 +1,227 @@
+"""Coverage, correctness and speed on real schemas, beside each library's own JSON Schema support.
+
+python -m benchmarks.schemas DATA --tokenizer MODEL [--subjects thinkgate llguidance xgrammar] [--limit N]
+
+DATA has a JSON object a line (plain or .xz) with `name`, `schema` and `tests`, each with `data` and `valid`:
+the form of MaskBench in guidance-ai/jsonschemabench. Masks are timed on each schema's first valid instance.
+"""
+
+import argparse
+import json
+import lzma
+import multiprocessing
+import signal
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from engine.checkpoint import Checkpoint
+from grammar.backends.guidance import Guidance
+from grammar.backends.xgrammar import XGrammar
+from grammar.compiler import Compiler
+from grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
+from grammar.lexicon import Lexicon
+from grammar.matcher import MatcherError
+from grammar.schema.document import Document
+from grammar.schema.normaliser import Normaliser
+from grammar.schema.shapes import Array, Object, admits
+from tests.support.walks import new_row
+
+LIBRARY_SECONDS = 5
+"""Processor time after which a library alone has failed on a schema."""
+TIMED_TOKENS = 150
+
+
+@dataclass
+class Outcome:
+    counts: Counter = field(default_factory=Counter)
+    ready: list = field(default_factory=list)
+    masks: list = field(default_factory=list)
+    notes: list = field(default_factory=list)
+
+
+def read_entries(path, limit=None):
+    with (lzma.open if path.endswith(".xz") else open)(path, "rt", encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines][:limit]
+
+
+def dump(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+def arranged(value, wanted, normaliser, extras):
+    """`value` with its keys in the schema's order, and without `extras` only those that it declares."""
+    kind = Object if isinstance(value, dict) else Array if isinstance(value, list) else ()
+    shapes = [shape for shape in normaliser.shapes(wanted) if isinstance(shape, kind)]
+    if not shapes:
+        return value
+    if kind is Array:
+        return [arranged(item, shapes[0].item(index), normaliser, extras) for index, item in enumerate(value)]
+
+    def fit(shape):
+        def fits(key):
+            options = normaliser.shapes(shape.value(key))
+            return any(
+                isinstance(value[key], dict | list) or admits(option, value[key]) for option in options
+            )
+
+        return set(shape.required) <= set(value) and all(map(fits, value)), len(
+            set(shape.declared()) & set(value)
+        )
+
+    shape = max(shapes, key=fit)
+    others = [
+        key
+        for key in value
+        if extras or not shape.declared() or any(p.matches(key) for p in shape.patterns())
+    ]
+    keys = [key for key in dict.fromkeys([*shape.declared(), *shape.required, *others]) if key in value]
+    return {key: arranged(value[key], shape.value(key), normaliser, extras) for key in keys}
+
+
+def fate(grammar, vocabulary, schema, value):
+    """How the masks take an instance: `as is`, `key order`, `extra keys` or `refused`."""
+
+    def takes(value):
+        return all(
+            map(grammar.matcher().accept, [*vocabulary.encode(dump(value)), vocabulary.end_of_turn[0]])
+        )
+
+    if takes(value):
+        return "as is"
+    document = Document(json.loads(schema))
+    for name, extras in (("key order", True), ("extra keys", False)):
+        if takes(arranged(value, (document.root,), Normaliser(document), extras)):
+            return name
+    return "refused"
+
+
+def time_masks(grammar, vocabulary, value):
+    matcher, row, seconds = grammar.matcher(), new_row(vocabulary), []
+    for token in vocabulary.encode(dump(value))[:TIMED_TOKENS]:
+        start = time.thread_time()
+        matcher.fill_mask(row)
+        seconds.append(time.thread_time() - start)
+        if not matcher.accept(token):
+            break
+        matcher.commit()
+    return seconds
+
+
+def measure(entry, compile_schema, vocabulary, validates):
+    outcome, schema, start = Outcome(), json.dumps(entry["schema"]), time.perf_counter()
+    try:
+        grammar = compile_schema(schema)
+        outcome.ready.append(time.perf_counter() - start)
+        for test in [test for test in entry["tests"] if test["valid"]][:1]:
+            outcome.masks = time_masks(grammar, vocabulary, test["data"])
+        for test in entry["tests"]:
+            result, text = fate(grammar, vocabulary, schema, test["data"]), dump(test["data"])
+            fault = grammar.check(text.encode()).result() if validates else None
+            if test["valid"]:
+                result = "refused" if fault else result
+                outcome.counts.update(["valid", result])
+                outcome.notes += [f"valid refused: {fault or text[:300]}"] * (result == "refused")
+            else:
+                accepted = result in ("as is", "key order") and not fault
+                outcome.counts.update(["invalid"] + ["invalid accepted"] * accepted)
+                outcome.notes += [f"invalid accepted: {text[:300]}"] * accepted
+    except (ConstraintError, MatcherError) as error:
+        return Outcome(notes=[str(error)])
+    outcome.counts.update(served=1, held=int(validates and grammar.checked_afterwards))
+    return outcome
+
+
+def thinkgate(entries, vocabulary):
+    compiler = Compiler(vocabulary, GrammarSettings())
+    compiler.warm()
+    for entry in entries:
+        yield measure(entry, lambda text: compiler.compile(JsonSchema(text)).result(), vocabulary, True)
+    compiler.close()
+
+
+def alone(entries, vocabulary, compile_schema):
+    """In a child process, which a new one replaces when the library hangs or crashes."""
+
+    def work(pipe, first):
+        for entry in entries[first:]:
+            signal.setitimer(signal.ITIMER_PROF, LIBRARY_SECONDS)
+            pipe.send(measure(entry, compile_schema, vocabulary, False))
+
+    done = 0
+    while done < len(entries):
+        ours, theirs = multiprocessing.Pipe()
+        multiprocessing.get_context("fork").Process(target=work, args=(theirs, done), daemon=True).start()
+        theirs.close()
+        try:
+            while done < len(entries):
+                yield ours.recv()
+                done += 1
+        except EOFError:
+            yield Outcome(notes=["timed out or crashed"])
+            done += 1
+
+
+def llguidance(entries, vocabulary):
+    library = Guidance(Lexicon.of(vocabulary))
+    return alone(
+        entries,
+        vocabulary,
+        lambda text: library.load(f'%llguidance {{"no_forcing": true}}\nstart: %json {text}'),
+    )
+
+
+def xgrammar(entries, vocabulary):
+    import xgrammar
+
+    library = XGrammar(Lexicon.of(vocabulary))
+
+    def compile_schema(text):
+        try:
+            return library.compile(str(xgrammar.Grammar.from_json_schema(text, strict_mode=True)))
+        except (RuntimeError, ValueError) as error:
+            raise ConstraintError(str(error)) from error
+
+    return alone(entries, vocabulary, compile_schema)
+
+
+def report(name, total, schemas):
+    counts, valid = total.counts, max(total.counts["valid"], 1)
+    ready, masks = np.percentile(total.ready, [50, 99]) * 1e3, np.percentile(total.masks, [50, 99]) * 1e6
+    print(f"{name}: served {counts['served']} of {schemas}, {counts['held']} checked afterwards")
+    print(f"  invalid accepted: {counts['invalid accepted']} of {counts['invalid']}")
+    shares = (
+        f"{kind} {counts[kind]} ({counts[kind] / valid:.1%})"
+        for kind in ("refused", "key order", "extra keys")
+    )
+    print(f"  of {valid} valid: {', '.join(shares)}")
+    print(f"  ready, wall clock: median {ready[0]:.1f} ms, 99th percentile {ready[1]:.0f} ms")
+    print(f"  mask, processor time: median {masks[0]:.0f} us, 99th percentile {masks[1]:.0f} us", flush=True)
+
+
+def main():
+    subjects = {subject.__name__: subject for subject in (thinkgate, llguidance, xgrammar)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data")
+    parser.add_argument("--tokenizer", default="Qwen/Qwen3-0.6B")
+    parser.add_argument("--subjects", nargs="+", choices=subjects, default=list(subjects))
+    parser.add_argument("--limit", type=int)
+    parser.add_argument("--verbose", action="store_true", help="print each refusal and each wrong verdict")
+    args = parser.parse_args()
+    entries = read_entries(args.data, args.limit)
+    vocabulary = Checkpoint.find(args.tokenizer, weights=False).vocabulary()
+    for name in args.subjects:
+        total = Outcome()
+        for outcome, entry in zip(subjects[name](entries, vocabulary), entries, strict=True):
+            total.counts.update(outcome.counts)
+            total.ready += outcome.ready
+            total.masks += outcome.masks
+            for note in outcome.notes * args.verbose:
+                print(f"{entry['name']}: {note}", flush=True)
+        report(name, total, len(entries))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,249 @@
+"""What the masks of a schema allow, held to jsonschema and to examples."""
+
+import json
+import random
+from datetime import date
+from decimal import Decimal
+
+import pytest
+
+from grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
+from tests.support import random_schemas as laws
+from tests.support.tokenizer import build_vocabulary
+from tests.support.walks import Bench, Walker, oracle, strict_parse
+
+VOCABULARY = build_vocabulary()
+DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{number}/schema#" for number in (4, 7))
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+
+
+@pytest.fixture(scope="module")
+def bench():
+    return Bench(VOCABULARY)
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def test_the_normal_form_admits_no_more_than_the_schema_unless_it_says_so():
+    for seed in range(300):
+        chance = random.Random(seed)
+        laws.hold_normal_form(chance, laws.random_schema(chance))
+
+
+@pytest.mark.parametrize(("backend", "seeds"), [("auto", 120), ("xgrammar", 40)])
+def test_walks_through_the_masks_of_random_schemas_are_valid_or_held_back(backend, seeds):
+    bench = Bench(VOCABULARY, GrammarSettings(backend=backend))
+    chances = map(random.Random, range(seeds))
+    assert sum(laws.hold_masks(chance, laws.random_schema(chance), bench) for chance in chances) > seeds
+
+
+def test_a_broken_schema_or_tag_raises_nothing_but_a_refusal(bench):
+    for seed in range(200):
+        laws.hold_junk(random.Random(seed), bench)
+
+
+CAT, DOG = record(kind={"const": "cat"}, lives=INTEGER), record(kind={"const": "dog"}, name=STRING)
+POSTAL = record(country={"enum": ["US", "NL"]}, code=STRING) | {
+    "if": {"properties": {"country": {"const": "US"}}},
+    "then": {"properties": {"code": {"pattern": "^[0-9]{5}$"}}},
+    "else": {"properties": {"code": {"maxLength": 3}}},
+}
+PAIR = {"type": "object", "properties": {"a": INTEGER, "b": INTEGER}}
+MASKED = {
+    "siblings of $ref": ({"$defs": {"n": INTEGER}, "$ref": "#/$defs/n", "maximum": 3}, 3, 4),
+    "siblings of anyOf": ({"anyOf": [STRING, INTEGER], "maxLength": 1}, "a", "ab"),
+    "allOf": ({"allOf": [record(a=INTEGER), record(b=STRING)]}, {"a": 1, "b": ""}, {"a": 1}),
+    "tagged oneOf": ({"oneOf": [CAT, DOG]}, {"kind": "dog", "name": "x"}, {"kind": "cat", "name": "x"}),
+    "one of two keys": (
+        PAIR | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        {"b": 1},
+        {"a": 1, "b": 1},
+    ),
+    "required alone": ({"type": "object", "required": ["a"]}, {"a": [], "z": 1}, {"z": 1}),
+    "dependencies": (PAIR | {"dependencies": {"a": ["b"]}}, {"b": 1}, {"a": 1}),
+    "if": (POSTAL, {"country": "US", "code": "12345"}, {"country": "NL", "code": "12345"}),
+    "not": ({"type": "string", "not": {"enum": ["root"]}}, "roots", "root"),
+    "a set": ({"items": {"enum": ["a", "b"]}, "uniqueItems": True}, ["b", "a"], ["a", "a"]),
+    "a tuple of draft 7": ({"items": [INTEGER], "additionalItems": False}, [1], [1, 2]),
+    "a bound of draft 4": ({"$schema": DRAFT_4, "minimum": 1, "exclusiveMinimum": True}, 1.5, 1),
+    "recursion": (
+        record(next={"anyOf": [{"$ref": "#"}, {"type": "null"}]}),
+        {"next": {"next": None}},
+        {"next": {}},
+    ),
+    "an anchor": ({"$defs": {"n": {"$anchor": "n", **INTEGER}}, "items": {"$ref": "#n"}}, [1], [""]),
+    "a count of keys": (PAIR | {"maxProperties": 1}, {"b": 1}, {"a": 1, "b": 1}),
+    "key patterns": ({"patternProperties": {"^x": INTEGER}}, {"x1": 1, "y": ""}, {"x1": ""}),
+    "key names": ({"propertyNames": {"enum": ["a", "b"]}}, {"b": 1}, {"c": 1}),
+    "unevaluated keys": ({"allOf": [PAIR], "unevaluatedProperties": STRING}, {"a": 1, "c": ""}, {"c": 1}),
+    "a large constant": ({"const": 12345678901234567890123}, 12345678901234567890123, 1.2345678901234568e22),
+    "cents": ({"multipleOf": 0.01}, 19.99, 19.999),
+    "multiples": ({"type": "integer", "multipleOf": 7}, 700007, 700008),
+    "escapes in a bounded string": ({"maxLength": 2}, '\n"', "abc"),
+    "pattern and length": ({"pattern": "^[^a]+$", "maxLength": 2}, 'b"', "bbb"),
+}
+
+
+@pytest.mark.parametrize(("schema", "valid", "invalid"), MASKED.values(), ids=MASKED)
+def test_what_can_be_rewritten_exactly_is_masked(bench, schema, valid, invalid):
+    grammar, valid, invalid = bench.grammar(schema), json.dumps(valid), json.dumps(invalid)
+    assert (grammar.checked_afterwards, grammar.takes(valid), grammar.takes(invalid)) == (False, True, False)
+    assert grammar.fault(valid) is None and grammar.fault(invalid)
+
+
+AFTERWARDS = {
+    "uniqueItems": ({"items": INTEGER, "uniqueItems": True}, [1, 2], [1, 1]),
+    "contains": ({"contains": {"const": 1}}, [2, 1], [2]),
+    "oneOf": ({"oneOf": [{"multipleOf": 2}, {"multipleOf": 3}]}, 4, 6),
+    "not": ({"not": {"items": INTEGER}}, [""], [1]),
+    "pattern": ({"pattern": r"^([ab])\1$"}, "aa", "ab"),
+    "format": ({"format": "regex"}, "a+", "("),
+}
+
+
+@pytest.mark.parametrize("keyword", AFTERWARDS)
+def test_what_no_mask_can_say_is_named_and_checked_afterwards(bench, keyword):
+    schema, valid, invalid = AFTERWARDS[keyword]
+    grammar, report = bench.grammar(schema), bench.jobs.report(JsonSchema(json.dumps(schema)))
+    assert [(found.keyword, found.path) for found in report.findings.checked_afterwards] == [(keyword, "#")]
+    assert grammar.checked_afterwards and grammar.takes(json.dumps(valid))
+    assert grammar.fault(json.dumps(valid)) is None and keyword in grammar.fault(json.dumps(invalid))
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        (record(next={"$ref": "#"}), "`required` at # asks for the property .next. at every depth"),
+        ({"$ref": "#"}, "`.ref` at # leads back"),
+        (record(a={"enum": []}), "`enum` at #/properties/a"),
+        (record(a=INTEGER | {"minimum": 5, "maximum": 1}), "`minimum` at #/properties/a"),
+        (record(a=STRING | {"pattern": "^aaa$", "maxLength": 2}), "`pattern` at #/properties/a"),
+        (
+            record(**{"a/b": {"$ref": "other.json"}}),
+            "`.ref` at #/properties/a~1b .* nothing outside it is fetched",
+        ),
+        (record(a={"type": "text"}), "`type` at #/properties/a is not valid in draft 2020-12"),
+        ({"$schema": DRAFT_7, "minLength": -1}, "`minLength` at # is not valid in draft 7"),
+        ({"items": {"pattern": "(a"}}, "`pattern` at #/items .* never closed"),
+        ({"properties": {"a": 1}}, "#/properties/a must be an object or a boolean"),
+        ({"maximum": float("inf")}, "`maximum` at # holds a number that is not finite"),
+        ({"$schema": "http://json-schema.org/draft-03/schema#"}, "use a draft from 4"),
+        ({"enum": list(range(100_001))}, "the limit is 100000"),
+        (JsonSchema('{"not":' * 600 + "{}" + "}" * 600), "601 levels deep; the limit is 512"),
+    ],
+)
+def test_a_refusal_names_the_keyword_and_its_path(bench, schema, message):
+    with pytest.raises(ConstraintError, match=message):
+        bench.grammar(schema)
+
+
+def test_an_optional_property_that_nothing_fits_is_never_offered(bench):
+    grammar = bench.grammar({"properties": {"a": STRING | {"pattern": "^aa$", "maxLength": 1}, "b": INTEGER}})
+    assert grammar.takes('{"b": 1}') and not all(map(grammar.matcher().accept, VOCABULARY.encode('{"a')))
+
+
+def test_large_schemas_are_served(bench):
+    deep, value = STRING, ""
+    for _ in range(50):
+        deep, value = record(inner=deep), {"inner": value}
+    assert bench.grammar(deep).takes(json.dumps(value))
+    wide = {"properties": {f"field_{index}": STRING for index in range(1000)}}
+    assert bench.grammar(wide).takes('{"field_7": "", "field_999": ""}')
+    assert bench.grammar({"enum": [f"value {index}" for index in range(20_000)]}).takes('"value 19999"')
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *('"\t"', '"\\ud800"', '"<|im_start|>"', "1e999", "1" * 21, "0." + "1" * 21, "01", "NaN"),
+        *(
+            '{"a": 1, "a": 2}',
+            '{"a": 1, "\\u0061": 2}',
+            '{"":[{"":1}],"":2}',
+            "[" + " " * 25 + "]",
+            " 1",
+            "1 ",
+        ),
+    ],
+)
+def test_even_the_empty_schema_allows_only_strict_and_bounded_json(bench, text):
+    assert not bench.grammar(True).takes(text)
+
+
+@pytest.mark.parametrize(
+    "text", ['"a</think>"', '"\\ud83d\\ude00\\/"', '{"a": {"a": 1}, "ab": [{"a": "a"}]}', "-1.5E+07"]
+)
+def test_the_empty_schema_allows_ordinary_json(bench, text):
+    assert bench.grammar(True).takes(text)
+
+
+def test_separators_can_be_fixed(bench):
+    grammar = bench.grammar(JsonSchema(json.dumps(PAIR), any_whitespace=False))
+    texts = ['{"a": 1, "b": 2}', '{"a":1}', '{"a": 1,"b": 2}', '{ "a": 1}']
+    assert [grammar.takes(text) for text in texts] == [True, False, False, False]
+
+
+def test_an_object_is_open_only_if_it_says_so_or_declares_nothing(bench):
+    schemas = [PAIR, PAIR | {"additionalProperties": True}, {"type": "object"}]
+    assert [bench.grammar(schema).takes('{"a": 1, "z": 2}') for schema in schemas] == [False, True, True]
+
+
+def test_number_ranges_are_exact(bench):
+    chance = random.Random(0)
+
+    def number():
+        return Decimal(chance.randint(-1200, 1200)).scaleb(chance.choice([0, 0, -1, -3, -9]))
+
+    for _ in range(40):
+        low, high = sorted([number(), number()])
+        names = chance.choice(["minimum", "exclusiveMinimum"]), chance.choice(["maximum", "exclusiveMaximum"])
+        schema = {"type": "number", names[0]: float(low), names[1]: float(high)}
+        grammar, judge = bench.grammar(schema), oracle(schema)
+        near = [bound + step * Decimal("1e-9") for bound in (low, high) for step in (-1, 0, 1)]
+        for text in (f"{value:f}" for value in [*near, number(), number(), low, high]):
+            assert grammar.takes(text) == judge.is_valid(json.loads(text)), (schema, text)
+        assert judge.is_valid(strict_parse(Walker(VOCABULARY, chance).walk(grammar.matcher())))
+
+
+def test_no_number_rounds_onto_an_exclusive_bound(bench):
+    assert not bench.grammar({"exclusiveMaximum": 1}).takes("0.99999999999999999999")
+
+
+def test_dates_are_those_of_the_calendar(bench):
+    grammar = bench.grammar({"format": "date"})
+    for year, month, day in [
+        (y, m, d) for y in (1900, 2000, 2023, 2024) for m in (2, 4, 12) for d in (29, 30, 31)
+    ]:
+        try:
+            exists = bool(date(year, month, day))
+        except ValueError:
+            exists = False
+        assert grammar.takes(f'"{year}-{month:02}-{day}"') == exists
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("date-time", "2024-01-02T03:04:05.6+01:00", "2024-01-02T03:04:05"),
+        ("duration", "P1DT2H", "P"),
+        ("email", "a.b@example.com", "a..b@example.com"),
+        ("ipv4", "192.0.2.1", "192.0.2.256"),
+        ("ipv6", "2001:db8::192.0.2.1", "2001::db8::1"),
+        ("uri", "https://example.com/a?b=%20#c", "example.com/a"),
+        ("uri-reference", "../a", "a b"),
+        ("uuid", "123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+    ],
+)
+def test_known_formats_are_masked_and_asserted(bench, name, good, bad):
+    grammar = bench.grammar({"format": name})
+    assert grammar.takes(f'"{good}"') and not grammar.takes(f'"{bad}"')
+    assert grammar.fault(f'"{good}"') is None and name in grammar.fault(f'"{bad}"')
+
+
+@pytest.mark.parametrize(
+    "answer", [b'{"a": 1, "a": 1}', b"1e999", b"NaN", b'"\\ud800"', b'"\xed\xa0\x80"', b"[1"]
+)
+def test_the_last_check_wants_strict_json(bench, answer):
+    assert bench.grammar(True).fault(answer)

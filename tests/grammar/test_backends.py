@@ -1,0 +1,117 @@
+"""The `Matcher` protocol, on both libraries."""
+
+import json
+import random
+import time
+
+import pytest
+from llguidance import LLMatcher
+
+from grammar.backends import pace
+from grammar.constraints import GrammarSettings, JsonSchema
+from grammar.matcher import MatcherError
+from tests.support.tokenizer import build_vocabulary
+from tests.support.walks import Bench, allows, new_row
+
+VOCABULARY = build_vocabulary()
+STRING = {"type": "string"}
+# On this one, llguidance's own rollback leaves a wrong mask.
+UNION = {
+    "anyOf": [
+        {"type": "object", "properties": {"a": STRING}, "required": ["a"]},
+        {"type": "object", "properties": {"b": STRING, "c": {"type": "integer"}}, "required": ["b", "c"]},
+    ]
+}
+
+
+@pytest.fixture(scope="module")
+def benches():
+    return {name: Bench(VOCABULARY, GrammarSettings(backend=name)) for name in ("guidance", "xgrammar")}
+
+
+def mask(matcher):
+    row = new_row(VOCABULARY) - 1
+    matcher.fill_mask(row)
+    return [token for token in range(len(VOCABULARY)) if allows(row, token)]
+
+
+def after(grammar, tokens):
+    matcher = grammar.matcher()
+    assert all(map(matcher.accept, tokens))
+    return matcher
+
+
+def choose(chance, allowed):
+    marks = [token for token in allowed if set(VOCABULARY.pieces[token]) & set(b'"{}:,a<')]
+    return chance.choice(marks if marks and chance.random() < 0.8 else allowed)
+
+
+@pytest.mark.parametrize(
+    ("backend", "schema"), [("guidance", UNION), ("xgrammar", UNION), ("guidance", {"type": "object"})]
+)
+def test_after_drafts_and_rollbacks_a_matcher_equals_a_fresh_one(benches, backend, schema):
+    grammar, stops = benches[backend].grammar(schema), set(VOCABULARY.end_of_turn)
+    assert grammar.backend == backend
+    for chance in map(random.Random, range(15)):
+        matcher, tokens = grammar.matcher(), []
+        while len(tokens) < 30 and stops.isdisjoint(tokens):
+            allowed, drafts = mask(matcher), []
+            assert allowed == mask(after(grammar, tokens))
+            assert (stray := chance.randrange(len(VOCABULARY))) in allowed or not matcher.accept(stray)
+            while len(drafts) < 4 and stops.isdisjoint(drafts):
+                matcher.forced_tokens()
+                drafts.append(choose(chance, mask(matcher)))
+                assert matcher.accept(drafts[-1])
+            kept = chance.randint(0, len(drafts))
+            matcher.rollback(len(drafts) - kept)
+            matcher.commit()
+            tokens += drafts[:kept]
+
+
+def test_both_libraries_give_the_same_masks(benches):
+    for chance in map(random.Random, range(10)):
+        matchers, token = [bench.grammar(UNION).matcher() for bench in benches.values()], None
+        while token not in VOCABULARY.end_of_turn:
+            first, second = map(mask, matchers)
+            assert first == second
+            token = choose(chance, first)
+            assert all(matcher.accept(token) for matcher in matchers)
+
+
+@pytest.mark.parametrize("backend", ["guidance", "xgrammar"])
+def test_every_end_of_turn_is_allowed_just_where_the_answer_may_end(benches, backend):
+    grammar = benches[backend].grammar({"type": "integer", "minimum": 10})
+    short, enough = (set(mask(after(grammar, VOCABULARY.encode(text)))) for text in ("1", "10"))
+    assert (short & VOCABULARY.control, enough & VOCABULARY.control) == (set(), set(VOCABULARY.end_of_turn))
+
+
+@pytest.mark.parametrize("backend", ["guidance", "xgrammar"])
+def test_forced_tokens_spell_what_must_come_next(benches, backend):
+    schema = {"type": "object", "properties": {"name": {"type": "boolean"}}, "required": ["name"]}
+    matcher = benches[backend].grammar(JsonSchema(json.dumps(schema), any_whitespace=False)).matcher()
+    forced = matcher.forced_tokens()
+    assert forced[:2] == VOCABULARY.encode('{"name') and all(map(matcher.accept, forced))
+
+
+def test_xgrammar_gives_way_where_it_cannot_express_a_schema(benches):
+    assert benches["xgrammar"].grammar({"pattern": "^a+$", "maxLength": 3}).backend == "guidance"
+
+
+def test_a_matcher_outlives_one_failure_of_the_lexer_that_it_shares(benches):
+    grammar, tokens = benches["guidance"].grammar(UNION), VOCABULARY.encode('{"b": "x')
+    broken = LLMatcher(benches["guidance"].guidance.tokenizer, "start: missing", log_level=0)
+    matcher = after(grammar, tokens)
+    matcher._inner = broken
+    assert mask(matcher) == mask(after(grammar, tokens))
+    matcher._inner = broken
+    with pytest.raises(MatcherError, match="too complex"):
+        mask(matcher)
+
+
+def test_slow_masks_end_a_request_but_a_busy_machine_does_not():
+    watch = pace.Pace()
+    watch.charge(60)
+    assert watch.clock is time.thread_time
+    with pytest.raises(MatcherError, match="too slow"):
+        for _ in range(30):
+            watch.charge(0.1)

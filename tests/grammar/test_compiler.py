@@ -1,0 +1,116 @@
+"""The compiler with its real workers: isolation, the cache and the end of their lives."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from grammar.compiler import Compiler
+from grammar.constraints import ConstraintError, Ebnf, GrammarSettings, JsonSchema
+from tests.support.tokenizer import build_vocabulary
+from tests.support.walks import takes
+
+VOCABULARY = build_vocabulary()
+BACKTRACKS = "^(a|a|aa)+(?<!b)$"
+NEAR_MISS = "a" * 80 + "!"
+
+
+def schema(**keywords):
+    return JsonSchema(json.dumps(keywords))
+
+
+def endless(index):
+    """Its values are tried against its pattern."""
+    return schema(enum=[NEAR_MISS, index], pattern=BACKTRACKS)
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    with closing(Compiler(VOCABULARY, GrammarSettings(compile_seconds=3, cache_bytes=1 << 20))) as compiler:
+        compiler.warm()
+        yield compiler
+
+
+def gone(processes):
+    def running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 20
+    while any(map(running, processes)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return not any(map(running, processes))
+
+
+def test_grammars_of_both_libraries_come_out_of_a_worker_whole(compiler):
+    for constraint, backend in ((schema(const="ab"), "guidance"), (Ebnf('root ::= "\\"ab\\""'), "xgrammar")):
+        grammar = compiler.compile(constraint).result()
+        assert grammar.backend == backend and takes(grammar.matcher(), VOCABULARY, '"ab"')
+        assert grammar.check(b'"ab"').result() is None
+
+
+def test_a_cached_constraint_is_ready_at_once_and_so_is_its_refusal(compiler):
+    good, bad = compiler.compile(schema(const=1)), compiler.compile(schema(enum=[]))
+    assert "const" in good.result().check(b"2").result() and "`enum` at #" in str(bad.exception())
+    assert (compiler.compile(schema(const=1)), compiler.compile(schema(enum=[]))) == (good, bad)
+
+
+def test_the_cache_drops_the_least_recently_used_to_stay_within_its_bytes(compiler):
+    kept, dropped = compiler.compile(schema(const="kept")), compiler.compile(schema(const="dropped"))
+    dropped.result()
+    for index in range(12):
+        assert compiler.compile(schema(const="kept")) is kept
+        compiler.compile(schema(const=100 + index)).result()
+    assert compiler.compile(schema(const="dropped")) is not dropped
+    assert takes(dropped.result().matcher(), VOCABULARY, '"dropped"')
+
+
+def test_endless_work_fails_at_the_deadline_and_ordinary_work_overtakes_it(compiler):
+    verdict = compiler.compile(schema(pattern=BACKTRACKS)).result().check(json.dumps(NEAR_MISS).encode())
+    stuck = [compiler.compile(endless(index)) for index in range(3)]
+    compiler.compile(schema(const="ordinary")).result()
+    assert not any(future.done() for future in stuck)
+    assert all("took longer than 3 s" in str(future.exception()) for future in stuck)
+    assert isinstance(stuck[0].exception(), ConstraintError) and "took longer" in verdict.result()
+
+
+def test_a_schema_that_exhausts_memory_is_refused(compiler):
+    with pytest.raises(ConstraintError, match=r"memory|took longer"):
+        compiler.compile(schema(enum=["a"], pattern="((a{1000}){1000}){1000}")).result()
+
+
+def test_work_goes_on_after_every_worker_and_their_parent_are_killed(compiler):
+    nursery = psutil.Process(compiler.workers.pid)
+    family = [*nursery.children(), nursery]
+    for process in family:
+        process.kill()
+    assert gone(family)
+    assert takes(compiler.compile(schema(const="again")).result().matcher(), VOCABULARY, '"again"')
+
+
+def test_busy_workers_die_with_the_process_that_owns_them():
+    program = f"""
+import sys
+from grammar.constraints import *
+from grammar.lexicon import Lexicon
+from grammar.workers import Workers
+workers = Workers(Lexicon.of_bytes(), GrammarSettings(compile_seconds=200))
+workers.warm()
+workers.submit("compile", ({endless(0)!r},), print)
+print(flush=True)
+sys.stdin.read()
+"""
+    root = Path(__file__).parents[2]
+    with subprocess.Popen([sys.executable, "-c", program], cwd=root, stdin=-1, stdout=-1) as owner:
+        owner.stdout.readline()
+        time.sleep(0.5)
+        family = psutil.Process(owner.pid).children(recursive=True)
+        owner.kill()
+    assert family and gone(family)

@@ -1,0 +1,131 @@
+"""Drives matchers without a model, and judges what they let through without the project's validator."""
+
+import json
+from fractions import Fraction
+
+import jsonschema
+import numpy as np
+import referencing
+
+from grammar.backends.guidance import Guidance
+from grammar.constraints import GrammarSettings, JsonSchema
+from grammar.jobs import Jobs
+from grammar.lexicon import Lexicon
+from grammar.unique_keys import KeyTokens, UniqueKeys
+
+
+class Bench:
+    """Compiles in this process, which spares a test the workers' start and shows it every exception."""
+
+    def __init__(self, vocabulary, settings=None):
+        self.vocabulary, lexicon = vocabulary, Lexicon.of(vocabulary)
+        self.jobs = Jobs(lexicon, settings or GrammarSettings())
+        self.guidance = Guidance(lexicon, vocabulary.encode)
+        self._keys = KeyTokens(lexicon.text_pieces())
+
+    def grammar(self, constraint):
+        """A dict or a bool is taken as a schema."""
+        constraint = JsonSchema(json.dumps(constraint)) if isinstance(constraint, dict | bool) else constraint
+        return _Grammar(self, constraint, self.jobs.compile(constraint))
+
+
+class _Grammar:
+    def __init__(self, bench, constraint, compiled):
+        self._bench, self._constraint, self._compiled = bench, constraint, compiled
+        self.backend, self.checked_afterwards = compiled.backend, compiled.checked_afterwards
+        self._masks = (bench.guidance if self.backend == "guidance" else bench.jobs.xgrammar).load(
+            compiled.source
+        )
+
+    def matcher(self):
+        matcher = self._masks.matcher()
+        return UniqueKeys(matcher, self._bench._keys) if self._compiled.has_open_keys else matcher
+
+    def fault(self, text):
+        return self._bench.jobs.check(self._constraint, text if isinstance(text, bytes) else text.encode())
+
+    def takes(self, text):
+        return takes(self.matcher(), self._bench.vocabulary, text)
+
+
+def new_row(vocabulary):
+    return np.zeros((len(vocabulary) + 31) // 32, np.int32)
+
+
+def allows(row, token):
+    return bool(int(row[token >> 5]) >> (token & 31) & 1)
+
+
+def takes(matcher, vocabulary, text):
+    """Whether `text` is a whole answer. The masks must say what `accept` says."""
+    row = new_row(vocabulary)
+    for token in [*vocabulary.encode(text), vocabulary.end_of_turn[-1]]:
+        matcher.fill_mask(row)
+        accepted = matcher.accept(token)
+        assert accepted == allows(row, token), (text, vocabulary.pieces[token])
+        if not accepted:
+            return False
+    return True
+
+
+class Walker:
+    """Writes random answers: mostly byte by byte, and ever keener to close what is open."""
+
+    def __init__(self, vocabulary, chance):
+        self._vocabulary, self._chance, self._row = vocabulary, chance, new_row(vocabulary)
+        singles = [token for token, piece in enumerate(vocabulary.pieces) if len(piece) == 1]
+        self._singles = np.array(singles)
+        self._closers = [token for token in singles if vocabulary.pieces[token] in b'"]},@.>']
+
+    def walk(self, matcher, most_tokens=600):
+        """The answer's bytes, or None if it did not end."""
+        answer = b""
+        for step in range(most_tokens):
+            matcher.fill_mask(self._row)
+            assert self._row.any(), f"the mask is empty after {answer!r}"
+            token = self._pick(eagerness=min(0.15 + step / 300, 0.8))
+            assert matcher.accept(token), f"{self._vocabulary.pieces[token]!r} is refused after {answer!r}"
+            matcher.commit()
+            if token in self._vocabulary.end_of_turn:
+                return answer
+            answer += self._vocabulary.pieces[token]
+        return None
+
+    def _pick(self, eagerness):
+        row, chance = self._row, self._chance
+        if chance.random() < eagerness:
+            closers = [
+                token for token in (*self._vocabulary.end_of_turn, *self._closers) if allows(row, token)
+            ]
+            firm = [token for token in closers if self._vocabulary.pieces[token] not in b",@.>"]
+            if closers:
+                return chance.choice(firm if firm and chance.random() < 0.8 else closers)
+        singles = self._singles[(row[self._singles >> 5] >> (self._singles & 31)) & 1 == 1]
+        if len(singles) and chance.random() < 0.85:
+            return int(chance.choice(singles))
+        word = int(chance.choice(np.flatnonzero(row)))
+        return chance.choice([token for token in range(word * 32, word * 32 + 32) if allows(row, token)])
+
+
+def strict_parse(answer):
+    def unique(pairs):
+        if len(dict(pairs)) < len(pairs):
+            raise ValueError("a key is repeated")
+        return dict(pairs)
+
+    value = json.loads(answer.decode(), object_pairs_hook=unique)
+    json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    return value
+
+
+def oracle(schema):
+    """Stock jsonschema, but for `multipleOf`, where it divides doubles and finds 0.07 no multiple of 0.01."""
+
+    def multiple_of(validator, step, value, schema):
+        if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+            yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
+
+    stock = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    return jsonschema.validators.extend(stock, {"multipleOf": multiple_of})(
+        schema, registry=referencing.Registry()
+    )
