@@ -17,8 +17,8 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 
 format: .venv/.installed-dev
-	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -106,7 +106,7 @@ def sample_replies(network, tokenizer, ids, count, chance):
     fresh, width, likely = tokens, tokens.shape[1], set()
     for _ in range(REPLY_TOKENS):
         positions = (mask.cumsum(1) - 1).clamp_min(0)[:, -fresh.shape[1] :]
-        output = network.model(fresh, attention_mask=mask, position_ids=positions, past_key_values=cache)
+        output = network.model(fresh, mask, positions, cache)
         logits, places = (output[0][:, -1] @ matrix.T).topk(TOP_K)
         chances = (logits / TEMPERATURE).softmax(-1)
         likely.update(ids[places[chances > 1e-3]].tolist())
@@ -151,8 +151,9 @@ def losses(head, text, network, matrix):
 def train(head, texts, network, matrix, steps):
     head.requires_grad_(True)
     optimizer = torch.optim.AdamW(head.parameters(), betas=(0.9, 0.95), fused=True)
+    rate = 0.4 / matrix.shape[1]
     schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 1.5e-3, steps, pct_start=0.05, cycle_momentum=False
+        optimizer, rate, steps, pct_start=0.05, cycle_momentum=False
     )
     chance, recent = random.Random(0), []
     for step in range(1, steps + 1):
@@ -204,9 +205,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", help="a small Llama, Qwen2 or Qwen3 with a chat template")
     parser.add_argument("output", type=Path)
-    parser.add_argument("--replies", type=int, default=320)
-    parser.add_argument("--steps", type=int, default=1500, help="for each head, of one reply each")
+    parser.add_argument("--replies", type=int, default=128)
+    parser.add_argument("--steps", type=int, default=500, help="for each head, of one reply each")
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
+    if arguments.device != "cpu":
+        torch.set_default_device(arguments.device)
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     torch.manual_seed(0)

@@ -11,7 +11,9 @@ import httpx
 import jsonschema
 
 MODEL, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTION = "Ada Lovelace was born in London in 1815 and died in 1852. Who is described, and where and when was she born?"
+QUESTION = (
+    "Ada Lovelace was born in London in 1815 and died in 1852. Who is this, and where and when was she born?"
+)
 SCHEMA = {
     "type": "object",
     "properties": {
