@@ -52,7 +52,10 @@ class Worker:
                     handle = requests.add if isinstance(message, Request) else requests.abort
                     requests.inbox.put(partial(handle, message))
         finally:
-            os.killpg(0, signal.SIGKILL)
+            # Its own group, with the ranks in it, and never a group that it was merely started in.
+            with suppress(ProcessLookupError):
+                os.killpg(os.getpid(), signal.SIGKILL)
+            os._exit(1)
 
     def run(self, core: EngineCore) -> None:
         self._core = core
