@@ -1,4 +1,4 @@
-# pip install 'thinkgate[ray]'
+# pip install '.[ray]'
 # RAY_USAGE_STATS_ENABLED=0 serve run docker/ray-serve.yaml
 http_options:
   # Set THINKGATE_API_KEY on every node before you open this to a network.

@@ -87,7 +87,7 @@ def _check_outputs(args: argparse.Namespace) -> None:
     if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
         raise BenchError(f"--plot takes a .png, .svg or .pdf file, not {args.plot}.")
     if args.plot and not importlib.util.find_spec("matplotlib"):
-        raise BenchError("--plot needs matplotlib: pip install 'thinkgate[plot]'.")
+        raise BenchError("--plot needs matplotlib: pip install matplotlib.")
 
 
 def _measure(args: argparse.Namespace) -> Result:
