@@ -1,7 +1,8 @@
 """Masks from llguidance.
 
-Its own rollback can leave a stale mask, so a matcher goes back by replaying on a copy. Copies share one
-lexer, which grows as it is used and fails for all of them at once; a matcher then starts afresh, once.
+Its own rollback can leave a stale mask, so a matcher goes back by replaying on a copy. A copy costs more the
+longer the answer, so one trails behind and catches up only when it is needed. Copies share one lexer, which
+grows as it is used and fails for all of them at once; a matcher then starts afresh, once.
 """
 
 from __future__ import annotations
@@ -37,6 +38,7 @@ _MOST_LEXER_BYTES = 100_000_000
 _LEXER_WORK_SECONDS = 0.0001
 _MOST_FORCED_BYTES = 256
 _MOST_FORCED_TEXTS = 256
+_MOST_TRAILED_TOKENS = 64
 
 
 class _Tokens:
@@ -103,6 +105,7 @@ class GuidanceMasks:
 class GuidanceMatcher:
     __slots__ = (
         "_bytes",
+        "_committed",
         "_ended",
         "_inner",
         "_masks",
@@ -120,8 +123,8 @@ class GuidanceMatcher:
         self._tokens: list[int] = []
         self._ended = False
         self._saved: LLMatcher | None = None
-        """A copy from before the first token that may yet be taken back."""
-        self._saved_at = 0
+        """A copy that has taken `_saved_at` tokens, all of them committed."""
+        self._saved_at = self._committed = 0
         self._pace, self._renewed = Pace(), False
 
     def accept(self, token: int) -> bool:
@@ -148,14 +151,13 @@ class GuidanceMatcher:
         if count:
             assert self._saved is not None
             del self._tokens[-count:]
-            if len(self._tokens) == self._saved_at:
-                self._inner, self._saved = self._saved, None
-            else:
-                self._inner = self._saved.deep_copy()
-                self._inner.consume_tokens(self._tokens[self._saved_at :])
+            self._saved.consume_tokens(self._tokens[self._saved_at : self._committed])
+            self._resume_from(self._saved)
 
     def commit(self) -> None:
-        self._saved = None
+        self._committed = len(self._tokens)
+        if self._committed - self._saved_at > _MOST_TRAILED_TOKENS:
+            self._saved = None
 
     def fill_mask(self, row: Mask) -> None:
         inner, clock = self._inner, self._pace.clock
@@ -199,12 +201,14 @@ class GuidanceMatcher:
             raise MatcherError(f"The constraint is too complex to follow: {_cause(self._inner)}")
         self._renewed = True
         self._masks.renew()
-        self._inner = self._masks.first.deep_copy()
-        kept = len(self._tokens) if self._saved is None else self._saved_at
-        self._inner.consume_tokens(self._tokens[:kept])
-        if self._saved is not None:
-            self._saved = self._inner.deep_copy()
-            self._inner.consume_tokens(self._tokens[kept:])
+        fresh = self._masks.first.deep_copy()
+        fresh.consume_tokens(self._tokens[: self._committed])
+        self._resume_from(fresh)
+
+    def _resume_from(self, committed: LLMatcher) -> None:
+        self._saved, self._saved_at = committed, self._committed
+        self._inner = committed.deep_copy()
+        self._inner.consume_tokens(self._tokens[self._committed :])
 
 
 def _cause(matcher: LLMatcher) -> str:

@@ -68,6 +68,20 @@ def test_after_drafts_and_rollbacks_a_matcher_equals_a_fresh_one(benches, backen
             tokens += drafts[:kept]
 
 
+@pytest.mark.parametrize("committed", [0, 1, 63, 64, 65, 66, 140])
+def test_a_rollback_after_a_long_run_without_one_equals_a_fresh_matcher(benches, committed):
+    grammar = benches["guidance"].grammar({"type": "array", "items": UNION})
+    tokens = VOCABULARY.encode("[" + '{"a":"x"},{"b":"y","c":12},' * 30)
+    matcher = grammar.matcher()
+    for token in tokens[:committed]:
+        assert matcher.accept(token)
+        matcher.commit()
+    assert all(map(matcher.accept, tokens[committed : committed + 5]))
+    for count, left in ((2, 3), (3, 0)):
+        matcher.rollback(count)
+        assert mask(matcher) == mask(after(grammar, tokens[: committed + left]))
+
+
 def test_both_libraries_give_the_same_masks(benches):
     for chance in map(random.Random, range(10)):
         matchers, token = [bench.grammar(UNION).matcher() for bench in benches.values()], None
