@@ -15,10 +15,10 @@ from contextlib import aclosing, closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sse_starlette.sse import EventSourceResponse, SendTimeoutError
+from sse_starlette.sse import EventSourceResponse
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from engine.messages import RequestError
 from server.api.writer import Writer, to_json
@@ -50,6 +50,40 @@ class Endpoint:
         await _Exchange(self.service, Request(scope, receive), send).run(self.prepare)
 
 
+async def _unless(lost: Coroutine[Any, Any, None], work: Coroutine[Any, Any, T]) -> T:
+    """The result of `work`, unless the client is `lost` first."""
+    working, leaving = asyncio.create_task(work), asyncio.create_task(lost)
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+        await asyncio.gather(working, leaving, return_exceptions=True)
+
+
+class _Writes:
+    """One timer for all of a stream's writes, since sse-starlette's sets and cancels one for every chunk."""
+
+    def __init__(self, send: Send, timeout: float) -> None:
+        self._send = send
+        self._timeout = timeout
+        self._started: float | None = None
+
+    async def send(self, message: Message) -> None:
+        self._started = self._started or time.monotonic()
+        await self._send(message)
+        self._started = None
+
+    async def until_blocked(self) -> None:
+        blocked = 0.0
+        while blocked < self._timeout:
+            await asyncio.sleep(self._timeout - blocked)
+            blocked = time.monotonic() - self._started if self._started else 0.0
+
+
 class _Exchange:
     def __init__(self, service: Service, request: Request, send: Send) -> None:
         self._service = service
@@ -72,7 +106,7 @@ class _Exchange:
                     await (self._stream if job.requests[0].streamed else self._whole)(reply, writer)
                 finally:
                     self._note(reply, writer)
-        except (ClientDisconnect, SendTimeoutError):
+        except ClientDisconnect:
             self._count_failure("client_left")
         except Exception as error:
             await self._respond(self._failure(error).response())
@@ -83,16 +117,18 @@ class _Exchange:
         return await self._service.off_loop(len(body), lambda: prepare(parse_object(body, limits), model))
 
     async def _stream(self, reply: Reply, writer: Writer) -> None:
-        await self._while_connected(reply.admit())
+        await _unless(self._until_disconnect(), reply.admit())
         response = EventSourceResponse(
             self._events(reply, writer),
             ping=_PING_SECONDS,
             sep="\n",
-            send_timeout=self._limits.client_timeout,
             # At SIGTERM it would end the stream without a word. Stopping the service ends it with an error.
             shutdown_grace_period=math.inf,
         )
-        await self._respond(response)
+        writes = _Writes(self._send, self._limits.client_timeout)
+        await _unless(
+            writes.until_blocked(), response(self._request.scope, self._request.receive, writes.send)
+        )
         if not self._stream_ended:
             raise ClientDisconnect
 
@@ -112,7 +148,7 @@ class _Exchange:
         yield last.encode()
 
     async def _whole(self, reply: Reply, writer: Writer) -> None:
-        choices = await self._while_connected(self._collect(reply, len(writer.job.requests)))
+        choices = await _unless(self._until_disconnect(), self._collect(reply, len(writer.job.requests)))
 
         def encode() -> str:
             return to_json(writer.whole([Delta.join(choice) for choice in choices], reply.usage()))
@@ -129,18 +165,6 @@ class _Exchange:
             async for delta in deltas:
                 choices[delta.index].append(delta)
         return choices
-
-    async def _while_connected(self, work: Coroutine[Any, Any, T]) -> T:
-        working, leaving = asyncio.create_task(work), asyncio.create_task(self._until_disconnect())
-        try:
-            await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
-            if not working.done():
-                raise ClientDisconnect
-            return working.result()
-        finally:
-            working.cancel()
-            leaving.cancel()
-            await asyncio.gather(working, leaving, return_exceptions=True)
 
     async def _until_disconnect(self) -> None:
         while (await self._request.receive())["type"] != "http.disconnect":
