@@ -11,6 +11,7 @@ import sys
 import time
 import traceback
 
+from grammar.nursery import RECURSION_LIMIT
 from tests.support import random_schemas as laws
 from tests.support.tokenizer import build_vocabulary
 from tests.support.walks import Bench
@@ -21,6 +22,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    sys.setrecursionlimit(RECURSION_LIMIT)
     bench, seed, failures = Bench(build_vocabulary()), args.seed, 0
     deadline = time.process_time() + args.seconds
     while time.process_time() < deadline:

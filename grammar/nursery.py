@@ -30,7 +30,7 @@ _RETIREMENT_BYTES = 64 << 20
 """A worker that has grown by more exits after its job, which bounds every cache in it."""
 _LOW_PRIORITY = 5
 _ALLOCATIONS_PER_COLLECTION = 50_000
-_RECURSION_LIMIT = 10_000
+RECURSION_LIMIT = 10_000
 
 
 def main(owner: socket.socket) -> None:
@@ -38,7 +38,7 @@ def main(owner: socket.socket) -> None:
 
     # xgrammar's bindings would load torch if they could.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    sys.setrecursionlimit(_RECURSION_LIMIT)
+    sys.setrecursionlimit(RECURSION_LIMIT)
     from grammar.jobs import Jobs
 
     greeting = Connection(os.dup(owner.fileno()))

@@ -75,7 +75,8 @@ class Negation:
                 self._on_inexact()
             yield {"type": ["string"], UNWANTED_PATTERN: pattern(value)}
         elif keyword in _INEXACT_TYPES:
-            if value and not (isinstance(value, Node) and not value.keywords):
+            # An empty subschema asks nothing, except of `contains`, which still wants an item.
+            if keyword == "contains" or (value.keywords if isinstance(value, Node) else value):
                 self._on_inexact()
                 yield {"type": [_INEXACT_TYPES[keyword]]}
         else:

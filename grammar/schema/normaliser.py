@@ -44,7 +44,7 @@ class Normaliser:
         """The reason, by keyword and path."""
         self._document = document
         self._shapes: dict[Goal, list[Shape]] = {(): list(EVERYTHING)}
-        self._unfinished: set[Node] = set()
+        self._unfinished: set[Goal] = set()
         self._negations: dict[tuple[str, str], Negation] = {}
 
     def relax(self, node: Node, keyword: str, reason: str) -> None:
@@ -52,15 +52,15 @@ class Normaliser:
 
     def shapes(self, wanted: Goal) -> list[Shape]:
         if wanted not in self._shapes:
+            self._unfinished.add(wanted)
             if len(wanted) == 1:
-                self._unfinished.add(wanted[0])
                 self._shapes[wanted] = self._expand(wanted[0])
-                self._unfinished.discard(wanted[0])
             else:
                 keyword = next((keyword for keyword, _ in in_place(wanted[-1])), "enum")
                 self._shapes[wanted] = self._narrow(
                     self.shapes(wanted[:-1]), self.of(wanted[-1]), wanted[-1], keyword
                 )
+            self._unfinished.discard(wanted)
         return self._shapes[wanted]
 
     def of(self, node: Node) -> list[Shape]:
@@ -79,17 +79,18 @@ class Normaliser:
             inner == (FALSE,)
             or (
                 depth > 0
-                and not any(map(self._is_unfinished, inner))
+                and not self._is_unfinished(inner)
                 and all(self.is_impossible(option, depth - 1) for option in self.shapes(inner))
             )
             for inner in needed
         )
 
-    def _is_unfinished(self, node: Node) -> bool:
+    def _is_unfinished(self, wanted: Goal) -> bool:
         """Its shapes depend on some that are being worked out right now."""
-        if (node,) in self._shapes:
+        if wanted in self._shapes:
             return False
-        return node in self._unfinished or any(self._is_unfinished(inner) for _, inner in in_place(node))
+        parts = [wanted[:-1], wanted[-1:]] if wanted[1:] else [(inner,) for _, inner in in_place(wanted[0])]
+        return wanted in self._unfinished or any(map(self._is_unfinished, parts))
 
     def _expand(self, node: Node) -> list[Shape]:
         keywords, own = node.keywords, own_shapes(node)

@@ -122,7 +122,10 @@ def oracle(schema):
     """Stock jsonschema, but for `multipleOf`, where it divides doubles and finds 0.07 no multiple of 0.01."""
 
     def multiple_of(validator, step, value, schema):
-        if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        if not validator.is_type(value, "number"):
+            return
+        # Past 2**53 a double has no decimal of its own, and stock jsonschema too goes by its exact value.
+        if Fraction(str(value) if abs(value) < 2**53 else value) % Fraction(str(step)):
             yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
 
     stock = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)

@@ -73,6 +73,16 @@ MASKED = {
         {"next": {"next": None}},
         {"next": {}},
     ),
+    "recursion through two subschemas at once": (
+        {"allOf": [record(next={"anyOf": [{"$ref": "#"}, {"type": "null"}]}), {"$ref": "#/$defs/named"}]}
+        | {
+            "$defs": {
+                "named": record(name=STRING, next={"anyOf": [{"$ref": "#/$defs/named"}, {"type": "null"}]})
+            }
+        },
+        {"next": {"next": None, "name": "b"}, "name": "a"},
+        {"next": {"next": None}, "name": "a"},
+    ),
     "an anchor": ({"$defs": {"n": {"$anchor": "n", **INTEGER}}, "items": {"$ref": "#n"}}, [1], [""]),
     "a count of keys": (PAIR | {"maxProperties": 1}, {"b": 1}, {"a": 1, "b": 1}),
     "key patterns": ({"patternProperties": {"^x": INTEGER}}, {"x1": 1, "y": ""}, {"x1": ""}),
@@ -137,6 +147,16 @@ def test_what_no_mask_can_say_is_named_and_checked_afterwards(bench, keyword):
 def test_a_refusal_names_the_keyword_and_its_path(bench, schema, message):
     with pytest.raises(ConstraintError, match=message):
         bench.grammar(schema)
+
+
+def test_the_opposite_of_containing_anything_is_the_empty_array(bench):
+    grammar = bench.grammar({"not": {"contains": True}})
+    assert grammar.takes("[]") and grammar.fault("[]") is None and grammar.fault("[1]")
+
+
+def test_a_word_boundary_is_that_of_ascii_words(bench):
+    grammar = bench.grammar({"pattern": r"\bb"})
+    assert grammar.fault('"éb"') is None and grammar.fault('"ab"')
 
 
 def test_an_optional_property_that_nothing_fits_is_never_offered(bench):
