@@ -137,10 +137,10 @@ def gather_texts(network, tokenizer, count):
 
 
 def losses(head, text, network, matrix):
-    """Against the target's distribution, for a first draft and for a second made from the first's state."""
+    """Against the target's distribution, for three drafts, each made from the state of the one before."""
     states = head.project(text)
     wanted = (text.final[0] @ matrix.T / TEMPERATURE).softmax(-1)
-    for depth in (1, 2):
+    for depth in (1, 2, 3):
         embeddings = network.model.embed_tokens(text.tokens[:, depth:])
         rotation = network.model.rotary_emb(embeddings, torch.arange(embeddings.shape[1])[None])
         normed, states = head(embeddings, states[:, :-1], rotation)
