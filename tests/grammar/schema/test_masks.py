@@ -74,14 +74,9 @@ MASKED = {
         {"next": {}},
     ),
     "recursion through two subschemas at once": (
-        {"allOf": [record(next={"anyOf": [{"$ref": "#"}, {"type": "null"}]}), {"$ref": "#/$defs/named"}]}
-        | {
-            "$defs": {
-                "named": record(name=STRING, next={"anyOf": [{"$ref": "#/$defs/named"}, {"type": "null"}]})
-            }
-        },
-        {"next": {"next": None, "name": "b"}, "name": "a"},
-        {"next": {"next": None}, "name": "a"},
+        {"allOf": [{"properties": {"next": inner}} for inner in ({"$ref": "#"}, {"required": ["next"]})]},
+        {"next": {"next": None}},
+        {"next": {"next": {}}},
     ),
     "an anchor": ({"$defs": {"n": {"$anchor": "n", **INTEGER}}, "items": {"$ref": "#n"}}, [1], [""]),
     "a count of keys": (PAIR | {"maxProperties": 1}, {"b": 1}, {"a": 1, "b": 1}),
