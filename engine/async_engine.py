@@ -28,7 +28,7 @@ from engine.worker import default_build
 if TYPE_CHECKING:
     from engine.core import EngineCore
 
-log = logging.getLogger("thinkgate.engine")
+logger = logging.getLogger(__name__)
 _FIRST_BACKOFF_SECONDS = 0.25
 _LONGEST_BACKOFF_SECONDS = 30.0
 _HEALTHY_SECONDS = 60.0  # An engine that lived this long has its earlier failures forgiven.
@@ -88,10 +88,6 @@ class AsyncEngine:
         self._supervisor: asyncio.Task[None] | None = None
 
     @property
-    def in_flight(self) -> int:
-        return len(self._generations)
-
-    @property
     def pid(self) -> int | None:
         return self._child.process.pid if self._child else None
 
@@ -144,11 +140,11 @@ class AsyncEngine:
                 started = time.monotonic()
                 cause = await self._relay(child)
                 self._fail_all(f"The engine {cause} and this request was lost; send it again.")
-                log.error("The engine %s (status %s).", cause, await child.kill())
+                logger.error("The engine %s (status %s).", cause, await child.kill())
                 failures = 0 if time.monotonic() - started > _HEALTHY_SECONDS else failures
             failures += 1
             if failures > self._config.max_restarts:
-                log.error("The engine has failed %d times in a row and is given up.", failures)
+                logger.error("The engine has failed %d times in a row and is given up.", failures)
                 self.given_up = True
                 self._on_give_up()
                 return
@@ -156,9 +152,9 @@ class AsyncEngine:
             self.restarts += 1
             try:
                 child = await self._launch()
-                log.warning("The engine is running again.")
+                logger.warning("The engine is running again.")
             except (StartupError, OSError) as error:
-                log.error("The engine did not restart: %s", error)
+                logger.error("The engine did not restart: %s", error)
                 child = None
 
     async def _relay(self, child: _Child) -> str:
@@ -174,7 +170,7 @@ class AsyncEngine:
         except (EOFError, OSError):
             return "died"
         except Exception:
-            log.exception("A report from the engine could not be handled.")
+            logger.exception("A report from the engine could not be handled.")
             return "sent a faulty report"
 
     def _deliver(self, outputs: list[Output]) -> None:

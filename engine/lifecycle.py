@@ -26,7 +26,7 @@ from grammar.constraints import Constraint, ConstraintError
 from grammar.matcher import Grammar, MatcherError
 from reasoning.tracker import DONE, GAP, Step
 
-log = logging.getLogger("thinkgate.engine")
+logger = logging.getLogger(__name__)
 _TARGET = Origin.TARGET
 
 
@@ -218,5 +218,5 @@ def _as_request_error(error: Exception) -> RequestError:
         return RequestError(Fault.BAD_CONSTRAINT, str(error))
     if isinstance(error, MatcherError):
         return RequestError(Fault.INVALID_ANSWER, str(error))
-    log.error("A request failed in its grammar or parser: %s", type(error).__name__)
+    logger.error("A request failed in its grammar or parser: %s", type(error).__name__)
     return RequestError(Fault.INTERNAL, f"The request failed in its grammar or parser: {error}")

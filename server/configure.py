@@ -32,6 +32,13 @@ _SAMPLING_BOUNDS = {
 }
 
 
+def start_logging(level: str) -> None:
+    """`level` is for our own loggers. Those of libraries stay at warnings."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for package in ("server", "engine"):
+        logging.getLogger(package).setLevel(level.upper())
+
+
 def settings_from(args: argparse.Namespace) -> Settings:
     model = args.model_tag or args.model
     if not model:

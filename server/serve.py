@@ -18,7 +18,7 @@ import uvicorn
 
 from engine.async_engine import AsyncEngine
 from engine.config import StartupError
-from server.configure import settings_from
+from server.configure import settings_from, start_logging
 from server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -37,9 +37,7 @@ class _Server(uvicorn.Server):
 
 
 def run(args: argparse.Namespace, make_engine: Callable[..., Any] = AsyncEngine) -> int:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for package in ("server", "thinkgate"):
-        logging.getLogger(package).setLevel(args.log_level.upper())
+    start_logging(args.log_level)
     with _bind(args.host, args.port) as listener:
         service = Service(settings_from(args), make_engine)
         with asyncio.Runner(loop_factory=_new_loop) as runner:

@@ -16,7 +16,7 @@ import threading
 from engine import wire
 from engine.config import StartupError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Rank:
@@ -51,5 +51,7 @@ class Rank:
     def _watch(self) -> None:
         status = self._process.wait()
         if not self._dismissed:
-            log.error("Tensor-parallel rank %d died (status %d), so the engine stops.", self._number, status)
+            logger.error(
+                "Tensor-parallel rank %d died (status %d), so the engine stops.", self._number, status
+            )
             os._exit(1)

@@ -11,14 +11,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from server.arguments import whole
 from server.bench.results import BenchError, Result, plot, table
 from server.bench.workload import Workload
-
-
-def _count(text: str, least: int = 1) -> int:
-    if not text.isdecimal() or int(text) < least:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
-    return int(text)
 
 
 def add_parser(subparsers: Any) -> None:
@@ -28,13 +23,13 @@ def add_parser(subparsers: Any) -> None:
     add("url", nargs="?", metavar="URL", help="such as http://127.0.0.1:8000")
     add("--model", help="default: the first that the server lists")
     add("--api-key", help="default: THINKGATE_API_KEY")
-    add("--concurrency", nargs="+", type=_count, default=[1, 8, 32], metavar="N", help="default: 1 8 32")
-    add("--rounds", type=_count, default=3, metavar="N", help="requests from each client (default: 3)")
+    add("--concurrency", nargs="+", type=whole(1), default=[1, 8, 32], metavar="N", help="default: 1 8 32")
+    add("--rounds", type=whole(1), default=3, metavar="N", help="requests from each client (default: 3)")
     add("--prompt", action="append", metavar="TEXT", help="may be repeated; the prompts take turns")
     add("--prompts", type=Path, metavar="FILE", help="one prompt on each line")
     add(
         "--context-words",
-        type=lambda text: _count(text, least=0),
+        type=whole(0),
         default=Workload.context_words,
         metavar="N",
         help="random words before each prompt, so that none is cached (default: %(default)s)",
@@ -42,10 +37,10 @@ def add_parser(subparsers: Any) -> None:
     schema = parser.add_mutually_exclusive_group().add_argument
     schema("--schema", type=Path, metavar="FILE", help="the answers' JSON schema (default: a small record)")
     schema("--no-schema", action="store_true", help="ask for free text")
-    add("--max-tokens", type=_count, default=Workload.max_tokens, metavar="N", help="default: %(default)s")
+    add("--max-tokens", type=whole(1), default=Workload.max_tokens, metavar="N", help="default: %(default)s")
     add("--temperature", type=float, default=Workload.temperature, help="default: %(default)s")
     add("--extra-body", default="{}", metavar="JSON", help="more request fields, such as '{\"top_k\": 20}'")
-    add("--timeout", type=_count, default=600, metavar="SECONDS", help="for one request (default: 600)")
+    add("--timeout", type=whole(1), default=600, metavar="SECONDS", help="for one request (default: 600)")
     add("--label", help="this run's name in tables and plots (default: the URL)")
     add("--output", type=Path, metavar="FILE", help="save the result as JSON")
     add("--json", action="store_true", help="print JSON in place of the table")
@@ -102,7 +97,7 @@ def _measure(args: argparse.Namespace) -> Result:
 def _workload(args: argparse.Namespace) -> Workload:
     prompts = list(args.prompt or ())
     if args.prompts:
-        prompts += filter(str.strip, args.prompts.read_text("utf-8", errors="replace").splitlines())
+        prompts += filter(str.strip, args.prompts.read_text("utf-8-sig", errors="replace").splitlines())
         if not prompts:
             raise BenchError(f"{args.prompts} holds no prompt; write one on each line.")
     default = Workload()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import logging
 import shlex
 from collections.abc import Mapping
 from contextlib import aclosing
@@ -30,9 +29,7 @@ class Replica:
     """One engine, with the app of `thinkgate serve` around it."""
 
     async def __init__(self, args: argparse.Namespace) -> None:  # type: ignore[misc]
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        for package in ("server", "engine", "grammar"):
-            logging.getLogger(package).setLevel(args.log_level.upper())
+        configure.start_logging(args.log_level)
         self._service = Service(configure.settings_from(args))
         self._app = create_app(self._service)
         await self._service.start()

@@ -53,7 +53,7 @@ def test_a_reader_that_leaves_or_lags_frees_its_sequence_and_disturbs_no_one():
             await leaving.admitted()
             leaving.cancel()
             assert await read(engine.submit(request("other"))) == "Hello."
-            await until(lambda: engine.in_flight == stats[-1].running == stats[-1].kv_cache_usage == 0)
+            await until(lambda: stats[-1].waiting == stats[-1].running == stats[-1].kv_cache_usage == 0)
             with pytest.raises(RequestError, match="20 tokens behind"):
                 await read(lagging)
 

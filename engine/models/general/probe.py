@@ -110,9 +110,9 @@ def _stepwise_rules(body: Body, inputs: Tensor) -> tuple[SeatRules, Any]:
         return SeatRules(Rollback.RECOMPUTE), None
     rules, seat = SeatRules(Rollback.SNAPSHOT, type(cache) is DynamicCache, continues_in_runs=False), Seat()
     SeatStack(body, rules).run_row(seat, 0, inputs)
-    return replace(rules, rollback=Rollback.CROP) if holds_only_keys_and_values(
-        seat.cache
-    ) else rules, seat.cache
+    if holds_only_keys_and_values(seat.cache):
+        rules = replace(rules, rollback=Rollback.CROP)
+    return rules, seat.cache
 
 
 def _paged(body: Body, inputs: Tensor, cache: Any, options: LoadOptions) -> tuple[Stack, ModelTraits]:
