@@ -81,6 +81,10 @@ class Document:
         for waiting in self._waiting:
             self._fill(waiting)
         _refuse_loops(list(self._nodes.values()))
+        for part in self._waiting:
+            # Before 2020-12, jsonschema takes any `items` that is no object for a list.
+            if isinstance(part.get("items"), bool):
+                part["items"] = {} if part["items"] else {"not": {}}
 
     def _first_fitting(self, drafts: list[Draft]) -> Draft:
         errors = []

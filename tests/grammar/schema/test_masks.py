@@ -149,6 +149,15 @@ def test_the_opposite_of_containing_anything_is_the_empty_array(bench):
     assert grammar.takes("[]") and grammar.fault("[]") is None and grammar.fault("[1]")
 
 
+@pytest.mark.parametrize("draft", [DRAFT_4, DRAFT_7, "https://json-schema.org/draft/2019-09/schema"])
+@pytest.mark.parametrize("items", [True, False])
+def test_boolean_items_are_validated_under_every_draft(bench, draft, items):
+    schema = {"$schema": draft, "items": items, "additionalItems": False, "unevaluatedItems": False}
+    grammar = bench.grammar(schema)
+    assert grammar.fault("[]") is None
+    assert grammar.takes("[1]") == (grammar.fault("[1]") is None) == items
+
+
 def test_a_word_boundary_is_that_of_ascii_words(bench):
     grammar = bench.grammar({"pattern": r"\bb"})
     assert grammar.fault('"éb"') is None and grammar.fault('"ab"')
