@@ -50,7 +50,16 @@ def main():
         ]
         return sum(len(reply.ids) for reply in generate(core, requests))
 
+    weights = torch.ones(reference.num_parameters())
+
+    def only_read():
+        """No step of one stream can be faster than reading its weights."""
+        for _ in range(length):
+            weights.sum()
+        return length
+
     runs = {"transformers, 1 stream": theirs, "1 stream": lambda: ours(1), "8 streams": lambda: ours(8)}
+    runs["the memory's limit"] = only_read
     rates = dict.fromkeys(runs, 0.0)
     for _ in range(arguments.rounds):
         for name, run in runs.items():

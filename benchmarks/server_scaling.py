@@ -9,6 +9,7 @@ above what they held before it. Linear growth is a ratio of 10 at most.
 
 import asyncio
 import itertools
+import os
 import tempfile
 from pathlib import Path
 
@@ -59,6 +60,8 @@ async def wave(url, processes, prompt, output, clients):
 
 
 def main():
+    # On a large batch torch starts threads, and their spinning would count as the host's work.
+    os.environ["OMP_NUM_THREADS"] = "1"
     results = {}
     print("load          CPU seconds  ratio  memory, MB  ratio")
     for name, load in LOADS.items():
