@@ -39,6 +39,7 @@ class Translator:
         self._arguments = Arguments(MARKUPS[style], literal) if style in MARKUPS else None
         self._rules: dict[Goal, Rule] = {}
         self._waiting: list[Goal] = []
+        self._choosy = True
         self.has_open_keys = False
         """Some object may have keys that the schema does not list, so rules alone cannot stop a repeat."""
 
@@ -58,6 +59,10 @@ class Translator:
                 symbols for shape in self._offered(wanted) for symbols in self._shape(shape, wanted)
             ]
         prune(start)
+        if not start.alternatives and self._choosy:
+            # The objects that `_offered` preferred may have been the impossible ones.
+            self._rules, self._waiting, self._choosy = {}, [], False
+            return self.translate(arguments)
         if not start.alternatives:
             raise SchemaError(why_empty(root, self._normaliser, self._is_dead))
         return start
@@ -88,7 +93,7 @@ class Translator:
         contrived = [shape for shape in shapes if isinstance(shape, Object) and _is_contrived(shape)]
         rest = [shape for shape in shapes if shape not in contrived] if contrived else shapes
         possible = (isinstance(shape, Object) and not self._normaliser.is_impossible(shape) for shape in rest)
-        return rest if contrived and any(possible) else shapes
+        return rest if contrived and self._choosy and any(possible) else shapes
 
     def _shape(self, shape: Shape, wanted: Goal) -> list[Symbols]:
         match shape:

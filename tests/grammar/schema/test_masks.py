@@ -65,6 +65,11 @@ MASKED = {
     "dependencies": (PAIR | {"dependencies": {"a": ["b"]}}, {"b": 1}, {"a": 1}),
     "if": (POSTAL, {"country": "US", "code": "12345"}, {"country": "NL", "code": "12345"}),
     "not": ({"type": "string", "not": {"enum": ["root"]}}, "roots", "root"),
+    "an if that only an undeclared key can avoid": (
+        {"type": "object", "minProperties": 1, "if": {"properties": {"a": STRING}}, "then": {"const": {}}},
+        {"a": 1},
+        {"a": ""},
+    ),
     "a set": ({"items": {"enum": ["a", "b"]}, "uniqueItems": True}, ["b", "a"], ["a", "a"]),
     "a tuple of draft 7": ({"items": [INTEGER], "additionalItems": False}, [1], [1, 2]),
     "a bound of draft 4": ({"$schema": DRAFT_4, "minimum": 1, "exclusiveMinimum": True}, 1.5, 1),
