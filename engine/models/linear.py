@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +18,7 @@ from engine.models.interface import LoadOptions
 Linear = Callable[[Tensor], Tensor]
 """[tokens, inputs] to [tokens, outputs]."""
 
-_FEW_TOKENS = range(2, 65)
+_FEW_TOKENS = range(1, 65)
 
 
 @dataclass(frozen=True)
@@ -61,5 +62,10 @@ def _cpu_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For a few tokens BLAS is up to twice as fast with the weights on the left."""
     if len(inputs) not in _FEW_TOKENS or inputs.dim() != 2:
         return functional.linear(inputs, weight, bias)
-    output = torch.mm(weight, inputs.contiguous().T).T.contiguous()
+    columns, parts = inputs.contiguous().T, math.gcd(len(weight), torch.get_num_threads())
+    if len(inputs) == 1 and parts > 1:
+        # BLAS may leave a matrix times a vector to one thread, but a batch of them is shared out.
+        output = torch.bmm(weight.unflatten(0, (parts, -1)), columns.expand(parts, -1, -1)).view(1, -1)
+    else:
+        output = torch.mm(weight, columns).T.contiguous()
     return output if bias is None else output.add_(bias)
