@@ -4,55 +4,43 @@ Greedy, float32, no drafter, prefill included. The two take turns, and the best 
 """
 
 import argparse
+import asyncio
 import time
+import uuid
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from engine.build import build_core
+from engine.async_engine import AsyncEngine
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
 from engine.messages import Request, Sampling
-from tests.support.scripted import generate
 
 TOPICS = ["tides", "bread", "chess", "volcanoes", "sleep", "bicycles", "vaccines", "maps"]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--tokens", type=int, default=96)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--cpu-time", action="store_true", help="one thread, timed by its CPU time")
-    arguments = parser.parse_args()
-    clock, length = time.process_time if arguments.cpu_time else time.perf_counter, arguments.tokens
-    if arguments.cpu_time:
-        torch.set_num_threads(1)
-
-    checkpoint = Checkpoint.find(arguments.model)
+async def measure(model, length, rounds):
+    checkpoint = Checkpoint.find(model)
     prompts = [
         checkpoint.tokenizer.encode(f"A long essay on {topic}, for a curious child.\n") for topic in TOPICS
     ]
     reference = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
-    core = build_core(
-        EngineConfig(arguments.model, device="cpu", max_model_len=2048, enable_prefix_caching=False)
-    )
+    weights = torch.ones(reference.num_parameters())
+    engine = AsyncEngine(EngineConfig(model, device="cpu", max_model_len=2048, enable_prefix_caching=False))
 
-    def theirs():
+    async def theirs():
         lengths = {"min_new_tokens": length, "max_new_tokens": length}
         output = reference.generate(torch.tensor(prompts[:1]), do_sample=False, **lengths)
         return output.shape[1] - len(prompts[0])
 
-    def ours(streams):
-        requests = [
-            Request(str(number), prompt, length, Sampling(temperature=0), ignore_eos=True)
-            for number, prompt in enumerate(prompts[:streams])
-        ]
-        return sum(len(reply.ids) for reply in generate(core, requests))
+    async def stream(prompt):
+        request = Request(uuid.uuid4().hex, prompt, length, Sampling(temperature=0), ignore_eos=True)
+        return sum([len(output.tokens) async for output in engine.submit(request)])
 
-    weights = torch.ones(reference.num_parameters())
+    async def ours(streams):
+        return sum(await asyncio.gather(*map(stream, prompts[:streams])))
 
-    def only_read():
+    async def only_read():
         """No step of one stream can be faster than reading its weights."""
         for _ in range(length):
             weights.sum()
@@ -61,12 +49,25 @@ def main():
     runs = {"transformers, 1 stream": theirs, "1 stream": lambda: ours(1), "8 streams": lambda: ours(8)}
     runs["the memory's limit"] = only_read
     rates = dict.fromkeys(runs, 0.0)
-    for _ in range(arguments.rounds):
-        for name, run in runs.items():
-            start = clock()
-            tokens = run()
-            rates[name] = max(rates[name], tokens / (clock() - start))
-    core.requests.close()
+    await engine.start()
+    try:
+        for _ in range(rounds):
+            for name, run in runs.items():
+                start = time.perf_counter()
+                tokens = await run()
+                rates[name] = max(rates[name], tokens / (time.perf_counter() - start))
+    finally:
+        await engine.stop()
+    return rates
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    rates = asyncio.run(measure(arguments.model, arguments.tokens, arguments.rounds))
     for name, rate in rates.items():
         print(f"{name:24}{rate:7.1f} tokens/s{rate / rates['transformers, 1 stream']:7.2f} x")
 

@@ -34,6 +34,15 @@ _LONGEST_BACKOFF_SECONDS = 30.0
 _HEALTHY_SECONDS = 60.0  # An engine that lived this long has its earlier failures forgiven.
 
 
+def _child_environment() -> dict[str, str]:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    if "OMP_WAIT_POLICY" not in environment:
+        # OpenMP's threads spin while they wait. Where another process holds a core, the default long spin
+        # keeps the awaited thread from running. OpenMP reads this once, as torch loads.
+        environment.setdefault("GOMP_SPINCOUNT", "3000")
+    return environment
+
+
 @dataclass(frozen=True)
 class _Child:
     process: asyncio.subprocess.Process
@@ -50,7 +59,7 @@ class _Child:
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=_child_environment(),
             )
         return cls(process, *await asyncio.open_connection(sock=ours, limit=1 << 22))
 

@@ -124,3 +124,20 @@ def test_the_facade_imports_no_torch_and_no_child_outlives_a_killed_parent(pytes
     while any(map(alive, children)) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert light == b"True" and children and not any(map(alive, children))
+
+
+@pytest.mark.parametrize(
+    ("given", "spins"),
+    [({}, "3000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, None)],
+)
+def test_the_engines_threads_spin_briefly_unless_the_user_chose(monkeypatch, given, spins):
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+
+    async def scenario():
+        async with running() as engine:
+            return psutil.Process(engine.pid).environ()
+
+    assert asyncio.run(scenario()).get("GOMP_SPINCOUNT") == spins
