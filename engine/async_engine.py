@@ -11,7 +11,6 @@ import logging
 import os
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +19,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from engine import wire
+from engine.children import child_command, child_environment
 from engine.config import EngineConfig, StartupError
 from engine.generation import Generation
 from engine.messages import EngineInfo, Fault, Output, Request, RequestError, Stats
@@ -34,15 +34,6 @@ _LONGEST_BACKOFF_SECONDS = 30.0
 _HEALTHY_SECONDS = 60.0  # An engine that lived this long has its earlier failures forgiven.
 
 
-def _child_environment() -> dict[str, str]:
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    if "OMP_WAIT_POLICY" not in environment:
-        # OpenMP's threads spin while they wait. Where another process holds a core, the default long spin
-        # keeps the awaited thread from running. OpenMP reads this once, as torch loads.
-        environment.setdefault("GOMP_SPINCOUNT", "3000")
-    return environment
-
-
 @dataclass(frozen=True)
 class _Child:
     process: asyncio.subprocess.Process
@@ -55,11 +46,11 @@ class _Child:
         with theirs:
             # In a session of its own, Ctrl-C reaches only the server, and one signal ends all that it starts.
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "engine.worker", str(theirs.fileno())),
+                *child_command("engine.worker", theirs),
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                env=_child_environment(),
+                env=child_environment(),
             )
         return cls(process, *await asyncio.open_connection(sock=ours, limit=1 << 22))
 

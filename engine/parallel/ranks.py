@@ -10,10 +10,10 @@ import logging
 import os
 import socket
 import subprocess
-import sys
 import threading
 
 from engine import wire
+from engine.children import child_command, child_environment
 from engine.config import StartupError
 
 logger = logging.getLogger(__name__)
@@ -27,10 +27,10 @@ class Rank:
         self._answers = self._channel.makefile("rb")
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "engine.parallel.follower", str(theirs.fileno())],
+                child_command("engine.parallel.follower", theirs),
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=child_environment(),
             )
         threading.Thread(target=self._watch, daemon=True).start()
 
