@@ -91,9 +91,11 @@ class Translator:
         """Leaves out objects that have a key only so as to fail some other subschema, if others remain."""
         shapes = self._normaliser.shapes(wanted)
         contrived = [shape for shape in shapes if isinstance(shape, Object) and _is_contrived(shape)]
-        rest = [shape for shape in shapes if shape not in contrived] if contrived else shapes
+        if not contrived or not self._choosy:
+            return shapes
+        rest = [shape for shape in shapes if shape not in contrived]
         possible = (isinstance(shape, Object) and not self._normaliser.is_impossible(shape) for shape in rest)
-        return rest if contrived and self._choosy and any(possible) else shapes
+        return rest if any(possible) else shapes
 
     def _shape(self, shape: Shape, wanted: Goal) -> list[Symbols]:
         match shape:
