@@ -8,11 +8,11 @@ import argparse
 import time
 
 import torch
+from engine.kernels.sampling import SampleRows, sample
 
 from engine.build import build_core, choose_device
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
-from engine.kernels.sampling import SampleRows, sample
 from engine.messages import Request, Sampling
 from engine.models.interface import LoadOptions
 from engine.models.loading import load_model

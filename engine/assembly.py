@@ -18,12 +18,14 @@ from engine.drafters.head import HeadDrafter
 from engine.drafters.interface import FORCED_TOKENS, Drafter
 from engine.drafters.length import LengthPolicy
 from engine.drafters.ngram import NgramDrafter
+from engine.drafters.self_draft import SelfDrafter
 from engine.gates import Gates
 from engine.graphs import Launching, bucket_sizes
 from engine.lifecycle import Lifecycle
 from engine.memory import CachePlan, cache_bytes, plan_cache
 from engine.messages import EngineInfo
 from engine.models.interface import Head, LoadOptions, Model
+from engine.pacing import PrefillPacer
 from engine.parallel.leader import Leader
 from engine.penalties import Penalties
 from engine.runner import Row, Runner
@@ -34,6 +36,7 @@ from grammar.compiler import Compiler
 from reasoning.vocabulary import Vocabulary
 
 _LARGEST_GRAPH = 2048  # Tokens. Past this, launches are a small part of a forward's time.
+_FIRST_CPU_CHUNK = 128  # Tokens.
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,10 @@ def assemble(
         lanes[0].sampler,
         drafter,
         LengthPolicy(length, speculative is not None and speculative.adaptive),
+        PrefillPacer(
+            shape.prefill_tokens, shape.prefill_tokens if device.type == "cuda" else _FIRST_CPU_CHUNK
+        ),
+        networks.options.progress,
         config.async_scheduling,
     )
 
@@ -114,7 +121,7 @@ def _lanes(
     for model in networks.models:
         launching = bucketed if model.traits.graphable else plain
         states = None
-        if lanes and config.speculative and config.speculative.method != "draft_model":
+        if lanes and config.speculative and config.speculative.method in ("mtp", "eagle3"):
             states = cast(Head, model).project(lanes[0].runner.hidden[:1])
         # Until the cache is sized, every position lands in the padding block.
         model.allocate_cache(1, config.block_size)
@@ -164,6 +171,8 @@ def _drafter(config: EngineConfig, lanes: list[_Lane], tables: Tables, scheduler
         return Drafter()
     if speculative.method == "ngram":
         return NgramDrafter(speculative, tables)
+    if speculative.method == "self":
+        return SelfDrafter(speculative, draft.runner, draft.sampler, tables)
     if speculative.method == "draft_model":
         return ModelDrafter(speculative, draft.runner, draft.sampler, tables, scheduler)
     return HeadDrafter(speculative, draft.runner, draft.sampler, tables, lanes[0].runner)

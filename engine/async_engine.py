@@ -166,7 +166,7 @@ class AsyncEngine:
                 self._deliver(outputs)
                 self._on_stats(stats)
         except TimeoutError:
-            return f"stalled for {self._config.stall_seconds:g} s"
+            return f"stalled for {self._config.stall_seconds:g} s with no progress (--stall-timeout)"
         except (EOFError, OSError):
             return "died"
         except Exception:

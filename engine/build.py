@@ -2,34 +2,45 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 
 import torch
 
 from engine.assembly import Networks, assemble
 from engine.checkpoint import Checkpoint, first_line
-from engine.config import EngineConfig, SpeculativeConfig, StartupError
+from engine.config import EngineConfig, StartupError
 from engine.core import EngineCore
-from engine.memory import check_weights_fit
+from engine.kernels.cpu.abi import library_path
+from engine.memory import check_fit
 from engine.models.interface import LoadOptions, Model
 from engine.models.loading import load_model
+from engine.models.self_draft import SelfDraft
 from engine.parallel.leader import Leader
 from grammar.compiler import Compiler
 
+logger = logging.getLogger(__name__)
 _UNSTATED_CONTEXT = 8192
 
 
 def build_core(config: EngineConfig) -> EngineCore:
     device = choose_device(config.device)
     checkpoint = Checkpoint.find(config.model, config.revision)
-    options = LoadOptions(
-        device, _dtype(config, checkpoint, device), _context(config, checkpoint), config.model_impl
-    )
-    draft_checkpoint = _find_draft(config.speculative, checkpoint)
+    dtype, context = _dtype(config, checkpoint, device), _context(config, checkpoint)
+    options = LoadOptions(device, dtype, context, config.model_impl, config.quantization)
+    draft_checkpoint = _find_draft(config, checkpoint)
+    check_fit(config, checkpoint, draft_checkpoint, options)
+    if device.type == "cpu":
+        # A CPU's launch returns when its work is done, so running ahead would only hold tokens back.
+        config = replace(config, async_scheduling=False)
+        if library_path() is None:
+            logger.warning(
+                "The CPU kernels were not built, so this is several times slower, in twice the memory; "
+                "install a C compiler, then thinkgate again."
+            )
     vocabulary = checkpoint.vocabulary(config.reasoning)
     compiler = Compiler(vocabulary, config.grammar)
     try:
-        check_weights_fit(config, checkpoint, device, options.dtype)
         ranks = config.tensor_parallel_size
         target = Leader(checkpoint, options, ranks) if ranks > 1 else load_model(checkpoint, options)
         draft = _load_draft(config, draft_checkpoint, target, options)
@@ -92,10 +103,22 @@ def _context(config: EngineConfig, checkpoint: Checkpoint) -> int:
     return config.max_model_len or longest or _UNSTATED_CONTEXT
 
 
-def _find_draft(speculative: SpeculativeConfig | None, target: Checkpoint) -> Checkpoint | None:
+def _find_draft(config: EngineConfig, target: Checkpoint) -> Checkpoint | None:
     """Before any weights are loaded, so that a wrong draft is reported at once."""
+    speculative = config.speculative
     if speculative is None or speculative.method == "ngram":
         return None
+    if speculative.method == "self":
+        if config.tensor_parallel_size > 1:
+            raise StartupError(
+                "--draft self runs on one device; drop --tensor-parallel-size, or use a draft model."
+            )
+        if config.quantization in ("int4", scheme := speculative.quantization or "int4"):
+            raise StartupError(
+                f"--draft self makes an {scheme} copy, which is no faster than the model under --quantization "
+                f"{config.quantization}; drop one of the two."
+            )
+        return target
     if speculative.model is None:
         if speculative.method == "mtp":
             return target
@@ -115,9 +138,10 @@ def _load_draft(
     if config.speculative is None or checkpoint is None:
         return None
     method, quantization = config.speculative.method, config.speculative.quantization
+    if method == "self":
+        return SelfDraft(target, quantization or "int4")
     if method == "mtp" or method == "eagle3":
         from engine.models.heads import load_head
 
-        return load_head(method, checkpoint, target, options)
-    check_weights_fit(replace(config, tensor_parallel_size=1), checkpoint, options.device, options.dtype)
+        return load_head(method, checkpoint, target, replace(options, quantization=None))
     return load_model(checkpoint, replace(options, implementation="auto", quantization=quantization))

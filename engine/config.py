@@ -8,6 +8,8 @@ from typing import Literal
 from grammar.constraints import GrammarSettings
 from reasoning.formats import ReasoningFormat
 
+Quantization = Literal["int8", "int4"]
+
 
 class StartupError(Exception):
     """Start-up cannot go on. The message is one sentence for the operator."""
@@ -15,7 +17,7 @@ class StartupError(Exception):
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    method: Literal["draft_model", "ngram", "mtp", "eagle3"]
+    method: Literal["draft_model", "self", "ngram", "mtp", "eagle3"]
     model: str | None = None
     revision: str | None = None
     num_speculative_tokens: int = 5
@@ -26,8 +28,8 @@ class SpeculativeConfig:
     forced_tokens: bool = True
     prompt_lookup_min: int = 2
     prompt_lookup_max: int = 5
-    quantization: Literal["int8"] | None = None
-    """Store a draft model's matrices in 8 bits."""
+    quantization: Quantization | None = None
+    """Of a draft model's matrices, or of the target's copy, where the default is int4."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class EngineConfig:
     revision: str | None = None
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantization: Quantization | None = None
+    """Round the target's matrices as they are loaded."""
     model_impl: Literal["auto", "thinkgate", "transformers"] = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 256
@@ -54,6 +58,6 @@ class EngineConfig:
     stop_loops: bool = False
     """End a constrained answer as `length` once it repeats itself without end."""
     stall_seconds: float = 120.0
-    """A step that takes longer counts as a dead engine."""
+    """An engine that makes no progress for this long counts as dead."""
     max_restarts: int = 5
     """Failures in a row after which the engine is given up."""

@@ -15,6 +15,8 @@ from engine.drafters.interface import Drafter, Verified
 from engine.drafters.length import LengthPolicy
 from engine.lifecycle import Lifecycle
 from engine.messages import EngineInfo, Output, Stats
+from engine.pacing import PrefillPacer
+from engine.progress import Progress
 from engine.runner import Row, Runner
 from engine.sampler import Draw, Sampler, Samples
 from engine.scheduler import Planned, Scheduler
@@ -36,6 +38,8 @@ class EngineCore:
     sampler: Sampler
     drafter: Drafter
     policy: LengthPolicy
+    pacer: PrefillPacer
+    progress: Progress
     overlap: bool
     _uncommitted: tuple[list[tuple[Sequence, Window]], Samples] | None = None
 
@@ -43,7 +47,8 @@ class EngineCore:
     def step(self, send: Send) -> bool:
         """Run one step, and `send` the output of the one before. False if there was nothing to run."""
         started = time.perf_counter()
-        planned = self.scheduler.plan(self.requests.stats)
+        streaming = any(len(s.tokens) > len(s.request.prompt) for s in self.scheduler.running)
+        planned = self.scheduler.plan(self.requests.stats, self.pacer.budget(streaming))
         lines = (
             self.target.forward([Row(p.sequence.seat, p.start, p.tokens) for p in planned]) if planned else []
         )
@@ -60,17 +65,22 @@ class EngineCore:
         else:
             self.tables.masks.clear()
         length = self.policy.choose(len(draws))
-        ordinary = self.drafter.catch_up(rows, length) and all(
-            row.length <= self.tables.shape.window for row in rows
-        )
+        prefilled = any(row.length > self.tables.shape.window for row in rows)
+        ordinary = self.drafter.catch_up(rows, length) and not prefilled
 
         if length or not self.overlap or any(draw.sequence.window.fed for draw in draws):
-            self.drafter.propose(self._commit(), length)
+            committed = self._commit()
+            if not self.overlap:
+                send(*self.requests.take_report())
+            self.drafter.propose(committed, length)
         else:
             self._run_ahead(draws)
+        seconds = time.perf_counter() - started
         if draws:
             self.requests.stats.draft_lengths.append(length)
-            self.policy.record_step(time.perf_counter() - started, ordinary)
+            self.policy.record_step(seconds, ordinary)
+        if prefilled:
+            self.pacer.record(sum(row.length for row in rows), seconds)
         return bool(planned)
 
     def _prepare(self, planned: list[Planned], lines: list[int]) -> tuple[list[Verified], list[Draw]]:

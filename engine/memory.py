@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 import psutil
 import torch
-from safetensors import safe_open
 
 from engine.checkpoint import Checkpoint
-from engine.config import EngineConfig, StartupError
-from engine.models.interface import Model
+from engine.config import EngineConfig, Quantization, StartupError
+from engine.footprint import Footprint
+from engine.models.interface import LoadOptions, Model
 
 GIB = 1 << 30
 _CPU_CACHE_BYTES = 4 * GIB
@@ -39,37 +39,57 @@ def available_bytes(config: EngineConfig, device: torch.device) -> int:
     return int(available)
 
 
-def check_weights_fit(
-    config: EngineConfig, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
+def check_fit(
+    config: EngineConfig, target: Checkpoint, draft: Checkpoint | None, options: LoadOptions
 ) -> None:
-    needed = 0
-    for path in checkpoint.folder.glob("*.safetensors"):
-        try:
-            with safe_open(path, "pt") as file:
-                for part in map(file.get_slice, file.keys()):
-                    narrow = part.get_dtype().startswith(("F8", "U8", "I8"))
-                    needed += math.prod(part.get_shape()) * (1 if narrow else dtype.itemsize)
-        except Exception as error:
-            raise StartupError(f"Cannot read {path}: {error}.") from error
-    needed //= config.tensor_parallel_size
-    available = available_bytes(config, device)
-    if needed > available:
-        raise StartupError(
-            f"The weights of {checkpoint.name!r} need {needed / GIB:.1f} GiB and {device} has "
-            f"{max(available, 0) / GIB:.1f} GiB to give; choose a smaller model or --dtype"
-            + (", or raise --gpu-memory-utilization." if device.type == "cuda" else ".")
+    """Before the long load. What passes here may still fail once a step's scratch memory is known."""
+    available, ranks = available_bytes(config, options.device), config.tensor_parallel_size
+    main, speculative = Footprint(target, options), config.speculative
+    weights, per_token, drafting = (
+        main.weight_bytes(config.quantization) // ranks,
+        main.kv_bytes_per_token // ranks,
+        0,
+    )
+    if speculative and speculative.method == "self":
+        drafting = main.copy_bytes(speculative.quantization or "int4")
+    elif speculative and speculative.method == "draft_model" and draft:
+        small = Footprint(draft, replace(options, implementation="auto"))
+        drafting, per_token = (
+            small.weight_bytes(speculative.quantization),
+            per_token + small.kv_bytes_per_token,
         )
+    if weights + drafting > available:
+        sizes = {
+            f"--quantization {scheme}": main.weight_bytes(scheme) // ranks
+            for scheme in get_args(Quantization)
+        }
+        fitting = next(
+            ((how, size) for how, size in ({"": weights} | sizes).items() if size <= available), None
+        )
+        advice = "choose a smaller model"
+        if fitting:
+            how = " and ".join(filter(None, (fitting[0], "no drafter" if drafting else "")))
+            advice = f"with {how} they would need {_size(fitting[1])}"
+        raise StartupError(
+            f"The weights of {target.name!r}{' and its draft' if drafting else ''} need {_size(weights + drafting)} "
+            f"and {options.device} has {_size(available)} to give; {advice}"
+            + (", or raise --gpu-memory-utilization." if options.device.type == "cuda" else ".")
+        )
+    memory = cache_bytes(config, options.device, 0, weights + drafting)
+    _usable_blocks(config, memory, per_token, options.max_model_len)
 
 
-def cache_bytes(config: EngineConfig, device: torch.device, scratch_bytes: int) -> int:
+def cache_bytes(
+    config: EngineConfig, device: torch.device, scratch_bytes: int, unloaded_bytes: int = 0
+) -> int:
     """`scratch_bytes` is what the largest step needs. Graphs keep their own copy of it."""
-    available = available_bytes(config, device)
+    available = available_bytes(config, device) - unloaded_bytes
     if config.kv_cache_memory_bytes is not None:
-        limit = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available
+        limit = torch.cuda.mem_get_info(device)[0] - unloaded_bytes if device.type == "cuda" else available
         if config.kv_cache_memory_bytes > limit:
             raise StartupError(
-                f"--kv-cache-memory-bytes asks for {config.kv_cache_memory_bytes / GIB:.1f} GiB and {device} has "
-                f"{limit / GIB:.1f} GiB free after the weights; lower it."
+                f"--kv-cache-memory-bytes asks for {_size(config.kv_cache_memory_bytes)} and {device} has "
+                f"{_size(limit)} free after the weights; lower it."
             )
         return config.kv_cache_memory_bytes
     if device.type == "cuda":
@@ -82,14 +102,28 @@ def plan_cache(config: EngineConfig, models: list[Model], memory: int, max_model
     size, seats = config.block_size, config.max_num_seqs
     if per_seat := sum(model.traits.bytes_per_seat for model in models):
         seats = min(seats, max(memory // 2 // per_seat, 1))
-    per_block = size * max(sum(model.traits.kv_bytes_per_token for model in models), 1)
-    per_sequence = -(-max_model_len // size)
-    # One block is for padding. The rest of a small model's memory could never be in use at once.
-    usable = min((memory - seats * per_seat) // per_block - 1, 4 * seats * per_sequence)
-    if usable < (per_sequence if config.max_model_len else 1):
-        raise StartupError(
-            f"A context of {max_model_len} tokens needs {(per_sequence + 1) * per_block / 2**20:,.0f} MiB of KV "
-            f"cache and there is {max(memory, 0) / 2**20:,.0f} MiB; lower --max-model-len, or raise "
-            "--kv-cache-memory-bytes or --gpu-memory-utilization."
-        )
+    per_token = sum(model.traits.kv_bytes_per_token for model in models)
+    usable = _usable_blocks(config, memory - seats * per_seat, per_token, max_model_len)
+    # The rest of a small model's memory could never be in use at once.
+    usable = min(usable, 4 * seats * -(-max_model_len // size))
     return CachePlan(usable + 1, seats, min(max_model_len, usable * size))
+
+
+def _usable_blocks(config: EngineConfig, memory: int, bytes_per_token: int, max_model_len: int) -> int:
+    """All but the one for padding."""
+    per_block, per_sequence = (
+        config.block_size * max(bytes_per_token, 1),
+        -(-max_model_len // config.block_size),
+    )
+    usable = memory // per_block - 1
+    if usable < (per_sequence if config.max_model_len else 1):
+        shorter = f"lower --max-model-len to {usable * config.block_size}, or " if usable > 0 else ""
+        raise StartupError(
+            f"A context of {max_model_len} tokens needs {_size((per_sequence + 1) * per_block)} of KV cache and "
+            f"there is {_size(memory)}; {shorter}raise --kv-cache-memory-bytes or --gpu-memory-utilization."
+        )
+    return usable
+
+
+def _size(count: int) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{max(count, 0) / 2**20:.1f} MiB"

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.graphs import Launching, Replay
-from engine.kernels.sampling import SampleRows, sample
+from engine.kernels.sampling_twin import SampleRows
+from engine.kernels.suite import kernels_for
 from engine.messages import Logprobs
 from engine.penalties import Penalties
 from engine.runner import Runner
@@ -82,6 +83,7 @@ class Sampler:
         self._tables = tables
         self._penalties = penalties
         self._device = device = launching.device
+        self._sample = kernels_for(device).sample
         self._width = len(vocabulary)
         self._ends_turn = torch.zeros(self._width, dtype=torch.bool, device=device)
         self._ends_turn[list(vocabulary.end_of_turn)] = True
@@ -169,7 +171,7 @@ class Sampler:
         _, positions, masks, cells, key_low, key_high, top_k, closer = columns[:-3]
         temperature, top_p, min_p = columns[-3:].view(torch.float32)
         table = self._tables.masks.device
-        drawn = sample(
+        drawn = self._sample(
             logits, SampleRows(key_low, key_high, positions, top_k, masks, temperature, top_p, min_p, table)
         )
         self._drawn[:size] = drawn

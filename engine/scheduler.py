@@ -44,10 +44,10 @@ class Scheduler:
         self._seats = list(reversed(range(seats)))
         self._lookahead = self._shape.window if self._shape.max_drafts else 0
 
-    def plan(self, stats: Stats) -> list[Planned]:
-        """Every decoding sequence runs. Prompts share what is left of the token budget."""
+    def plan(self, stats: Stats, max_tokens: int) -> list[Planned]:
+        """Every decoding sequence runs. Prompts share what is left of the token budget, up to `max_tokens`."""
         planned: list[Planned] = []
-        budget = max(self._shape.prefill_tokens - len(self.running), 1)
+        budget = max(min(max_tokens, self._shape.prefill_tokens - len(self.running)), 1)
         preemptions = stats.preemptions
         # Preemption shortens the list from its end, so it never takes a sequence that is already planned.
         for sequence in self.running:

@@ -1,7 +1,8 @@
 """The engine's process: builds the core, then steps it for as long as the server is there.
 
 Down the socket come the settings, then requests, and the ids of requests to abort. Up go the start-up result,
-then one report for each step that has something to say, and one as a heartbeat when none has.
+then one report for each step that has something to say, and one as a heartbeat when none has. A step that
+takes long has heartbeats too, for as long as its forward pass makes progress.
 """
 
 from __future__ import annotations
@@ -40,6 +41,7 @@ class Worker:
         self._heartbeat_seconds = heartbeat_seconds
         self._last_sent = 0.0
         self._last_stats = Stats()
+        self._sending = threading.Lock()
         self._core: EngineCore
 
     def listen(self, stream: BinaryIO) -> None:
@@ -62,6 +64,7 @@ class Worker:
         # What start-up built lives for good. Collections that walked it would stall a step for milliseconds.
         gc.freeze()
         self._channel.sendall(wire.encode(core.info))
+        threading.Thread(target=self._report_progress, daemon=True).start()
         while True:
             if not core.step(self._send):
                 with suppress(Empty):
@@ -71,9 +74,19 @@ class Worker:
     def _send(self, outputs: list[Output], stats: Stats) -> None:
         now = time.monotonic()
         if outputs or stats != self._last_stats or now - self._last_sent >= self._heartbeat_seconds:
-            self._last_sent = now
-            self._last_stats = Stats(stats.running, stats.waiting, stats.kv_cache_usage)
-            self._channel.sendall(wire.encode_report(outputs, stats))
+            with self._sending:
+                self._last_sent = now
+                self._last_stats = Stats(stats.running, stats.waiting, stats.kv_cache_usage)
+                self._channel.sendall(wire.encode_report(outputs, stats))
+
+    def _report_progress(self) -> None:
+        progress = self._core.progress
+        while True:
+            before = progress.count
+            time.sleep(self._heartbeat_seconds)
+            with self._sending, suppress(OSError):
+                if progress.count != before and time.monotonic() - self._last_sent >= self._heartbeat_seconds:
+                    self._channel.sendall(wire.encode_report([], self._last_stats))
 
 
 def main() -> None:

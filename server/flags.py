@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
-from engine.config import EngineConfig
+from engine.config import EngineConfig, Quantization
 from grammar.constraints import GrammarSettings
 from server.arguments import MergeJson, Parser, names, number, respell, whole
 from server.settings import Limits
@@ -102,8 +102,12 @@ def _replies(add: Any) -> None:
 
 def _speculation(add: Any) -> None:
     add("--speculative-config -sc", "method, model, num_speculative_tokens and more", **_JSON)
-    add("--draft --spec-model", "a draft model or head", metavar="MODEL")
-    add("--spec-method", "draft_model, ngram, mtp or eagle3", metavar="METHOD")
+    add(
+        "--draft --spec-model",
+        "a draft model or head, or self for a 4-bit copy of the model",
+        metavar="MODEL",
+    )
+    add("--spec-method", "draft_model, self, ngram, mtp or eagle3", metavar="METHOD")
     add("--spec-tokens", "the most drafts in a step", **_COUNT)
 
 
@@ -116,6 +120,7 @@ def _engine(add: Any) -> None:
         choices=("auto", "float32", "bfloat16", "float16"),
         default=EngineConfig.dtype,
     )
+    add("--quantization -q", "round the model's weights as they are loaded", choices=get_args(Quantization))
     add(
         "--model-impl",
         "our own decoder, or transformers",
@@ -178,7 +183,10 @@ def _limits(add: Any) -> None:
 
 def _supervision(add: Any) -> None:
     add(
-        "--stall-timeout", "a longer step restarts the engine", default=EngineConfig.stall_seconds, **_SECONDS
+        "--stall-timeout",
+        "this long with no progress restarts the engine",
+        default=EngineConfig.stall_seconds,
+        **_SECONDS,
     )
     add(
         "--max-restarts", "failures in a row before exit", default=EngineConfig.max_restarts, **_COUNT_OR_ZERO

@@ -6,15 +6,15 @@ import argparse
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
-from engine.config import SpeculativeConfig, StartupError
+from engine.config import Quantization, SpeculativeConfig, StartupError
 from grammar.constraints import GrammarSettings
 from reasoning.formats import ReasoningFormat, detect_format, find_format
 
 logger = logging.getLogger(__name__)
 
-_METHODS = ("draft_model", "ngram", "mtp", "eagle3")
+_METHODS = ("draft_model", "self", "ngram", "mtp", "eagle3")
 _SPECULATIVE_KEYS = {
     "method": str,
     "model": str,
@@ -51,7 +51,7 @@ def speculative_config(args: argparse.Namespace) -> SpeculativeConfig | None:
             raise StartupError(f"The drafter's {key} is given twice, as {keys[key]!r} and {value!r}.")
     if not keys:
         return None
-    if keys.get("model") in ("ngram", "[ngram]", "mtp"):
+    if keys.get("model") in ("ngram", "[ngram]", "mtp", "self"):
         keys.setdefault("method", keys.pop("model").strip("[]"))
     keys["method"] = _method(keys.get("method"), keys.get("model"))
     # One bound of the lookup, given alone, moves the other out of its way.
@@ -63,8 +63,10 @@ def speculative_config(args: argparse.Namespace) -> SpeculativeConfig | None:
         raise StartupError(f"In {flag}, prompt_lookup_min ({least}) is above prompt_lookup_max ({most}).")
     if (drafts := keys.get("num_speculative_tokens", 1)) > _MOST_DRAFTS:
         raise StartupError(f"num_speculative_tokens is {drafts}, and the most is {_MOST_DRAFTS}.")
-    if keys.get("quantization", "int8") != "int8":
-        raise StartupError(f"The draft quantization {keys['quantization']!r} is not supported; use int8.")
+    if keys.get("quantization", "int8") not in get_args(Quantization):
+        raise StartupError(
+            f"The draft quantization {keys['quantization']!r} is not supported; use int8 or int4."
+        )
     return SpeculativeConfig(**keys)
 
 
@@ -78,7 +80,7 @@ def _method(name: str | None, model: str | None) -> str:
         raise StartupError(f"The speculative method {name!r} is not supported; use {', '.join(_METHODS)}.")
     if method in ("draft_model", "eagle3") and not model:
         raise StartupError(f'The speculative method {name!r} needs a "model" to draft with.')
-    if method == "ngram" and model:
+    if method in ("ngram", "self") and model:
         raise StartupError(f"The speculative method {name!r} uses no model, but {model!r} was given.")
     return method
 

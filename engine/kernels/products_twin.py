@@ -1,4 +1,4 @@
-"""Products with 8-bit weights, in torch. These define what `products` and `folded` compute."""
+"""Products with quantized weights, in torch. These define what `products` and `folded` compute."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.kernels.layers_twin import add_norm, silu_multiply
-from engine.kernels.operands import Fold, Matrix
+from engine.kernels.operands import Fold, Int4Matrix, Matrix
 
 FP8_LARGEST = 448.0
 
@@ -23,18 +23,22 @@ def product(inputs: Tensor, matrix: Matrix) -> Tensor:
     return output if matrix.bias is None else output + matrix.bias
 
 
-def folded_product(inputs: Tensor, matrix: Matrix, fold: Fold) -> Tensor:
-    """The product with int8 weights that have a scale for each output, and the steps around it."""
-    assert matrix.scales is not None
+def folded_product(inputs: Tensor, matrix: Matrix | Int4Matrix, fold: Fold) -> Tensor:
+    """The product with int4 weights, or int8 ones that have a scale for each output, and the steps around it."""
     if fold.norm:
         inputs, _ = add_norm(inputs, None, fold.norm)
-    if inputs.is_cpu and inputs.shape[1] % 32 == 0:
-        # Torch has a fast routine for this, though only in bfloat16 and for whole vectors.
+    if (
+        isinstance(matrix, Matrix)
+        and matrix.scales is not None
+        and inputs.is_cpu
+        and inputs.shape[1] % 32 == 0
+    ):
+        # Torch has a fast routine for int8, though only in bfloat16 and for whole vectors.
         ones = torch.ones(len(matrix.weight), dtype=torch.bfloat16)
         unscaled = torch._weight_int8pack_mm(inputs.bfloat16().contiguous(), matrix.weight, ones)
+        output = unscaled * matrix.scales[:, 0]
     else:
-        unscaled = inputs.float() @ matrix.weight.float().T
-    output = unscaled * matrix.scales[:, 0]
+        output = inputs.float() @ matrix.dequantized().T
     if matrix.bias is not None:
         output += matrix.bias
     if fold.gated:

@@ -1,4 +1,4 @@
-"""The sampler in plain torch: the CPU path, and the definition that the kernel is held to.
+"""The sampler in plain torch: the definition that the C and Triton kernels are held to.
 
 A sample is the argmax of the kept scores plus Gumbel noise that depends only on the row's key, its position
 and the token id. Target and draft therefore share their noise, whatever batch they run in.

@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.config import StartupError
 from engine.models.interface import LoadOptions
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 
 
@@ -36,6 +36,7 @@ class Architecture:
     epsilon: float
     windows: tuple[int | None, ...]
     """One for each layer."""
+    no_rope_layers: frozenset[int]
     tied: bool
     mixture: Mixture | None
 
@@ -50,6 +51,9 @@ class Architecture:
             head_size=_head_size(config),
             epsilon=config.rms_norm_eps,
             windows=_windows(config),
+            no_rope_layers=frozenset(
+                n for n, rope in enumerate(getattr(config, "no_rope_layers", ())) if not rope
+            ),
             tied=bool(config.tie_word_embeddings),
             mixture=_mixture(config) if config.model_type == "qwen3_moe" else None,
         )
@@ -81,6 +85,11 @@ def unsupported(config: Any) -> str | None:
     return None
 
 
+def is_native(config: Any, options: LoadOptions) -> bool:
+    """Whether our decoder runs this model, and not the Transformers backend."""
+    return options.implementation != "transformers" and unsupported(config) is None
+
+
 def rotary_table(config: Any, options: LoadOptions) -> Tensor:
     """[positions, head size]: cosines, then sines.
 
@@ -105,7 +114,7 @@ def _head_size(config: Any) -> int:
 
 def _windows(config: Any) -> tuple[int | None, ...]:
     window = None if config.model_type == "llama" else getattr(config, "sliding_window", None)
-    if config.model_type in ("qwen2", "qwen3"):
+    if config.model_type in ("qwen2", "qwen3", "smollm3"):
         return tuple(window if kind == "sliding_attention" else None for kind in config.layer_types)
     return (window,) * config.num_hidden_layers
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
+from engine.config import Quantization
 from engine.models.shard import WHOLE, Shard
+from engine.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,9 @@ class LoadOptions:
     dtype: torch.dtype
     max_model_len: int
     implementation: Literal["auto", "thinkgate", "transformers"] = "auto"
-    quantization: Literal["int8"] | None = None
-    """For drafts alone."""
+    quantization: Quantization | None = None
     shard: Shard = WHOLE
+    progress: Progress = field(default_factory=Progress)
 
 
 @dataclass(frozen=True)

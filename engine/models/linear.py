@@ -1,47 +1,89 @@
-"""Turns a stored matrix into the fastest product that the device has for it."""
+"""Turns stored matrices into the fastest linear layer that the device has for them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.operands import Fold, Matrix
+from engine.config import Quantization
+from engine.kernels.operands import Fold, Int4Matrix, Matrix, merged_bias
+from engine.kernels.quantize import quantize
 from engine.kernels.suite import Kernels, kernels_for
 from engine.models.interface import LoadOptions
-
-Linear = Callable[[Tensor], Tensor]
-"""[tokens, inputs] to [tokens, outputs]."""
 
 _FEW_TOKENS = range(1, 65)
 
 
-@dataclass(frozen=True)
-class Int8Linear:
-    """A draft's matrix, rounded to int8 with a scale for each output. Its inputs keep their precision."""
+class Linear(Protocol):
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """[tokens, inputs] to [tokens, outputs]."""
 
+    def rows(self, outputs: Tensor) -> Tensor:
+        """[count] to [count, inputs]: those outputs' weights, as an embedding reads them. Not for int4."""
+
+    def quantized(self, scheme: Quantization) -> Linear:
+        """A copy with rounded weights. Not for int4."""
+
+
+def linear(parts: Sequence[Matrix], options: LoadOptions) -> Linear:
+    """One layer whose outputs are those of `parts`, in turn."""
+    kernels = kernels_for(options.device)
+    layer: Linear
+    if kernels.pack:
+        layer = kernels.pack(parts, options.dtype)
+    elif stays_fp8(matrix := merge(parts), options):
+        layer = Fp8Linear(matrix, kernels)
+    else:
+        layer = DenseLinear(Matrix(matrix.dequantized().to(options.dtype), None, matrix.bias), kernels)
+    return layer.quantized(options.quantization) if options.quantization else layer
+
+
+@dataclass(frozen=True)
+class DenseLinear:
     matrix: Matrix
+    kernels: Kernels
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        weight = self.matrix.weight
+        gemm = _blas_gemm if weight.is_cpu and weight.dtype == torch.float32 else functional.linear
+        return gemm(inputs, weight, self.matrix.bias)
+
+    def rows(self, outputs: Tensor) -> Tensor:
+        return self.matrix.rows(outputs)
+
+    def quantized(self, scheme: Quantization) -> Linear:
+        return QuantizedLinear(quantize(self.matrix, scheme), self.kernels)
+
+
+class Fp8Linear(DenseLinear):
+    def __call__(self, inputs: Tensor) -> Tensor:
+        assert self.kernels.fp8_product is not None
+        return self.kernels.fp8_product(inputs, self.matrix)
+
+
+@dataclass(frozen=True)
+class QuantizedLinear:
+    """int8 or int4 weights. Its inputs keep their precision."""
+
+    matrix: Matrix | Int4Matrix
     kernels: Kernels
 
     def __call__(self, inputs: Tensor, fold: Fold | None = None) -> Tensor:
         return self.kernels.folded_product(inputs, self.matrix, fold or Fold())
 
+    def rows(self, outputs: Tensor) -> Tensor:
+        assert isinstance(self.matrix, Matrix)
+        return self.matrix.rows(outputs)
 
-def linear(matrix: Matrix, options: LoadOptions) -> Linear:
-    kernels = kernels_for(options.device)
-    if options.quantization == "int8":
-        return Int8Linear(_to_int8(matrix), kernels)
-    if kernels.fp8_product and stays_fp8(matrix, options):
-        fp8_product = kernels.fp8_product
-        return lambda inputs: fp8_product(inputs, matrix)
-    weight = matrix.dequantized().to(options.dtype)
-    product = _cpu_product if weight.is_cpu and weight.dtype == torch.float32 else functional.linear
-    return partial(product, weight=weight, bias=matrix.bias)
+    def quantized(self, scheme: Quantization) -> Linear:
+        assert isinstance(self.matrix, Matrix)
+        return QuantizedLinear(quantize(self.matrix, scheme), self.kernels)
 
 
 def stays_fp8(matrix: Matrix, options: LoadOptions) -> bool:
@@ -52,15 +94,21 @@ def stays_fp8(matrix: Matrix, options: LoadOptions) -> bool:
     return groups == 1 or matrix.weight.shape[-1] // groups % 32 == 0
 
 
-def _to_int8(matrix: Matrix) -> Matrix:
-    weight = matrix.dequantized()
-    scales = weight.abs().amax(1, keepdim=True).float().clamp_min(1e-12) / 127
-    return Matrix((weight / scales).round_().to(torch.int8), scales, matrix.bias)
+def merge(matrices: Sequence[Matrix]) -> Matrix:
+    """One matrix whose outputs are those of all, in turn."""
+    if len(matrices) == 1:
+        return matrices[0]
+    bias = merged_bias(matrices)
+    scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
+    if len(scales) == len(matrices):
+        return Matrix(torch.cat([matrix.weight for matrix in matrices]), torch.cat(scales), bias)
+    dtype = next(matrix.weight.dtype for matrix in matrices if matrix.scales is None)
+    return Matrix(torch.cat([matrix.dequantized().to(dtype) for matrix in matrices]), None, bias)
 
 
-def _cpu_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _blas_gemm(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For a few tokens BLAS is up to twice as fast with the weights on the left."""
-    if len(inputs) not in _FEW_TOKENS or inputs.dim() != 2:
+    if len(inputs) not in _FEW_TOKENS:
         return functional.linear(inputs, weight, bias)
     columns, parts = inputs.contiguous().T, math.gcd(len(weight), torch.get_num_threads())
     if len(inputs) == 1 and parts > 1:

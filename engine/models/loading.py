@@ -6,7 +6,7 @@ import torch
 
 from engine.checkpoint import Checkpoint
 from engine.config import StartupError
-from engine.models.architecture import FAMILIES, unsupported
+from engine.models.architecture import FAMILIES, is_native, unsupported
 from engine.models.decoder import Decoder
 from engine.models.interface import LoadOptions, Model
 
@@ -22,18 +22,12 @@ def load_model(checkpoint: Checkpoint, options: LoadOptions) -> Model:
 
 
 def _load(checkpoint: Checkpoint, options: LoadOptions) -> Model:
-    obstacle = unsupported(checkpoint.config)
-    if obstacle is None and options.implementation != "transformers":
+    if is_native(checkpoint.config, options):
         return Decoder(checkpoint, options)
     if options.implementation == "thinkgate":
         raise StartupError(
             f"thinkgate's own decoder ({', '.join(FAMILIES)}) cannot run {checkpoint.name!r}, which has "
-            f"{obstacle}; use --model-impl auto."
-        )
-    if options.quantization:
-        raise StartupError(
-            f"{options.quantization} quantization needs thinkgate's own decoder ({', '.join(FAMILIES)}), "
-            f'which is not in use for {checkpoint.name!r}; remove "quantization" from --speculative-config.'
+            f"{unsupported(checkpoint.config)}; use --model-impl auto."
         )
     # Importing transformers' model code takes seconds.
     from engine.models.general import load_general

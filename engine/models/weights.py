@@ -17,6 +17,7 @@ from torch import Tensor
 from engine.checkpoint import Checkpoint, first_line
 from engine.config import StartupError
 from engine.kernels.operands import Matrix, Norm
+from engine.kernels.suite import kernels_for
 from engine.models.interface import LoadOptions
 from engine.models.quantization import fp8_format
 
@@ -53,6 +54,11 @@ class Weights:
             self.options.device, dtype, copy=True, memory_format=torch.contiguous_format
         )
 
+    def weight(self, name: str, shape: Sequence[int], part: Sequence[range]) -> Tensor:
+        """As `tensor`, for a linear layer. Kernels that pack it read the file's own memory, with no copy between."""
+        read = self._read if kernels_for(self.options.device).pack else self.tensor
+        return read(name, shape, part)
+
     def norm(self, module: str, width: int, epsilon: float) -> Norm:
         return Norm(self.tensor(f"{module}.weight", [width]), epsilon)
 
@@ -67,7 +73,7 @@ class Weights:
             raise StartupError(
                 f"The model {self._model!r} stores {name} as {stored}, which is not supported."
             )
-        weight = self.tensor(name, shape, [outputs, inputs])
+        weight = self.weight(name, shape, [outputs, inputs])
         scales = self._scales(module, shape, outputs, inputs) if stored == "F8_E4M3" else None
         biased = f"{module}.bias" in self and inputs.start == 0
         return Matrix(weight, scales, self.tensor(f"{module}.bias", shape[:1], [outputs]) if biased else None)
@@ -106,19 +112,6 @@ class Weights:
             f"The model {self._model!r} has {name} of shape {list(self.shape(name))}, "
             f"where its config implies {list(shape)}."
         )
-
-
-def merge(matrices: Sequence[Matrix]) -> Matrix:
-    """One matrix whose outputs are those of all, in turn."""
-    bias = None
-    if biases := [matrix.bias for matrix in matrices if matrix.bias is not None]:
-        zeros = biases[0].new_zeros
-        bias = torch.cat([zeros(len(each.weight)) if each.bias is None else each.bias for each in matrices])
-    scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
-    if len(scales) == len(matrices):
-        return Matrix(torch.cat([matrix.weight for matrix in matrices]), torch.cat(scales), bias)
-    dtype = next(matrix.weight.dtype for matrix in matrices if matrix.scales is None)
-    return Matrix(torch.cat([matrix.dequantized().to(dtype) for matrix in matrices]), None, bias)
 
 
 def _files(checkpoint: Checkpoint) -> list[Path]:

@@ -49,8 +49,9 @@ def read_network(builder: Any, config: Any, options: LoadOptions, source: Path |
     if mismatched := sorted(report["mismatched_keys"]):
         tensor, found, wanted = mismatched[0]
         raise ValueError(f"it has {tensor} of shape {list(found)}, where its config implies {list(wanted)}")
-    for parameter in network.parameters():
-        if parameter.dtype == torch.bfloat16:  # Older versions widen MXFP4 to this, whatever was asked.
+    for name, parameter in network.named_parameters():
+        # Older versions widen MXFP4 experts to this, whatever was asked.
+        if parameter.dtype == torch.bfloat16 and ".experts." in name:
             parameter.data = parameter.data.to(options.dtype)
     return network.eval().requires_grad_(False)
 

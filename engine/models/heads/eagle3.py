@@ -16,8 +16,9 @@ from engine.models.architecture import Architecture, rotary_table
 from engine.models.heads.eagle3_settings import Eagle3Settings, misfit
 from engine.models.heads.target import Target
 from engine.models.interface import Batch, LoadOptions, ModelTraits
-from engine.models.layers import Attention, Embedding, Layer, Mlp
+from engine.models.layers import Attention, Embedding, Layer
 from engine.models.linear import linear
+from engine.models.mlp import Mlp, read_mlp
 from engine.models.paged import CacheView, PagedCache
 from engine.models.weights import Weights
 
@@ -34,7 +35,7 @@ class _FirstLayer:
         self._state_norm = weights.norm(f"{module}.hidden_norm", shape.width, shape.epsilon)
         self._attention = Attention(weights, f"{module}.self_attn", shape, table, 0, 2 * shape.width)
         self._mlp_norm = weights.norm(f"{module}.post_attention_layernorm", shape.width, shape.epsilon)
-        self._mlp = Mlp(weights, f"{module}.mlp", shape)
+        self._mlp = Mlp(read_mlp(weights, f"{module}.mlp", shape.width, shape.inner_width), weights.options)
 
     def __call__(self, embeddings: Tensor, states: Tensor, cache: CacheView) -> tuple[Tensor, Tensor | None]:
         embeddings, _ = self._add_norm(embeddings, None, self._embedding_norm)
@@ -60,7 +61,7 @@ class _Fusion:
                 [weights.norm(f"{root}fc_norm.{tap}", target_width, epsilon) for tap in range(count)]
             )
         matrix = weights.matrix(f"{root}fc", [settings.config.hidden_size, count * target_width])
-        self._product = linear(matrix, weights.options)
+        self._product = linear([matrix], weights.options)
 
     def __call__(self, streams: Tensor) -> Tensor:
         for norms in self._stages:
@@ -95,7 +96,7 @@ class Eagle3Head:
         # A head with the whole vocabulary may leave out the output matrix, to share the target's.
         shares = "lm_head.weight" not in weights and self._ids is None and shape.width == self._target_width
         matrix = None if shares else weights.matrix("lm_head", [settings.draft_vocab_size, shape.width])
-        self._head = linear(matrix, options) if matrix else target.logits
+        self._head = linear([matrix], options) if matrix else target.logits
         self._cache = PagedCache(depth, shape.heads, shape.kv_heads, shape.head_size, options)
         description = f"EAGLE-3 over {settings.draft_vocab_size:,} tokens"
         self.traits = ModelTraits(description, shape.vocab_size, self._cache.bytes_per_token)

@@ -70,7 +70,7 @@ class MtpHead:
         self._width, self._streams = target.config.hidden_size, _streams(target)
         self._embedding_norm = block.read_norm(f"{layout.root}.{layout.embedding_norm}")
         self._state_norm = block.read_norm(f"{layout.root}.{layout.state_norm}")
-        self._join = linear(_read_projection(layout, weights, self._width), weights.options)
+        self._join = linear([_read_projection(layout, weights, self._width)], weights.options)
         description = f"MTP in {layout.name}'s layout on {block.traits.description}"
         self.traits = replace(block.traits, description=description, vocab_size=target.traits.vocab_size)
         target.tap([target.config.num_hidden_layers] if layout.reads_stream else [])

@@ -45,7 +45,7 @@ def test_logits_match_transformers(tmp_path, variant):
 def test_logits_match_transformers_on_the_triton_kernels(tmp_path, monkeypatch, variant):
     from tests.support.kernels import DEVICE, TRITON
 
-    monkeypatch.setattr("engine.kernels.suite.TWINS", TRITON)
+    monkeypatch.setattr("engine.kernels.suite.cpu_kernels", lambda name: TRITON)
     family, settings = VARIANTS[variant]
     reference, texts = save_tiny(tmp_path, family, **settings), random_texts([8, 2])
     model = load(tmp_path, DEVICE)

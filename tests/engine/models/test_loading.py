@@ -38,7 +38,7 @@ def test_an_fp8_checkpoint_gives_the_logits_of_its_rounded_weights(tmp_path, fam
 @pytest.mark.parametrize("layout", ["channel", "block"])
 def test_fp8_products_stay_near_the_widened_weights(tmp_path, monkeypatch, layout):
     use_fp8(monkeypatch)
-    monkeypatch.setattr("engine.kernels.suite.TWINS", TRITON)
+    monkeypatch.setattr("engine.kernels.suite.cpu_kernels", lambda name: TRITON)
     save_tiny(tmp_path, "qwen3_moe", **MIXTURE | {"mlp_only_layers": [0], "num_experts": 2})
     reference, texts = save_as_fp8(tmp_path, layout), random_texts([3])
     model = load(tmp_path, DEVICE)

@@ -1,0 +1,109 @@
+// The CPU kernels' interface, which `abi.py` mirrors. Activations are contiguous float32.
+//
+// Every kernel is batch invariant: a token's result comes from the same operations in the same order,
+// whatever else is in the batch and however the work is shared among threads. For that, the sources are built
+// with -ffp-contract=off and ask for each fused multiply-add by name.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 } Format;
+
+// Inputs are padded with zeros to a multiple of this, and an int4 group is a multiple of it.
+enum { INPUT_BLOCK = 32 };
+
+// A weight matrix in panels of `Backend.panel` outputs, so that a GEMM reads it as one stream.
+//
+// A panel is [inputs][panel]. BFLOAT16 is [inputs / 2][panel][2], as the dot product instruction wants it.
+// INT4 is, for each group of inputs, [group_size / 8][panel] words of nibbles and then [panel] words of
+// parameters: the words of `Int4Matrix` in operands.py, transposed.
+typedef struct {
+    void *data;
+    float *scales;     // INT8: one for each output, padded to whole panels.
+    const float *bias; // Or NULL.
+    int64_t panel_bytes;
+    int32_t format, outputs, inputs;
+    int32_t group_size; // INT4 alone.
+    bool round_inputs;  // BFLOAT16 alone: inputs may be rounded to bfloat16, where that is faster.
+} Matrix;
+
+typedef struct {
+    const float *weight; // NULL: no norm.
+    float epsilon;
+} Norm;
+
+typedef struct {
+    const float *table; // [positions][head_size]: cosines, then sines.
+    int32_t positions;
+    Norm query_norm, key_norm;
+} Rope;
+
+typedef struct {
+    void *keys, *values; // [slots][kv_heads][head_size]
+    int32_t format, kv_heads, head_size;
+} KvCache;
+
+typedef struct {
+    const int32_t *positions;       // [tokens]
+    const int32_t *query_starts;    // [requests + 1]. Tokens past the last are padding.
+    const int32_t *request_indices; // [requests]: rows of `block_table`.
+    const int32_t *block_table;
+    int32_t tokens, requests, table_stride, block_size;
+} Batch;
+
+typedef struct {
+    float scale;
+    float softcap;      // 0: none.
+    int32_t window;     // 0: none.
+    const float *sinks; // [heads], or NULL.
+} AttentionParams;
+
+typedef struct {
+    Norm attention_norm, mlp_norm;
+    Matrix qkv, out, gate_up, down;
+    Rope rope;
+    AttentionParams attention;
+} DecoderLayer;
+
+typedef struct {
+    const int32_t *key_low, *key_high, *positions, *top_k, *mask_indices;
+    const float *temperature, *top_p, *min_p;
+    const uint32_t *masks; // [masks][mask_words]
+    int32_t mask_words;
+} SamplingRows;
+
+// The kernels, as compiled for one instruction set. The torch reference of the same name defines each result.
+// Those that return a bool return false if they ran out of memory.
+typedef struct {
+    const char *name;
+    int32_t panel;
+    // `rows` has the address of each output's weights, which are in the matrix's own format.
+    void (*pack)(const void *const *rows, Matrix *packed);
+    void (*quantize)(const Matrix *source, Matrix *quantized);
+    bool (*gemm)(const Matrix *matrix, const float *inputs, int32_t tokens, float *outputs);
+    // `residual` may be NULL, and `stream` may be `residual`.
+    void (*add_norm)(const float *update, const float *residual, const Norm *norm, int32_t tokens,
+                     int32_t size, float *normed, float *stream);
+    void (*silu_multiply)(const float *gate_up, int32_t tokens, int32_t size, float *outputs);
+    void (*rotate_and_store)(const float *qkv, const Rope *rope, const int32_t *positions,
+                             const int32_t *slots, int32_t tokens, int32_t heads, const KvCache *cache,
+                             float *queries);
+    bool (*attend)(const float *queries, int32_t heads, const KvCache *cache, const Batch *batch,
+                   const AttentionParams *params, float *outputs);
+    bool (*sample)(const float *logits, int32_t count, int32_t vocab_size, const SamplingRows *rows,
+                   int32_t *tokens);
+} Backend;
+
+// The backends that this CPU can run, fastest first, and then NULL.
+EXPORT const Backend *tg_backend(int32_t rank);
+
+EXPORT void tg_set_threads(int32_t count);
+
+// Runs `count` dense layers in place on the residual stream, which is held as two terms to be added.
+EXPORT bool tg_decoder_layers(const Backend *backend, const DecoderLayer *layers, const KvCache *caches,
+                              int32_t count, const Batch *batch, const int32_t *slots, float *update,
+                              float *residual);

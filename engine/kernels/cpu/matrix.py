@@ -1,0 +1,88 @@
+"""A weight matrix in the layout that the C GEMM reads. 16-bit weights stay 16-bit, and sums are float32."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from engine.config import Quantization
+from engine.kernels.cpu import abi
+from engine.kernels.cpu.abi import FORMATS, INPUT_BLOCK, Backend, Format
+from engine.kernels.operands import INT4_GROUP_SIZE, Matrix, merged_bias
+
+_DTYPES = {form: dtype for dtype, form in FORMATS.items()} | {Format.INT8: torch.int8}
+
+
+class PackedMatrix:
+    """It owns the memory that `struct` points to."""
+
+    def __init__(
+        self, backend: Backend, form: Format, shape: tuple[int, int], bias: Tensor | None, round_inputs: bool
+    ) -> None:
+        """All zeros. `shape` is (outputs, inputs)."""
+        self.backend, self.format, self.shape = backend, form, shape
+        self._bias = None if bias is None else bias.to(torch.float32, copy=True)
+        outputs, inputs = shape
+        if form is Format.INT4:
+            output_bytes = -(-inputs // INT4_GROUP_SIZE) * (INT4_GROUP_SIZE // 2 + 4)
+        else:
+            output_bytes = -(-inputs // INPUT_BLOCK) * INPUT_BLOCK * _DTYPES[form].itemsize
+        panels = -(-outputs // backend.panel)
+        self.data = _zeros(panels * backend.panel * output_bytes).view(panels, -1)
+        self._scales = (
+            torch.ones(panels * backend.panel, dtype=torch.float32) if form is Format.INT8 else None
+        )
+        pointers = [
+            None if part is None else part.data_ptr() for part in (self.data, self._scales, self._bias)
+        ]
+        self.struct = abi.Matrix(*pointers, self.data.shape[1], form, *shape, INT4_GROUP_SIZE, round_inputs)
+
+    @classmethod
+    def pack(cls, backend: Backend, parts: Sequence[Matrix], dtype: torch.dtype) -> PackedMatrix:
+        """The outputs of `parts`, in turn, for a model that runs in `dtype`. Narrower weights are not widened."""
+        weights = [part.dequantized() for part in parts]
+        stored = reduce(torch.promote_types, (weight.dtype for weight in weights))
+        stored = stored if stored.itemsize < dtype.itemsize else dtype
+        weights = [(w if w.stride(1) == 1 else w.contiguous()).to(stored) for w in weights]
+        rows = torch.cat([w.data_ptr() + torch.arange(len(w)) * w.stride(0) * w.itemsize for w in weights])
+        shape = (len(rows), weights[0].shape[1])
+        packed = cls(backend, FORMATS[stored], shape, merged_bias(parts), dtype == torch.bfloat16)
+        # Weights are packed before any kernel runs, and after a tensor-parallel rank has taken its share of cores.
+        abi.library().tg_set_threads(torch.get_num_threads())
+        backend.pack(rows.data_ptr(), packed.struct)
+        return packed
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """[tokens, inputs] to [tokens, outputs]."""
+        tokens, size = inputs.shape
+        assert size == self.shape[1]
+        wide = inputs.float().contiguous()
+        outputs = wide.new_empty(tokens, self.shape[0])
+        abi.check(self.backend.gemm(self.struct, wide.data_ptr(), tokens, outputs.data_ptr()))
+        return outputs.to(inputs.dtype)
+
+    def quantized(self, scheme: Quantization) -> PackedMatrix:
+        assert self.format is not Format.INT4
+        result = PackedMatrix(self.backend, Format[scheme.upper()], self.shape, self._bias, False)
+        self.backend.quantize(self.struct, result.struct)
+        return result
+
+    def rows(self, outputs: Tensor) -> Tensor:
+        """[count] to [count, inputs]: those outputs' weights."""
+        panel, paired = self.backend.panel, 2 if self.format is Format.BFLOAT16 else 1
+        panels = self.data.view(_DTYPES[self.format]).view(len(self.data), -1, panel, paired)
+        rows = panels[outputs // panel, :, outputs % panel].flatten(1)[:, : self.shape[1]]
+        return rows if self._scales is None else rows * self._scales[outputs, None]
+
+
+def _zeros(size: int) -> Tensor:
+    """In huge pages where Linux has them, which fault in several times faster and miss the TLB less."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)

@@ -1,0 +1,108 @@
+"""The C kernels behind the signatures of their torch references. They compute in float32, whatever they are given."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine.kernels.cpu import abi
+from engine.kernels.operands import LayerCache, Norm, Rotation, Rows, Scoring
+from engine.kernels.sampling_twin import SampleRows
+
+
+class Arguments:
+    """Turns operands into C structs, and keeps the tensors that those point to for as long as it lives."""
+
+    def __init__(self) -> None:
+        self._kept: list[Tensor] = []
+
+    def floats(self, tensor: Tensor | None) -> int | None:
+        return None if tensor is None else self._pointer(tensor.float())
+
+    def ints(self, tensor: Tensor) -> int:
+        return self._pointer(tensor.int())
+
+    def norm(self, norm: Norm | None) -> abi.Norm:
+        return abi.Norm(self.floats(norm.weight), norm.epsilon) if norm else abi.Norm()
+
+    def rope(self, rotation: Rotation) -> abi.Rope:
+        norms = self.norm(rotation.query_norm), self.norm(rotation.key_norm)
+        return abi.Rope(self.floats(rotation.table), len(rotation.table), *norms)
+
+    def attention(self, scoring: Scoring) -> abi.AttentionParams:
+        sinks = self.floats(scoring.sinks)
+        return abi.AttentionParams(scoring.scale, scoring.softcap or 0, scoring.window or 0, sinks)
+
+    def _pointer(self, tensor: Tensor) -> int:
+        self._kept.append(tensor.contiguous())
+        return self._kept[-1].data_ptr()
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    batch: abi.Batch
+    arguments: Arguments
+
+
+def plan_attention(rows: Rows, heads: int, kv_heads: int) -> AttentionPlan:
+    arguments = Arguments()
+    indices = map(arguments.ints, (rows.positions, rows.row_starts, rows.seats, rows.block_table))
+    sizes = len(rows.positions), len(rows.seats), rows.block_table.shape[1], rows.block_size
+    return AttentionPlan(abi.Batch(*indices, *sizes), arguments)
+
+
+def kv_cache(cache: LayerCache) -> abi.KvCache:
+    keys, values = cache.keys, cache.values
+    return abi.KvCache(keys.data_ptr(), values.data_ptr(), abi.FORMATS[keys.dtype], *keys.shape[1:])
+
+
+@dataclass(frozen=True)
+class Ops:
+    backend: abi.Backend
+
+    def add_norm(self, update: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        arguments, size = Arguments(), update.shape[-1]
+        normed, stream = _empty(*update.shape), _empty(*update.shape)
+        terms = arguments.floats(update), arguments.floats(residual)
+        tokens = update.numel() // size
+        self.backend.add_norm(
+            *terms, arguments.norm(norm), tokens, size, normed.data_ptr(), stream.data_ptr()
+        )
+        return normed.to(update.dtype), stream.to(update.dtype)
+
+    def silu_multiply(self, gate_up: Tensor) -> Tensor:
+        arguments, outputs = Arguments(), _empty(len(gate_up), gate_up.shape[1] // 2)
+        self.backend.silu_multiply(arguments.floats(gate_up), *outputs.shape, outputs.data_ptr())
+        return outputs.to(gate_up.dtype)
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotation: Rotation, positions: Tensor, slots: Tensor, cache: LayerCache
+    ) -> Tensor:
+        arguments, (tokens, all_heads, head_size) = Arguments(), qkv.shape
+        heads = all_heads - 2 * cache.keys.shape[1]
+        queries = _empty(tokens, heads, head_size)
+        inputs = arguments.floats(qkv), arguments.rope(rotation), *map(arguments.ints, (positions, slots))
+        self.backend.rotate_and_store(*inputs, tokens, heads, kv_cache(cache), queries.data_ptr())
+        return queries.to(qkv.dtype)
+
+    def attend(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan, scoring: Scoring) -> Tensor:
+        arguments, outputs = Arguments(), _empty(*queries.shape)
+        inputs = arguments.floats(queries), queries.shape[1], kv_cache(cache), plan.batch
+        abi.check(self.backend.attend(*inputs, arguments.attention(scoring), outputs.data_ptr()))
+        return outputs.to(queries.dtype)
+
+    def sample(self, logits: Tensor, rows: SampleRows) -> Tensor:
+        arguments, tokens = Arguments(), torch.empty(len(logits), dtype=torch.int32)
+        integers = map(
+            arguments.ints, (rows.key_low, rows.key_high, rows.positions, rows.top_k, rows.mask_rows)
+        )
+        floats = map(arguments.floats, (rows.temperature, rows.top_p, rows.min_p))
+        struct = abi.SamplingRows(*integers, *floats, arguments.ints(rows.masks), rows.masks.shape[1])
+        abi.check(self.backend.sample(arguments.floats(logits), *logits.shape, struct, tokens.data_ptr()))
+        return tokens
+
+
+def _empty(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32)
