@@ -88,7 +88,7 @@ class Fold:
 
 @dataclass(frozen=True)
 class LayerCache:
-    """One layer's KV: each tensor is [slots, KV heads, head size], and contiguous."""
+    """One layer's KV: each tensor is [slots, KV heads, head size]. Only the C kernels take any strides but the last."""
 
     keys: Tensor
     values: Tensor

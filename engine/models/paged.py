@@ -49,7 +49,9 @@ class PagedCache:
     def allocate(self, blocks: int, block_size: int) -> None:
         self._layers = []  # Both caches may not fit at once.
         shape = (self._depth, 2, blocks * block_size, self._kv_heads, self._head_size)
-        memory = torch.empty(shape, dtype=self._options.dtype, device=self._options.device)
+        # The C kernels read one head at a time, which is fastest where its slots lie side by side.
+        order = (0, 1, 3, 2, 4) if self._kernels.pack else (0, 1, 2, 3, 4)
+        memory = torch.empty_permuted(shape, order, dtype=self._options.dtype, device=self._options.device)
         self._layers = [LayerCache(keys, values) for keys, values in memory]
         self._block_size = block_size
 

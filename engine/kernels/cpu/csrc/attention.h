@@ -143,7 +143,7 @@ static void find_chunk(const AttentionJob *job, int request, int kv_head, int st
     const Batch *batch = job->batch;
     const int32_t *blocks =
         batch->block_table + (int64_t)batch->request_indices[request] * batch->table_stride;
-    int64_t head_bytes = job->cache->head_size * element_bytes(job->cache->format);
+    const KvCache *cache = job->cache;
     chunk->start = start;
     chunk->first = MAX(oldest - start, 0);
     chunk->end = MIN(newest + 1 - start, CHUNK_KEYS);
@@ -151,7 +151,7 @@ static void find_chunk(const AttentionJob *job, int request, int kv_head, int st
     int block = position / batch->block_size, within = position % batch->block_size;
     for (int key = 0; key < CHUNK_KEYS; key++) {
         int64_t slot = (int64_t)blocks[block] * batch->block_size + within;
-        chunk->offsets[key] = (slot * job->cache->kv_heads + kv_head) * head_bytes;
+        chunk->offsets[key] = (slot * cache->slot_stride + kv_head * cache->head_stride) * element_bytes(cache->format);
         if (key >= chunk->first && key + 1 < chunk->end && ++within == batch->block_size) {
             within = 0;
             block++;

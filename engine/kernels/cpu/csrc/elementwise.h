@@ -74,7 +74,7 @@ static void rotate_head(const float *head, const Norm *norm, const float *angles
 }
 
 static void store_head(const float *head, const KvCache *cache, void *tensor, int64_t index) {
-    char *target = (char *)tensor + index * cache->head_size * element_bytes(cache->format);
+    char *target = (char *)tensor + index * element_bytes(cache->format);
     for (int at = 0; at < cache->head_size; at += LANES)
         store_within(cache->format, target, at, cache->head_size,
                      load_within(FLOAT32, head, at, cache->head_size));
@@ -92,7 +92,7 @@ static void rotate_and_store_token(void *context, int64_t token) {
                     job->queries + (token * job->heads + query) * size);
     float key[size];
     for (int kv_head = 0; kv_head < cache->kv_heads; kv_head++, head += size) {
-        int64_t index = (int64_t)job->slots[token] * cache->kv_heads + kv_head;
+        int64_t index = job->slots[token] * cache->slot_stride + kv_head * cache->head_stride;
         rotate_head(head, &job->rope->key_norm, angles, size, key);
         store_head(key, cache, cache->keys, index);
         store_head(head + cache->kv_heads * size, cache, cache->values, index);

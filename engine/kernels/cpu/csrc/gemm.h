@@ -5,6 +5,8 @@
 
 enum {
     PREFETCH_BYTES = 2048,
+    // Taking a task interrupts the stream of weights.
+    TASK_BYTES = 256 << 10,
     // The inputs of one pass over the weights are to stay in the last-level cache.
     PASS_TOKENS = 96,
 };
@@ -22,13 +24,16 @@ typedef struct {
     float *outputs;
     char *staged;
     InputKind kind;
-    int tokens, tiles;
+    int tokens, tiles, panels, task_panels;
     int block_size, blocks, block_bytes;
 } GemmJob;
 
 typedef Floats Sums[TILE_ROWS][TILE_VECTORS];
 
-INLINE void prefetch_ahead(const char *weights, int bytes) {
+// With one row the hardware runs far enough ahead on its own, and is measurably faster left alone.
+INLINE void prefetch_ahead(int rows, const char *weights, int bytes) {
+    if (rows == 1)
+        return;
     UNROLLED for (int line = 0; line < bytes; line += 64) __builtin_prefetch(weights + PREFETCH_BYTES + line);
 }
 
@@ -79,7 +84,7 @@ INLINE void multiply_floats(Format format, int rows, int blocks, const char *wei
     const int pair_bytes = 2 * PANEL * element_bytes(format);
     for (int block = 0; block < blocks; block++, inputs += (rows - 1) * INPUT_BLOCK)
         _Pragma("GCC unroll 1") for (int pair = 0; pair < INPUT_BLOCK / 2; pair++, weights += pair_bytes) {
-            prefetch_ahead(weights, pair_bytes);
+            prefetch_ahead(rows, weights, pair_bytes);
             UNROLLED for (int input = 0; input < 2; input++, inputs++) {
                 Floats column[TILE_VECTORS];
                 UNROLLED for (int v = 0; v < TILE_VECTORS; v++) column[v] =
@@ -97,7 +102,7 @@ INLINE void multiply_floats(Format format, int rows, int blocks, const char *wei
 INLINE void multiply_bfloat16(int rows, int blocks, const char *weights, const char *inputs, Sums sums) {
     for (int block = 0; block < blocks; block++, inputs += (rows - 1) * INPUT_BLOCK * 2)
         _Pragma("GCC unroll 2") for (int pair = 0; pair < INPUT_BLOCK / 2; pair++, inputs += 4) {
-            prefetch_ahead(weights, WORD_ROW_BYTES);
+            prefetch_ahead(rows, weights, WORD_ROW_BYTES);
             UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
                 sums[row][v] = add_bfloat16_dots(sums[row][v], load_words(weights + v * sizeof(Words)),
                                                  load_int32(inputs + row * INPUT_BLOCK * 2));
@@ -114,7 +119,7 @@ INLINE void add_int4_block(int rows, int group_size, const char *weights, const 
     UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
         partial[row][v] = begin_dots(dots[row][v]);
     UNROLLED for (int word = 0; word < 4; word++, weights += WORD_ROW_BYTES, inputs += 4) {
-        prefetch_ahead(weights, WORD_ROW_BYTES);
+        prefetch_ahead(rows, weights, WORD_ROW_BYTES);
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
             Words both = load_words(weights + v * sizeof(Words));
             Words low = both & 0x0F0F0F0F, high = both >> 4 & 0x0F0F0F0F;
@@ -138,7 +143,7 @@ INLINE void multiply_int4(int rows, int groups, int group_size, const char *weig
             dots[row][v] = (Ints){0};
         for (int at = 0; at < group_size / 2; at += INPUT_BLOCK / 2, weights += 4 * WORD_ROW_BYTES)
             add_int4_block(rows, group_size, weights, inputs + at, dots);
-        prefetch_ahead(weights, WORD_ROW_BYTES);
+        prefetch_ahead(rows, weights, WORD_ROW_BYTES);
         UNROLLED for (int row = 0; row < rows; row++, inputs += group_size + sizeof(GroupTail)) {
             const GroupTail *tail = (const GroupTail *)(inputs + group_size);
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
@@ -202,8 +207,7 @@ static void multiply_tile(const GemmJob *job, int rows, const char *weights, con
 #undef CASE
 }
 
-static void multiply_panel(void *context, int64_t panel) {
-    const GemmJob *job = context;
+static void multiply_panel(const GemmJob *job, int64_t panel) {
     const Matrix *matrix = job->matrix;
     for (int tile = 0; tile < job->tiles; tile++) {
         int first = first_token(job, tile), rows = first_token(job, tile + 1) - first;
@@ -223,6 +227,12 @@ static void multiply_panel(void *context, int64_t panel) {
     }
 }
 
+static void multiply_panels(void *context, int64_t task) {
+    const GemmJob *job = context;
+    for (int64_t panel = task * job->task_panels; panel < MIN((task + 1) * job->task_panels, job->panels); panel++)
+        multiply_panel(job, panel);
+}
+
 static bool gemm(const Matrix *matrix, const float *inputs, int32_t tokens, float *outputs) {
     GemmJob job = {matrix, .kind = FLOAT_INPUTS, .block_size = INPUT_BLOCK, .block_bytes = 4 * INPUT_BLOCK};
     if (matrix->format == INT4) {
@@ -237,6 +247,8 @@ static bool gemm(const Matrix *matrix, const float *inputs, int32_t tokens, floa
     }
 #endif
     job.blocks = CEIL_DIV(matrix->inputs, job.block_size);
+    job.panels = CEIL_DIV(matrix->outputs, PANEL);
+    job.task_panels = MAX(MIN(TASK_BYTES / matrix->panel_bytes, job.panels / (8 * thread_count())), 1);
     job.staged = allocate((size_t)MIN(tokens, PASS_TOKENS) * job.blocks * job.block_bytes);
     if (!job.staged)
         return false;
@@ -249,7 +261,7 @@ static bool gemm(const Matrix *matrix, const float *inputs, int32_t tokens, floa
         job.inputs = inputs + first * matrix->inputs;
         job.outputs = outputs + first * matrix->outputs;
         parallel_for(stage_tile, &job, job.tiles);
-        parallel_for(multiply_panel, &job, CEIL_DIV(matrix->outputs, PANEL));
+        parallel_for(multiply_panels, &job, CEIL_DIV(job.panels, job.task_panels));
     }
     free(job.staged);
     return true;

@@ -43,7 +43,8 @@ typedef struct {
 } Rope;
 
 typedef struct {
-    void *keys, *values; // [slots][kv_heads][head_size]
+    void *keys, *values;              // [slots][kv_heads][head_size], with these strides.
+    int64_t slot_stride, head_stride; // In elements.
     int32_t format, kv_heads, head_size;
 } KvCache;
 

@@ -19,19 +19,36 @@ typedef struct {
     Matrix *packed;
 } PackJob;
 
+// Four words of each of four rows, from byte `at` on.
+INLINE void transpose_quads(const void *const *rows, int64_t at, char *target) {
+    typedef uint32_t FourWords __attribute__((vector_size(16)));
+    FourWords in[4];
+    UNROLLED for (int row = 0; row < 4; row++) memcpy(&in[row], (const char *)rows[row] + at, sizeof in[row]);
+    UNROLLED for (int word = 0; word < 4; word++) {
+        FourWords out = {in[0][word], in[1][word], in[2][word], in[3][word]};
+        memcpy(target + word * WORD_ROW_BYTES, &out, sizeof out);
+    }
+}
+
 // Rows of `bytes` bytes to columns of `unit`-byte elements, a few cache lines of each row at a time.
 INLINE void transpose(const void *const *rows, int count, int64_t bytes, int unit, char *panel) {
-    enum { RUN_BYTES = 256 };
-    int64_t whole = bytes / unit * unit;
-    for (int64_t start = 0; start < whole; start += RUN_BYTES)
-        for (int row = 0; row < count; row++) {
-            const char *source = rows[row];
-            __builtin_prefetch(source + start + RUN_BYTES);
-            for (int64_t at = start; at < MIN(start + RUN_BYTES, whole); at += unit)
-                memcpy(panel + at * PANEL + row * unit, source + at, unit);
+    enum { RUN_BYTES = 512 };
+    for (int64_t start = 0; start < bytes; start += RUN_BYTES) {
+        int64_t end = MIN(start + RUN_BYTES, bytes);
+        int row = 0;
+        for (; unit == 4 && end % 16 == 0 && row + 4 <= count; row += 4)
+            for (int64_t at = start; at < end; at += 16) {
+                __builtin_prefetch((const char *)rows[row + at / 16 % 4] + at + RUN_BYTES, 0, 2);
+                transpose_quads(rows + row, at, panel + at * PANEL + row * unit);
+            }
+        for (; row < count; row++) {
+            int64_t at = start;
+            for (; at + unit <= end; at += unit)
+                memcpy(panel + at * PANEL + row * unit, (const char *)rows[row] + at, unit);
+            if (at < end) // The last of an odd number of bfloat16 inputs.
+                memcpy(panel + at * PANEL + row * unit, (const char *)rows[row] + at, end - at);
         }
-    for (int row = 0; row < count && whole < bytes; row++)
-        memcpy(panel + whole * PANEL + row * unit, (const char *)rows[row] + whole, bytes - whole);
+    }
 }
 
 static void pack_panel(void *context, int64_t panel) {
@@ -58,20 +75,38 @@ typedef struct {
     Floats scales;
 } Column;
 
-INLINE Floats weights_at(const Column *column, int input) {
-    if (input >= column->inputs)
-        return splat(0);
-    return load_weights(column->format, column->panel, input, column->vector) * column->scales;
+INLINE void read_block_as(Format format, const Column *column, int first, Floats *weights) {
+    const char *block = column->panel + (int64_t)first * PANEL * element_bytes(format);
+    Floats scales = column->scales;
+    _Pragma("GCC unroll 2") for (int at = 0; at < INPUT_BLOCK; at++) {
+        __builtin_prefetch(block + (at + INPUT_BLOCK) * PANEL * element_bytes(format));
+        weights[at] = load_weights(format, block, at, column->vector) * scales;
+    }
+}
+
+static void read_block(const Column *column, int first, Floats weights[INPUT_BLOCK]) {
+    if (first >= column->inputs)
+        memset(weights, 0, INPUT_BLOCK * sizeof(Floats));
+    else if (column->format == BFLOAT16)
+        read_block_as(BFLOAT16, column, first, weights);
+    else
+        read_block_as(column->format, column, first, weights);
 }
 
 static Floats quantize_int8(const Column *column, char *target) {
-    Floats largest = splat(1e-12f);
-    for (int input = 0; input < column->inputs; input++)
-        largest = maximum(largest, absolute(weights_at(column, input)));
+    Floats weights[INPUT_BLOCK], largest = splat(1e-12f);
+    for (int first = 0; first < column->inputs; first += INPUT_BLOCK) {
+        read_block(column, first, weights);
+        for (int at = 0; at < INPUT_BLOCK; at++)
+            largest = maximum(largest, absolute(weights[at]));
+    }
     Floats scales = largest / 127;
-    for (int input = 0; input < column->inputs; input++) {
-        Bytes levels = __builtin_convertvector(nearest_ints(weights_at(column, input) / scales), Bytes);
-        memcpy(target + (int64_t)input * PANEL, &levels, sizeof levels);
+    for (int first = 0; first < column->inputs; first += INPUT_BLOCK) {
+        read_block(column, first, weights);
+        for (int at = 0; at < INPUT_BLOCK; at++, target += PANEL) {
+            Bytes levels = __builtin_convertvector(nearest_ints(weights[at] / scales), Bytes);
+            memcpy(target, &levels, sizeof levels);
+        }
     }
     return scales;
 }
@@ -113,8 +148,8 @@ static Words fit_int4(const Floats *weights, int size) {
 static void quantize_int4(const Column *column, int group_size, char *target) {
     Floats weights[group_size];
     for (int first = 0; first < column->inputs; first += group_size) {
-        for (int at = 0; at < group_size; at++)
-            weights[at] = weights_at(column, first + at);
+        for (int at = 0; at < group_size; at += INPUT_BLOCK)
+            read_block(column, first + at, weights + at);
         Words parameters = fit_int4(weights, group_size);
         Floats reciprocal = 1 / int4_scales(parameters), zero = int4_zeros(parameters);
         for (int at = 0; at < group_size / 2; at += 4, target += WORD_ROW_BYTES) {
