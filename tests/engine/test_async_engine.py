@@ -75,8 +75,10 @@ def test_a_crash_or_a_stall_fails_requests_in_flight_and_is_restarted_until_it_i
             await until(lambda: engine.ready)
             assert (await read(engine.submit(request("after"))), engine.restarts) == ("Hello.", 1)
 
+            assert await read(engine.submit(request("slow", "[slow]"))) == "Hello."
+
             stalled = engine.pid
-            with pytest.raises(RequestError, match="stalled"):
+            with pytest.raises(RequestError, match=r"stalled .*--stall-timeout"):
                 await read(engine.submit(request("hang", "[hang]")))
             await until(given_up.is_set)
             assert engine.given_up and not psutil.pid_exists(stalled)

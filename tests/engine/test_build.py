@@ -28,6 +28,7 @@ def folder(tmp_path_factory):
 
 def configure(folder, draft=None, model="target", **settings):
     speculative = draft and SpeculativeConfig("draft_model", str(folder / draft), adaptive=False)
+    speculative = SpeculativeConfig("self", adaptive=False) if draft == "self" else speculative
     return EngineConfig(str(folder / model), speculative=speculative, **{"device": "cpu"} | settings)
 
 
@@ -41,6 +42,8 @@ def configure(folder, draft=None, model="target", **settings):
         ({"max_model_len": 999}, "more than the 256 positions"),
         ({"max_model_len": 256, "kv_cache_memory_bytes": 50_000}, "lower --max-model-len"),
         ({"kv_cache_memory_bytes": 1 << 60}, "--kv-cache-memory-bytes asks for"),
+        ({"draft": "self", "quantization": "int4"}, "no faster than the model"),
+        ({"draft": "self", "tensor_parallel_size": 2}, "runs on one device"),
         ({"device": "toaster"}, "not a device"),
         ({"device": "cuda:99"}, "try --device cpu"),
     ],
@@ -51,10 +54,40 @@ def test_a_start_up_that_cannot_work_stops_with_one_sentence(folder, settings, m
     assert "\n" not in str(caught.value)
 
 
-def test_weights_that_do_not_fit_are_refused_before_they_are_loaded(folder, monkeypatch):
-    monkeypatch.setattr(memory, "available_bytes", lambda config, device: 1000)
-    with pytest.raises(StartupError, match=r"The weights of .* need"):
-        build_core(configure(folder))
+@pytest.mark.parametrize(
+    ("share", "settings", "message"),
+    [
+        (0.1, {}, "need .* choose a smaller model"),
+        (0.23, {}, "with --quantization int4 they would need"),
+        (0.5, {"draft": "self"}, "with --quantization int8 and no drafter they would need"),
+        (1.1, {"draft": "self"}, "and its draft need .* with no drafter they would need"),
+        (1.9, {"draft": "draft"}, "and its draft need .* with no drafter they would need"),
+        (
+            9,
+            {"draft": "draft", "max_model_len": 256, "kv_cache_memory_bytes": 1024 * 16 * 5},
+            "max-model-len to 64,",
+        ),
+    ],
+)
+def test_what_cannot_fit_is_refused_before_the_load_with_what_would(
+    folder, monkeypatch, share, settings, message
+):
+    weights = (folder / "target" / "model.safetensors").stat().st_size
+    monkeypatch.setattr(memory, "available_bytes", lambda config, device: int(share * weights))
+    monkeypatch.setattr("engine.build.load_model", lambda *_: pytest.fail("the load began"))
+    with pytest.raises(StartupError, match=message):
+        build_core(configure(folder, **settings))
+
+
+def test_a_cpu_sends_each_token_before_it_starts_on_the_next(folder):
+    core, sent = build_core(configure(folder, "self")), []
+    try:
+        core.requests.add(Request("r", [1, 2, 3], 9, ignore_eos=True))
+        core.drafter.propose = lambda *_: sent.append("drafting")
+        core.step(lambda outputs, stats: sent.extend("token" for output in outputs for _ in output.tokens))
+        assert sent == ["token", "drafting"]
+    finally:
+        core.requests.close()
 
 
 def test_a_context_that_was_not_set_shrinks_to_the_cache_and_a_draft_may_be_padded_differently(folder):
@@ -73,7 +106,7 @@ def test_padding_to_a_bucket_wastes_at_most_a_quarter_of_a_large_batch():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
-@pytest.mark.parametrize("draft", [None, "draft"])
+@pytest.mark.parametrize("draft", [None, "draft", "self"])
 def test_cuda_graphs_give_the_tokens_of_the_cpu(folder, draft):
     requests = [Request(str(n), [1, 2, n], 40, Sampling(seed=n, top_k=20), ignore_eos=True) for n in range(5)]
     config, replies = configure(folder, draft, dtype="float32", max_num_seqs=8), []

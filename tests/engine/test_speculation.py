@@ -12,6 +12,7 @@ from engine.config import SpeculativeConfig
 from engine.messages import Origin, Request, Sampling
 from engine.models.interface import LoadOptions
 from engine.models.loading import load_model
+from engine.models.self_draft import SelfDraft
 from grammar.constraints import JsonSchema
 from reasoning.formats import Phase, find_format
 from tests.support.checkpoints import save_pair
@@ -58,19 +59,21 @@ def pair(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def build(pair):
-    def load(role):
-        options = LoadOptions(torch.device("cpu"), torch.float32, 128)
+    def load(role, implementation="auto"):
+        options = LoadOptions(torch.device("cpu"), torch.float32, 128, implementation)
         return load_model(Checkpoint.find(str(pair[0] / role)), options)
 
-    def build(drafter=None, length=5, adaptive=False, **settings):
+    def build(drafter=None, length=5, adaptive=False, implementation="auto", **settings):
         if drafter:
-            method = "ngram" if drafter == "ngram" else "draft_model"
+            method = drafter if drafter in ("ngram", "self") else "draft_model"
             settings["speculative"] = SpeculativeConfig(
                 method, None, None, length, adaptive, prompt_lookup_min=1
             )
+        target = load("target", implementation)
         draft = load(drafter) if drafter in ("draft", "target") else None
+        draft = SelfDraft(target, "int4") if drafter == "self" else draft
         settings = {"max_model_len": 128, "block_size": 4, "reasoning": find_format("qwen3")} | settings
-        return scripted_core(VOCABULARY, load("target"), draft, **settings)
+        return scripted_core(VOCABULARY, target, draft, **settings)
 
     return build
 
@@ -81,13 +84,13 @@ def expected(build):
     return [generate(core, [request])[0] for request in REQUESTS]
 
 
-def assert_same(replies, expected):
+def assert_same(replies, expected, tolerance=0):
     for reply, oracle in zip(replies, expected, strict=True):
         assert (reply.ids, reply.finish, reply.answer) == (oracle.ids, oracle.finish, oracle.answer)
         for token, other in zip(reply.tokens, oracle.tokens, strict=True):
             assert token.phase == other.phase
             if other.logprobs:
-                assert token.logprobs.chosen == pytest.approx(other.logprobs.chosen, abs=1e-3)
+                assert token.logprobs.chosen == pytest.approx(other.logprobs.chosen, abs=tolerance)
 
 
 def test_greedy_tokens_and_logprobs_are_those_of_transformers(pair, build):
@@ -114,7 +117,7 @@ def test_the_oracle_thinks_and_then_gives_valid_answers(expected):
 
 
 @pytest.mark.parametrize("length", [1, 2, 5, 10])
-@pytest.mark.parametrize("drafter", ["ngram", "draft", "target"])
+@pytest.mark.parametrize("drafter", ["ngram", "draft", "target", "self"])
 def test_tokens_are_the_same_with_any_drafter_and_length(build, expected, drafter, length):
     replies = generate(build(drafter, length), REQUESTS)
     assert_same(replies, expected)
@@ -122,7 +125,7 @@ def test_tokens_are_the_same_with_any_drafter_and_length(build, expected, drafte
 
 
 @pytest.mark.parametrize("padded", [False, True], ids=["exact", "padded"])
-@pytest.mark.parametrize("drafter", [None, "ngram", "draft", "target"])
+@pytest.mark.parametrize("drafter", [None, "ngram", "draft", "target", "self"])
 def test_tokens_are_the_same_under_preemption_and_chunked_prefill(build, expected, drafter, padded):
     bytes_per_token = 512 * (2 if drafter in ("draft", "target") else 1)
     core = build(
@@ -134,8 +137,27 @@ def test_tokens_are_the_same_under_preemption_and_chunked_prefill(build, expecte
     assert core.scheduler.pool.free == core.scheduler.pool.capacity
 
 
-def test_tokens_are_the_same_while_the_draft_length_changes(build, expected):
-    core, chance = build("draft", max_num_batched_tokens=12), random.Random(0)
+def test_a_transformers_model_drafts_with_its_own_copy_too(build, expected):
+    replies = generate(build("self", implementation="transformers"), REQUESTS)
+    assert_same(replies, expected, tolerance=1e-3)
+    assert sum(token.origin is Origin.DRAFTED for reply in replies for token in reply.tokens) > 50
+
+
+def test_the_self_draft_leaves_none_of_its_own_kv_in_the_prefix_cache(build):
+    sampling, followers = Sampling(seed=5, logprobs=0), []
+    for drafter in (None, "self"):
+        core = build(drafter)
+        (first,) = generate(core, [Request("first", REQUESTS[0].prompt, 50, sampling, ignore_eos=True)])
+        followers += generate(
+            core, [Request("next", REQUESTS[0].prompt + first.ids, 5, sampling, ignore_eos=True)]
+        )
+        assert followers[-1].last.cached_tokens > len(REQUESTS[0].prompt) + 40
+    assert_same(followers[1:], followers[:1])
+
+
+@pytest.mark.parametrize("drafter", ["draft", "self"])
+def test_tokens_are_the_same_while_the_draft_length_changes(build, expected, drafter):
+    core, chance = build(drafter, max_num_batched_tokens=12), random.Random(0)
     core.policy.choose = lambda sequences: chance.choice([0, 0, 0, 1, 5])
     assert_same(generate(core, REQUESTS), expected)
 

@@ -14,7 +14,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from engine.kernels import sampling_search
-from engine.kernels.operands import Experts, Fold, LayerCache, Matrix, Norm, Rotation, Rows, Scoring
+from engine.kernels.operands import (
+    Experts,
+    Fold,
+    Int4Matrix,
+    LayerCache,
+    Matrix,
+    Norm,
+    Rotation,
+    Rows,
+    Scoring,
+)
 from engine.kernels.sampling_twin import SampleRows
 from engine.kernels.suite import triton_kernels
 
@@ -61,6 +71,9 @@ def launch_everything(tokens):
         stream, scaled(torch.int8, 6144, 1024, groups=1), Fold(Norm(blank(1024), 1e-6), True)
     )
     KERNELS.folded_product(stream, scaled(torch.int8, 1024, 1024, groups=1), Fold(residual=stream))
+    int4 = Int4Matrix(blank(24576, 2048, dtype=torch.uint8), indices(24576, 64), 4096)
+    KERNELS.folded_product(hidden, int4, Fold(Norm(blank(4096), 1e-6), True))
+    KERNELS.folded_product(hidden, int4, Fold())
     settings = [indices(tokens)] * 5 + [blank(tokens, dtype=torch.float32)] * 3
     sampling_search.sample(blank(tokens, 151936), SampleRows(*settings, indices(tokens, 4748)))
 

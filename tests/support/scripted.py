@@ -16,6 +16,7 @@ from engine.assembly import Networks, assemble
 from engine.config import EngineConfig
 from engine.messages import Output, Stats
 from engine.models.interface import LoadOptions, ModelTraits
+from engine.progress import Progress
 from grammar.compiler import Compiler
 from tests.support.tokenizer import build_vocabulary
 
@@ -110,7 +111,8 @@ class Recital:
 
     `replies` maps a cue to the reply for prompts that contain it; the first match wins and "" matches all. The
     prompt ends with the last `turn_start`. The tokenizer is that of the folder `config.model` if there is one.
-    A prompt with "[crash]" in it ends the process, and one with "[hang]" stalls it.
+    A prompt with "[crash]" in it ends the process, and one with "[hang]" stalls it. One with "[slow]" takes
+    five seconds over a forward pass that keeps making progress.
     """
 
     replies: tuple[tuple[str, str], ...]
@@ -124,7 +126,8 @@ class Recital:
             vocabulary = Checkpoint.find(config.model, weights=False).vocabulary(config.reasoning)
         else:
             vocabulary = build_vocabulary()
-        script = self._script(vocabulary)
+        progress = Progress()
+        script = self._script(vocabulary, progress)
         target = ScriptedModel(vocabulary, script)
         if self.step_seconds:
             forward = target.forward
@@ -135,9 +138,11 @@ class Recital:
             def draft(context):
                 return script(context) if len(context) % 5 else 0
 
-        return assemble_scripted(config, vocabulary, target, draft, Compiler(vocabulary, config.grammar))
+        core = assemble_scripted(config, vocabulary, target, draft, Compiler(vocabulary, config.grammar))
+        core.progress = progress
+        return core
 
-    def _script(self, vocabulary):
+    def _script(self, vocabulary, progress):
         (turn_start,) = vocabulary.encode(self.turn_start)
         stop, newline = vocabulary.end_of_turn[0], vocabulary.encode("\n")[0]
 
@@ -148,6 +153,9 @@ class Recital:
                 os._exit(3)
             if "[hang]" in text:
                 time.sleep(3600)
+            for _ in range(50 if "[slow]" in text else 0):
+                time.sleep(0.1)
+                progress.advance()
             return vocabulary.encode(next((reply for cue, reply in self.replies if cue in text), ""))
 
         def script(context):

@@ -48,7 +48,11 @@ class Rope(Structure):
 
 
 class KvCache(Structure):
-    _fields_ = (*_fields(c_void_p, "keys values"), *_fields(c_int64, "slot_stride head_stride"), *_fields(c_int32, "format kv_heads head_size"))
+    _fields_ = (
+        *_fields(c_void_p, "keys values"),
+        *_fields(c_int64, "slot_stride head_stride"),
+        *_fields(c_int32, "format kv_heads head_size"),
+    )
 
 
 class Batch(Structure):

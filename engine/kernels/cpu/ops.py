@@ -55,7 +55,9 @@ def plan_attention(rows: Rows, heads: int, kv_heads: int) -> AttentionPlan:
 
 def kv_cache(cache: LayerCache) -> abi.KvCache:
     keys, values = cache.keys, cache.values
-    return abi.KvCache(keys.data_ptr(), values.data_ptr(), *keys.stride()[:2], abi.FORMATS[keys.dtype], *keys.shape[1:])
+    return abi.KvCache(
+        keys.data_ptr(), values.data_ptr(), *keys.stride()[:2], abi.FORMATS[keys.dtype], *keys.shape[1:]
+    )
 
 
 @dataclass(frozen=True)

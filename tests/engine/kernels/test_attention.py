@@ -5,41 +5,9 @@ import torch
 
 from engine.kernels.operands import LayerCache, Rotation, Rows, Scoring
 from engine.kernels.suite import TWINS
-from tests.support.decoders import SEATS, make_batch
+from tests.support.decoders import SEATS
 from tests.support.kernels import DEVICE, DTYPES, TRITON, assert_close, normal
-
-BLOCK_SIZE, SEAT_BLOCKS = 16, 40
-
-
-def paged(runs, padding=0):
-    """Rows for a list of (first position, tokens), and the slots of each row's whole context."""
-    layout = {"device": DEVICE, "block_size": BLOCK_SIZE, "seat_blocks": SEAT_BLOCKS}
-    seated = list(zip(reversed(range(SEATS)), runs, strict=False))
-    batch = make_batch([(seat, first, [0] * count) for seat, (first, count) in seated], padding, **layout)
-    slots = [make_batch([(seat, 0, [0] * sum(run))], **layout).slots for seat, run in seated]
-    return Rows(batch.positions, batch.row_starts, batch.seats, batch.block_table, BLOCK_SIZE), slots
-
-
-def filled_cache(contexts, kv_heads, size, dtype):
-    """NaN wherever nothing was written, so that reading there shows."""
-    shape = (2, (1 + SEATS * SEAT_BLOCKS) * BLOCK_SIZE, kv_heads, size)
-    memory = torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
-    for slots in contexts:
-        memory[:, slots] = normal(2, len(slots), kv_heads, size, dtype=dtype)
-    return LayerCache(*memory)
-
-
-def attend(kernels, queries, cache, rows, scoring):
-    plan = kernels.plan_attention(rows, queries.shape[1], cache.keys.shape[1])
-    return kernels.attend(queries, cache, plan, scoring)
-
-
-def scoring_for(kind, heads):
-    return {
-        "plain": Scoring(0.2),
-        "window": Scoring(0.2, window=70),
-        "sinks and softcap": Scoring(0.2, window=200, softcap=1.5, sinks=normal(heads, scale=3)),
-    }[kind]
+from tests.support.operands import attend, filled_cache, paged, scoring_for
 
 
 @pytest.mark.parametrize("kind", ["plain", "window", "sinks and softcap"])

@@ -3,6 +3,7 @@ import torch
 
 from engine.kernels import products_twin
 from engine.kernels.operands import Experts, Fold, Matrix, Norm
+from engine.kernels.quantize import quantize
 from engine.kernels.suite import TWINS
 from tests.support.kernels import DEVICE, DTYPES, TRITON, assert_close, normal, relative_error, use_fp8
 
@@ -63,3 +64,18 @@ def test_the_folded_product_matches_its_twin(dtype, tokens, width, steps):
     )
     operands = normal(tokens, width, dtype=dtype, scale=2), matrix, fold
     assert relative_error(TRITON.folded_product(*operands), TWINS.folded_product(*operands)) < 1e-2
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("tokens", "width"), [(2, 320), (19, 72)])
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_int4_gemm_matches_its_reference(dtype, tokens, width, fused):
+    matrix = quantize(Matrix(normal(80, width, scale=0.1), None, normal(80, dtype=dtype)), "int4")
+    fold = (
+        Fold(Norm(normal(width, dtype=dtype), 0.5), True, normal(tokens, 40, dtype=dtype))
+        if fused
+        else Fold()
+    )
+    operands = normal(tokens, width, dtype=dtype), matrix, fold
+    tolerance = 1e-5 if dtype == torch.float32 else 1e-2
+    assert relative_error(TRITON.folded_product(*operands), TWINS.folded_product(*operands)) < tolerance

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.config import StartupError
+from engine.kernels.suite import TWINS
 from tests.support.decoders import (
     MIXTURE,
     load,
@@ -47,11 +48,28 @@ def test_fp8_products_stay_near_the_widened_weights(tmp_path, monkeypatch, layou
     assert 1e-3 < relative_error(logits, reference_logits(reference, texts)) < 0.15
 
 
+@pytest.mark.parametrize(("scheme", "least", "most"), [("int8", 1e-3, 0.05), ("int4", 0.05, 0.4)])
+@pytest.mark.parametrize("way", ["C", "torch", "transformers", "transformers on torch"])
 @pytest.mark.parametrize(("family", "settings"), [("qwen2", {}), ("qwen3_moe", MIXTURE | {"num_experts": 2})])
-def test_an_int8_draft_stays_near_the_whole_model(tmp_path, family, settings):
+def test_a_quantized_model_stays_near_the_whole(
+    tmp_path, monkeypatch, family, settings, way, scheme, least, most
+):
+    monkeypatch.setenv("THINKGATE_CPU_KERNELS", "torch" if "torch" in way else "")
     reference, texts = save_tiny(tmp_path, family, **settings), random_texts()
-    served = served_logits(load(tmp_path, quantization="int8"), texts)
-    assert 1e-3 < relative_error(served, reference_logits(reference, texts)) < 0.05
+    implementation = "transformers" if "transformers" in way else "auto"
+    model = load(tmp_path, quantization=scheme, implementation=implementation)
+    assert scheme in model.traits.description
+    assert least < relative_error(served_logits(model, texts), reference_logits(reference, texts)) < most
+
+
+def test_an_int4_layer_on_the_triton_kernels_gives_what_the_references_give(tmp_path, monkeypatch):
+    save_tiny(tmp_path, "qwen2")
+    logits = []
+    for kernels, device in ((TWINS, "cpu"), (TRITON, DEVICE)):
+        monkeypatch.setattr("engine.kernels.suite.cpu_kernels", lambda name, kernels=kernels: kernels)
+        draft = load(tmp_path, device).quantized("int4")
+        logits.append(draft.logits(draft.forward(make_batch([(0, 0, [5, 9, 2])], device=device))).cpu())
+    assert relative_error(*logits) < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,9 @@ def test_the_general_backend_is_split_by_transformers_plan(tmp_path):
         assert_same_logits(model, reference)
 
 
-def test_a_rank_holds_only_its_shard(tmp_path):
+def test_a_rank_holds_only_its_shard(tmp_path, monkeypatch):
+    # Packing copies in any case. Other kernels keep the tensor that they are given.
+    monkeypatch.setenv("THINKGATE_CPU_KERNELS", "torch")
     save_tiny(tmp_path, "llama")
     options = LoadOptions(torch.device("cpu"), torch.float32, 8, shard=Shard(1, 2))
     weights = Weights(Checkpoint.find(str(tmp_path)), options)

@@ -13,8 +13,13 @@
 #include "kernels.h"
 #include "pool.h"
 
+#if defined(__SANITIZE_ADDRESS__) // Instrumenting every copy of every loop would take minutes.
+#define INLINE static inline
+#define UNROLLED
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from engine.config import StartupError
+from engine.kernels.cpu.abi import Format
 from engine.models.general.caches import weigh
 from tests.support.decoders import load, make_batch, random_texts, reference_logits, served_logits
 from tests.support.families import (
@@ -191,3 +192,14 @@ def test_code_in_a_checkpoint_is_never_run(tmp_path):
     edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "own.Model", "AutoConfig": "own.Config"})
     assert load_general(tmp_path).traits.paged
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "gemma4_text", "deepseek_v3", "mamba"])
+def test_a_16_bit_checkpoint_keeps_16_bit_linear_layers_and_float32_logits(tmp_path, family):
+    network = tiny_network(family)
+    for tensor in network.state_dict().values():
+        tensor.copy_(tensor.bfloat16())
+    edit_tensors(save(network, tmp_path), lambda tensors: {name: t.bfloat16() for name, t in tensors.items()})
+    model = load_general(tmp_path)
+    assert {layer.format for layer in model._linears.layers} == {Format.BFLOAT16}
+    assert_serves(model, network)

@@ -1,0 +1,114 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from engine.kernels.operands import LayerCache, Norm, Rotation
+from engine.kernels.sampling_twin import SampleRows
+from engine.kernels.suite import TWINS
+from tests.support.kernels import assert_close
+from tests.support.operands import FILTERS, attend, filled_cache, make_rows, paged, scoring_for, varied_logits
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def on_cpu(rows):
+    return SampleRows(**tree_map_only(torch.Tensor, torch.Tensor.cpu, vars(rows)))
+
+
+def cpu_scoring(kind, heads):
+    scoring = scoring_for(kind, heads)
+    return replace(scoring, sinks=None if scoring.sinks is None else scoring.sinks.cpu())
+
+
+@pytest.mark.parametrize("size", [1, 37, 256])
+def test_the_norm_and_the_activation_match_their_references(kernels, size):
+    update, residual, norm = torch.randn(3, size), torch.randn(3, size), Norm(torch.randn(size), 0.1)
+    for term in (None, residual):
+        torch.testing.assert_close(kernels.add_norm(update, term, norm), TWINS.add_norm(update, term, norm))
+    gate_up = torch.randn(3, 2 * size) * torch.tensor([[1], [10], [100]])
+    torch.testing.assert_close(kernels.silu_multiply(gate_up), TWINS.silu_multiply(gate_up))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope_matches_its_reference(kernels, dtype, normed):
+    qkv, norms = (
+        torch.randn(4, 7, 22).to(dtype),
+        [Norm(torch.rand(22).to(dtype), 0.1) for _ in range(2 * normed)],
+    )
+    positions, slots = torch.tensor([[0, 3, 4, 99], [5, 0, 2, 3]], dtype=torch.int32)
+    rotation, results = Rotation(torch.rand(5, 22), *norms), []
+    for each in (kernels, TWINS):
+        memory = torch.zeros(2, 2, 6, 22, dtype=dtype).transpose(1, 2)
+        results.append((each.rotate_and_store(qkv, rotation, positions, slots, LayerCache(*memory)), memory))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_values_are_rounded_into_a_narrow_cache_as_torch_rounds_them(kernels, dtype):
+    values = torch.randint(-(2**31), 2**31, (4000,), dtype=torch.int32).view(torch.float32)
+    values = torch.cat([values, torch.logspace(-9, 5, 4000), 1 + torch.arange(4000) / 2048])
+    memory, zero = torch.zeros(2, 1, 1, len(values), dtype=dtype), torch.zeros(1, dtype=torch.int32)
+    kernels.rotate_and_store(values.repeat(1, 3, 1), Rotation(values[None]), zero, zero, LayerCache(*memory))
+    torch.testing.assert_close(memory[1, 0, 0], values.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("kind", ["plain", "window", "sinks and softcap"])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 1, 128), (6, 2, 24), (7, 1, 70), (2, 2, 3)])
+def test_attention_matches_its_reference_and_reads_no_unwritten_slot(
+    kernels, dtype, kind, heads, kv_heads, size
+):
+    rows, contexts = paged([(600, 1), (190, 5), (0, 1), (40, 90)], 2, "cpu")
+    cache, scoring = filled_cache(contexts, kv_heads, size, dtype), cpu_scoring(kind, heads)
+    queries = torch.randn(len(rows.positions), heads, size)
+    wide = LayerCache(cache.keys.float(), cache.values.float())
+    assert_close(attend(kernels, queries, cache, rows, scoring), attend(TWINS, queries, wide, rows, scoring))
+
+
+@pytest.mark.parametrize("kind", ["plain", "window", "sinks and softcap"])
+def test_a_querys_result_has_the_same_bits_alone_and_among_others(kernels, kind):
+    rows, contexts = paged([(230, 60), (3, 2)], device="cpu")
+    cache, scoring, queries = (
+        filled_cache(contexts, 2, 40, torch.float32),
+        cpu_scoring(kind, 6),
+        torch.randn(62, 6, 40),
+    )
+    together = attend(kernels, queries, cache, rows, scoring)
+    for token in range(60):
+        alone = attend(
+            kernels, queries[token, None], cache, paged([(230 + token, 1)], device="cpu")[0], scoring
+        )
+        assert alone[0].equal(together[token])
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_sampled_tokens_equal_the_references(kernels, name):
+    for _ in range(5):
+        logits, rows = varied_logits(FILTERS[name])
+        operands = logits.cpu(), on_cpu(rows)
+        assert kernels.sample(*operands).equal(TWINS.sample(*operands))
+
+
+def test_filters_that_want_more_tokens_than_are_finite_keep_those_that_are(kernels):
+    logits = torch.full((40, 501), -torch.inf)
+    logits[:, [3, 77, 500]] = torch.randn(40, 3)
+    rows = on_cpu(make_rows([(2.0, 20, 0.99, 0.0)] * 40))
+    assert kernels.sample(logits, rows).equal(TWINS.sample(logits, rows))
+    assert set(kernels.sample(logits, rows).tolist()) == {3, 77, 500}
+
+
+@pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf, 3e38])
+def test_a_row_of_garbage_gives_an_id_in_range(kernels, fill):
+    settings = [
+        (1e-44, 5, 0.5, 0.5),
+        (torch.nan, -1, torch.nan, 2.0),
+        (0.5, 2, 0.9, 0.0),
+        (1.0, 50, 0.1, 0.0),
+    ]
+    logits = torch.full((len(settings), 100), fill)
+    logits[:, 7] = -fill
+    assert all(0 <= token < 100 for token in kernels.sample(logits, on_cpu(make_rows(settings))).tolist())

@@ -1,0 +1,79 @@
+"""Inputs for attention and for the sampler, on which each kernel is held to its reference."""
+
+import random
+
+import torch
+
+from engine.kernels.operands import LayerCache, Rows, Scoring
+from engine.kernels.sampling_twin import SampleRows
+from tests.support.decoders import SEATS, make_batch
+from tests.support.kernels import DEVICE, normal
+
+BLOCK_SIZE, SEAT_BLOCKS = 16, 40
+
+
+def paged(runs, padding=0, device=DEVICE):
+    """Rows for a list of (first position, tokens), and the slots of each row's whole context."""
+    layout = {"device": device, "block_size": BLOCK_SIZE, "seat_blocks": SEAT_BLOCKS}
+    seated = list(zip(reversed(range(SEATS)), runs, strict=False))
+    batch = make_batch([(seat, first, [0] * count) for seat, (first, count) in seated], padding, **layout)
+    slots = [make_batch([(seat, 0, [0] * sum(run))], **layout).slots for seat, run in seated]
+    return Rows(batch.positions, batch.row_starts, batch.seats, batch.block_table, BLOCK_SIZE), slots
+
+
+def filled_cache(contexts, kv_heads, size, dtype):
+    """NaN wherever nothing was written, so that reading there shows."""
+    shape = (2, (1 + SEATS * SEAT_BLOCKS) * BLOCK_SIZE, kv_heads, size)
+    memory = torch.full(shape, torch.nan, dtype=dtype, device=contexts[0].device)
+    for slots in contexts:
+        memory[:, slots] = normal(2, len(slots), kv_heads, size, dtype=dtype).to(memory.device)
+    return LayerCache(*memory)
+
+
+def attend(kernels, queries, cache, rows, scoring):
+    plan = kernels.plan_attention(rows, queries.shape[1], cache.keys.shape[1])
+    return kernels.attend(queries, cache, plan, scoring)
+
+
+def scoring_for(kind, heads):
+    return {
+        "plain": Scoring(0.2),
+        "window": Scoring(0.2, window=70),
+        "sinks and softcap": Scoring(0.2, window=200, softcap=1.5, sinks=normal(heads, scale=3)),
+    }[kind]
+
+
+WIDTH = 9000
+FILTERS = {
+    "greedy": (0.0, 20, 0.9, 0.0),
+    "none": (1.0, 0, 1.0, 0.0),
+    "top-k": (1.5, 3, 1.0, 0.0),
+    "top-k and top-p": (0.6, 20, 0.8, 0.0),
+    "top-p": (1.0, 0, 0.3, 0.0),
+    "min-p": (1.3, 0, 1.0, 0.2),
+    "all, with a wide top-k": (2.0, 300, 0.5, 0.1),
+    "top-k past the vocabulary": (1.0, 10**6, 0.0, 1.0),
+}
+
+
+def make_rows(settings, masks=None, mask_rows=None):
+    chance, count = random.Random(0), len(settings)
+    keys = [[chance.randrange(-(2**31), 2**31) for _ in range(count)] for _ in range(2)]
+    temperature, top_k, top_p, min_p = zip(*settings, strict=True)
+    integers = [*keys, range(1000, 1000 + count), top_k, mask_rows or [-1] * count]
+    return SampleRows(
+        *torch.tensor(integers, dtype=torch.int32, device=DEVICE),
+        *torch.tensor([temperature, top_p, min_p], device=DEVICE),
+        torch.zeros(1, 1, dtype=torch.int32, device=DEVICE) if masks is None else masks,
+    )
+
+
+def varied_logits(settings):
+    """Flat, peaked, tied, clustered and constant logits; then under a dense, a sparse and a short mask."""
+    flat, peaked = normal(WIDTH), normal(WIDTH, scale=4)
+    shapes = [flat, peaked, flat.round(), flat.sort().values, flat * 0, peaked - 300, flat, flat]
+    masks = torch.randint(-(2**31), 2**31, (2, 250), dtype=torch.int32, device=DEVICE)
+    masks[1] = 0
+    masks[1, [0, 249]] = torch.tensor([6, -(2**31)], dtype=torch.int32, device=DEVICE)
+    rows = make_rows([settings] * len(shapes), masks, [-1] * 6 + [0, 1])
+    return torch.stack(shapes), rows
