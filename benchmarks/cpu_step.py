@@ -4,10 +4,14 @@ The measures take turns, so that a drifting machine moves them together. Each fi
 """
 
 import argparse
+import ctypes
 import gc
 import statistics
+import subprocess
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
@@ -24,10 +28,22 @@ def packed_weights():
     return [each.data for each in gc.get_objects() if type(each) is PackedMatrix]
 
 
-def read_once(weights, pool, threads):
-    """numpy's integer maximum keeps up with the memory, and frees the GIL."""
-    words = [each.flatten().view(torch.int32).chunk(threads) for each in weights]
-    list(pool.map(lambda thread: [parts[thread].numpy().max() for parts in words], range(threads)))
+def reader(weights):
+    """A function that reads all of `weights` on every thread."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("read_memory.c"), f"{folder}/read.so"
+        subprocess.run(["cc", "-O3", "-march=native", "-shared", "-fPIC", source, "-o", library], check=True)
+        read = ctypes.CDLL(library).read_memory
+    read.argtypes, threads = (ctypes.c_void_p, ctypes.c_size_t), torch.get_num_threads()
+    spans = [(each.data_ptr(), each.nbytes // 8) for each in weights]
+    pool, shares = (
+        ThreadPoolExecutor(threads),
+        [
+            [(start + 8 * (words // threads) * thread, words // threads) for start, words in spans]
+            for thread in range(threads)
+        ],
+    )
+    return lambda: list(pool.map(lambda share: [read(*span) for span in share], shares))
 
 
 @torch.inference_mode()
@@ -41,13 +57,12 @@ def main():
     core = build_core(
         EngineConfig(args.model, device="cpu", dtype=args.dtype, quantization=args.quantization)
     )
-    model, weights, threads = core.target.model, packed_weights(), torch.get_num_threads()
+    model, weights = core.target.model, packed_weights()
     sampling = Sampling(temperature=0.6, top_k=20, top_p=0.95)
     core.requests.add(Request("r", list(range(1000, 1000 + PROMPT_TOKENS)), 1000, sampling, ignore_eos=True))
     while len(core.requests.sequences["r"].tokens) == PROMPT_TOKENS:
         core.step(lambda *_: None)
-    pool = ThreadPoolExecutor(threads)
-    measures = {"reading the weights": lambda: read_once(weights, pool, threads)}
+    measures = {"reading the weights": reader(weights)}
     measures["a whole step"] = lambda: core.step(lambda *_: None)
     for tokens in (1, 2, 4, 6, 8, 64):
         measures[f"a forward of {tokens}"] = lambda tokens=tokens: model.logits(

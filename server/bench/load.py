@@ -98,14 +98,14 @@ class _Load:
         """The timings, and the answer if it was finished. It is validated later, off the clock."""
         try:
             async with asyncio.timeout(self._target.timeout):
-                return await _stream(http, self._workload.body(self.model, number))
+                return await stream_reply(http, self._workload.body(self.model, number))
         except TimeoutError:
             return Sample(error=f"no whole reply within {self._target.timeout} s"), None
         except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError) as error:
             return Sample(error=repr(error)), None
 
 
-async def _stream(http: httpx.AsyncClient, body: dict[str, Any]) -> tuple[Sample, str | None]:
+async def stream_reply(http: httpx.AsyncClient, body: dict[str, Any]) -> tuple[Sample, str | None]:
     start, first, chunks, tokens, finish = time.perf_counter(), None, 0, None, None
     content: list[str] = []
     async with http.stream("POST", "/v1/chat/completions", json=body) as response:
