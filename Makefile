@@ -1,11 +1,13 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+C_SOURCES := $(wildcard engine/kernels/cpu/csrc/*)
+ALL_C := $(C_SOURCES) $(wildcard tests/engine/kernels/cpu/*.c benchmarks/*.c)
 
 .PHONY: demo test lint format
 
 demo: .venv/.installed
-	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/demo.py $(MODEL)
 
 test: lint
 	$(BIN)/pytest -q
@@ -13,14 +15,16 @@ test: lint
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(ALL_C)
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 format: .venv/.installed-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(ALL_C)
 
-.venv/.installed: pyproject.toml
+.venv/.installed: pyproject.toml setup.py $(C_SOURCES)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable .

@@ -1,7 +1,7 @@
 # Build from the repository's root: docker build -f docker/Dockerfile -t thinkgate .
 FROM python:3.12-slim
 
-# Triton builds its kernel launchers with a C compiler when the server starts.
+# The install builds the CPU kernels, and Triton builds its launchers when the server starts.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
@@ -11,7 +11,7 @@ ARG TORCH_VERSION=2.13.0
 RUN pip install --no-cache-dir "torch==${TORCH_VERSION}"
 
 WORKDIR /opt/thinkgate
-COPY pyproject.toml README.md LICENSE ./
+COPY pyproject.toml setup.py README.md LICENSE ./
 COPY reasoning reasoning
 COPY grammar grammar
 COPY engine engine

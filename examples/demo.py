@@ -1,4 +1,7 @@
-"""Serve a small model with its draft, send one request, show the reasoning and the JSON, and stop."""
+"""Serve a small model with its draft, send one request, show the reasoning and the JSON, and stop.
+
+Another model may be named, and then drafts for itself: `make demo MODEL=HuggingFaceTB/SmolLM3-3B`.
+"""
 
 import json
 import socket
@@ -37,7 +40,6 @@ def wait_until_ready(client, server):
 
 def ask(client):
     body = {
-        "model": MODEL,
         "messages": [{"role": "user", "content": QUESTION}],
         "response_format": {"type": "json_schema", "json_schema": {"name": "person", "schema": SCHEMA}},
         "temperature": 0,
@@ -54,10 +56,11 @@ def ask(client):
 def main():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = ["--draft", DRAFT, "--reasoning-parser", "think", "--max-model-len", "2048", "--port", str(port)]
-    print("thinkgate serve", MODEL, *flags, flush=True)
+    small = [MODEL, "--draft", DRAFT, "--reasoning-parser", "think", "--max-model-len", "2048"]
+    words = ["serve", *([*sys.argv[1:], "--draft", "self"] if sys.argv[1:] else small), "--port", str(port)]
+    print("thinkgate", *words, flush=True)
     with (
-        subprocess.Popen([sys.executable, "-m", "server", "serve", MODEL, *flags]) as server,
+        subprocess.Popen([sys.executable, "-m", "server", *words]) as server,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client,
     ):
         try:

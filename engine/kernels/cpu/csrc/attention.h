@@ -151,7 +151,8 @@ static void find_chunk(const AttentionJob *job, int request, int kv_head, int st
     int block = position / batch->block_size, within = position % batch->block_size;
     for (int key = 0; key < CHUNK_KEYS; key++) {
         int64_t slot = (int64_t)blocks[block] * batch->block_size + within;
-        chunk->offsets[key] = (slot * cache->slot_stride + kv_head * cache->head_stride) * element_bytes(cache->format);
+        chunk->offsets[key] =
+            (slot * cache->slot_stride + kv_head * cache->head_stride) * element_bytes(cache->format);
         if (key >= chunk->first && key + 1 < chunk->end && ++within == batch->block_size) {
             within = 0;
             block++;

@@ -229,7 +229,8 @@ static void multiply_panel(const GemmJob *job, int64_t panel) {
 
 static void multiply_panels(void *context, int64_t task) {
     const GemmJob *job = context;
-    for (int64_t panel = task * job->task_panels; panel < MIN((task + 1) * job->task_panels, job->panels); panel++)
+    for (int64_t panel = task * job->task_panels; panel < MIN((task + 1) * job->task_panels, job->panels);
+         panel++)
         multiply_panel(job, panel);
 }
 

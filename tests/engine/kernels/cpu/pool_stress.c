@@ -1,4 +1,5 @@
-// Short loops, with pauses in which the threads fall asleep and changes in their number. Run under ThreadSanitizer.
+// Short loops, with pauses in which the threads fall asleep and changes in their number. Run under
+// ThreadSanitizer.
 #include <unistd.h>
 
 #include "kernels.h"
