@@ -29,7 +29,7 @@ def test_every_setting_of_the_engine_has_a_flag(folder):
         --max-num-batched-tokens=1k --gpu-memory-utilization 0.5 --kv-cache-memory-bytes 1.5GiB --block-size 32
         --no-enable-prefix-caching --enforce-eager --no-async-scheduling -tp 2 --spec-method ngram --stop-loops
         --reasoning-parser think --structured-outputs-config.backend guidance --max-redraws 0 --stall-timeout 1
-        --max-restarts 0 --enable-auto-tool-choice --tool-call-parser hermes"""
+        --max-restarts 0 -q int4 --enable-auto-tool-choice --tool-call-parser hermes"""
     changed, usual = settings(folder, *flags.split()).engine, settings(folder).engine
     assert [
         key.name for key in fields(changed) if getattr(changed, key.name) == getattr(usual, key.name)
@@ -46,6 +46,7 @@ def test_every_setting_of_the_engine_has_a_flag(folder):
             '--speculative_config {"model":"x-Eagle3","enforce_eager":true}',
             SpeculativeConfig("eagle3", "x-Eagle3"),
         ),
+        ("--draft self -sc.quantization int8", SpeculativeConfig("self", quantization="int8")),
         ('-sc {"method":"qwen3_5_mtp"} --spec-tokens 2', SpeculativeConfig("mtp", num_speculative_tokens=2)),
         (
             "-sc.method=ngram_gpu --speculative-config.adaptive False",
@@ -101,6 +102,8 @@ def test_the_key_comes_from_the_flag_or_the_environment_and_is_never_shown(folde
         ("--speculative-config {method:ngram}", "is not JSON"),
         ("-sc.method medusa", "'medusa' is not supported"),
         ("-sc.method draft_model", 'needs a "model"'),
+        ("-sc.method self -sc.model a", "uses no model"),
+        ("--draft self -sc.quantization fp4", "use int8 or int4"),
         ("-sc.methd ngram", "no key 'methd'"),
         ("--draft a -sc.model b", "given twice"),
         ("--draft a -sc.num_speculative_tokens 1.5", "must be a whole number"),

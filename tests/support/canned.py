@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from engine.messages import EngineInfo, Origin, Output, Stats, Token
+from engine.progress import Progress
 from reasoning.formats import Phase
 from tests.support.tokenizer import build_vocabulary
 
@@ -30,6 +31,7 @@ class _CannedCore:
     def __init__(self, canned, max_model_len):
         self.canned, self.vocabulary = canned, build_vocabulary()
         self.info = EngineInfo(max_model_len, len(self.vocabulary), "a canned engine")
+        self.progress = Progress()
         self.requests, self.inbox, self.running = self, SimpleQueue(), {}
         self.tokens = [
             Token(token, Phase.ANSWER, b"", self.vocabulary.pieces[token], Origin.TARGET)
