@@ -8,7 +8,9 @@ RUN apt-get update \
 
 # torch's wheels bring the CUDA libraries. They are most of the image, so they get a layer of their own.
 ARG TORCH_VERSION=2.13.0
-RUN pip install --no-cache-dir "torch==${TORCH_VERSION}"
+# PyPI's wheel needs a CUDA 13 driver. For CUDA 12, name one of PyTorch's own indexes: see docs/deployment.md.
+ARG TORCH_INDEX_URL=
+RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} "torch==${TORCH_VERSION}"
 
 WORKDIR /opt/thinkgate
 COPY pyproject.toml setup.py README.md LICENSE ./

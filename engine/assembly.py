@@ -2,39 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import logging
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import cast
 
 import torch
-from tqdm import tqdm
 
 from engine.blocks import BlockPool
 from engine.config import EngineConfig
 from engine.core import EngineCore
 from engine.drafters.draft_model import ModelDrafter
 from engine.drafters.head import HeadDrafter
-from engine.drafters.interface import FORCED_TOKENS, Drafter
+from engine.drafters.interface import FORCED_TOKENS, FORCING_ROWS, Drafter
 from engine.drafters.length import LengthPolicy
 from engine.drafters.ngram import NgramDrafter
 from engine.drafters.self_draft import SelfDrafter
 from engine.gates import Gates
 from engine.graphs import Launching, bucket_sizes
+from engine.kernels.suite import kernels_for
 from engine.lifecycle import Lifecycle
 from engine.memory import CachePlan, cache_bytes, plan_cache
 from engine.messages import EngineInfo
+from engine.model_worker import ModelWorker, capture_graphs, warm_up
 from engine.models.interface import Head, LoadOptions, Model
 from engine.pacing import PrefillPacer
 from engine.parallel.leader import Leader
 from engine.penalties import Penalties
-from engine.runner import Row, Runner
-from engine.sampler import MAX_ROWS, Sampler
+from engine.platform import Platform
+from engine.runner import Runner
+from engine.sampler import Sampler
 from engine.scheduler import Scheduler
+from engine.self_check import check_graphs, check_kernels, checking_kernels
 from engine.tables import Shape, Tables
 from grammar.compiler import Compiler
 from reasoning.vocabulary import Vocabulary
 
+logger = logging.getLogger(__name__)
 _LARGEST_GRAPH = 2048  # Tokens. Past this, launches are a small part of a forward's time.
 _FIRST_CPU_CHUNK = 128  # Tokens.
 
@@ -44,19 +47,11 @@ class Networks:
     target: Model
     draft: Model | None
     options: LoadOptions
+    platform: Platform
 
     @property
     def models(self) -> list[Model]:
         return [self.target] if self.draft is None else [self.target, self.draft]
-
-
-@dataclass(frozen=True)
-class _Lane:
-    """One model, with what launches it."""
-
-    runner: Runner
-    sampler: Sampler
-    launching: Launching
 
 
 @torch.inference_mode()
@@ -64,109 +59,108 @@ def assemble(
     config: EngineConfig, networks: Networks, vocabulary: Vocabulary, compiler: Compiler, padded: bool = False
 ) -> EngineCore:
     """`padded` pads batches as if for CUDA graphs, where there are none."""
-    device, speculative = networks.options.device, config.speculative
-    length = speculative.num_speculative_tokens if speculative else 0
-    max_drafts = length + (FORCED_TOKENS if speculative and speculative.forced_tokens else 0)
-    context = networks.options.max_model_len
-    shape = Shape(config.max_num_seqs, context, config.block_size, config.max_num_batched_tokens, max_drafts)
+    platform, speculative = networks.platform, config.speculative
+    shape = _shape(config, networks.options.max_model_len)
     gates = Gates(vocabulary, config.reasoning)
-    tables = Tables(shape, gates.boundary.words, device)
-    lanes = _lanes(config, networks, tables, vocabulary, padded)
-
-    scratch = _measure_scratch(lanes, shape, device) if device.type == "cuda" else 0
-    cache = plan_cache(config, networks.models, cache_bytes(config, device, scratch), context)
-    for model in networks.models:
-        model.allocate_cache(cache.blocks, config.block_size)
-    _capture(lanes)
+    tables = Tables(shape, gates.boundary.words, platform)
+    penalties = Penalties(shape.seats, len(vocabulary), platform)
+    workers = _workers(config, networks, tables, penalties, vocabulary, padded)
+    cache = _prepare_device(config, networks, workers, tables, penalties)
 
     def vacate(seat: int) -> None:
         networks.target.release(seat)
         drafter.release(seat)
+        penalties.release(seat)
 
     prefix_caching = config.enable_prefix_caching and all(model.traits.paged for model in networks.models)
     scheduler = Scheduler(BlockPool(cache.blocks), tables, cache.seats, vacate, prefix_caching)
-    drafter = _drafter(config, lanes, tables, scheduler)
+    drafter = _drafter(config, workers, tables, scheduler)
     return EngineCore(
         EngineInfo(
-            cache.max_model_len, len(vocabulary), _summary(config, networks, lanes[0].launching, cache)
+            cache.max_model_len, len(vocabulary), _summary(config, networks, workers[0].launching, cache)
         ),
         Lifecycle(config, gates, compiler, scheduler),
         scheduler,
         tables,
-        lanes[0].runner,
-        lanes[0].sampler,
+        workers[0].runner,
+        workers[0].sampler,
         drafter,
-        LengthPolicy(length, speculative is not None and speculative.adaptive),
+        LengthPolicy(speculative.num_speculative_tokens, speculative.adaptive)
+        if speculative
+        else LengthPolicy(0),
         PrefillPacer(
-            shape.prefill_tokens, shape.prefill_tokens if device.type == "cuda" else _FIRST_CPU_CHUNK
+            shape.prefill_tokens, shape.prefill_tokens if platform.asynchronous else _FIRST_CPU_CHUNK
         ),
         networks.options.progress,
         config.async_scheduling,
     )
 
 
-def _lanes(
-    config: EngineConfig, networks: Networks, tables: Tables, vocabulary: Vocabulary, padded: bool
-) -> list[_Lane]:
-    device = networks.options.device
-    graphs = device.type == "cuda" and not config.enforce_eager
-    plain = Launching(device, overlap=config.async_scheduling)
+def _shape(config: EngineConfig, max_model_len: int) -> Shape:
+    speculative, seats = config.speculative, config.max_num_seqs
+    length = speculative.num_speculative_tokens if speculative else 0
+    forced = FORCED_TOKENS if speculative and speculative.forced_tokens else 0
+    drafts = length + forced, seats * length + min(seats, FORCING_ROWS) * forced
+    return Shape(seats, max_model_len, config.block_size, config.max_num_batched_tokens, *drafts)
+
+
+def _workers(
+    config: EngineConfig,
+    networks: Networks,
+    tables: Tables,
+    penalties: Penalties,
+    vocabulary: Vocabulary,
+    padded: bool,
+) -> list[ModelWorker]:
+    graphs = networks.platform.asynchronous and not config.enforce_eager
+    graphs = graphs and kernels_for(networks.platform.device).graphable
+    plain = Launching(networks.platform, overlap=config.async_scheduling)
     sizes = bucket_sizes(min(tables.shape.batch_tokens, _LARGEST_GRAPH)) if graphs or padded else ()
-    bucketed = replace(plain, sizes=sizes, graph_pool=torch.cuda.graph_pool_handle() if graphs else None)
+    bucketed = replace(plain, sizes=sizes, graphs=graphs)
     if isinstance(networks.target, Leader):
-        # For the draft's lane too: a head borrows the target's embedding and output matrix.
+        # For the draft too: a head borrows the target's embedding and output matrix.
         bucketed = replace(bucketed, announce=networks.target.announce)
-    penalties = Penalties(tables.shape.seats, len(vocabulary), device)
-    lanes: list[_Lane] = []
+    workers: list[ModelWorker] = []
     for model in networks.models:
         launching = bucketed if model.traits.graphable else plain
+        if graphs and not model.traits.graphable:
+            logger.warning("No CUDA graph can hold %s, so it is slower.", model.traits.description)
         states = None
-        if lanes and config.speculative and config.speculative.method in ("mtp", "eagle3"):
-            states = cast(Head, model).project(lanes[0].runner.hidden[:1])
+        if workers and config.speculative and config.speculative.method in ("mtp", "eagle3"):
+            states = cast(Head, model).project(workers[0].runner.hidden[:1])
         # Until the cache is sized, every position lands in the padding block.
         model.allocate_cache(1, config.block_size)
         runner = Runner(model, tables, launching, states)
-        runner.forward([Row(0, 0, [0], [0])])
-        model.release(0)
-        lanes.append(_Lane(runner, Sampler(runner, tables, penalties, vocabulary, launching), launching))
-    return lanes
+        sampler = Sampler(runner, tables, penalties, vocabulary, launching, logprobs=not workers)
+        workers.append(ModelWorker(runner, sampler, launching))
+        with checking_kernels(networks.platform):
+            workers[-1].forward(1, tables.shape)
+    return workers
 
 
-def _measure_scratch(lanes: list[_Lane], shape: Shape, device: torch.device) -> int:
-    """The GPU memory that the largest step needs beside the weights and the cache."""
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    count = min(-(-shape.batch_tokens // shape.seats), shape.max_model_len)
-    for lane in lanes:
-        # A model that keeps its state by seat runs one row at a time, and its longest is the largest.
-        paged = lane.runner.model.traits.paged
-        seats, tokens = (shape.seats, count) if paged else (1, min(shape.prefill_tokens, shape.max_model_len))
-        tokens = min(tokens, shape.batch_tokens // seats)
-        lane.runner.forward([Row(seat, 0, [0] * tokens, [0] * tokens) for seat in range(seats)])
-        lane.runner.model.release(0)
-        lane.sampler.warm_up(MAX_ROWS, capture=False)
-    torch.cuda.synchronize(device)
-    peak = torch.cuda.max_memory_allocated(device) - before
-    torch.cuda.empty_cache()
-    return max(peak, lanes[0].sampler.adjustment_bytes)
+def _prepare_device(
+    config: EngineConfig, networks: Networks, workers: list[ModelWorker], tables: Tables, penalties: Penalties
+) -> CachePlan:
+    """Check the kernels, warm up, give the cache what is left, then capture graphs and check those."""
+    platform, scratch = networks.platform, 0
+    if platform.asynchronous:
+        check_kernels(workers, tables, platform, penalties.counts.shape[1])
+        penalties.warm_up()
+        scratch = warm_up(workers, tables.shape, platform)
+    cache = plan_cache(
+        config, networks.models, cache_bytes(config, platform, scratch), tables.shape.max_model_len
+    )
+    for model in networks.models:
+        model.allocate_cache(cache.blocks, config.block_size)
+    capture_graphs(workers)
+    check_graphs(workers, tables, platform, cache.blocks)
+    return cache
 
 
-def _capture(lanes: list[_Lane]) -> None:
-    jobs: list[tuple[int, Callable[[int], None]]] = []
-    for lane in lanes:
-        for size in lane.launching.sizes if lane.launching.graph_pool is not None else ():
-            jobs.append((size, lane.runner.capture))
-            if size <= MAX_ROWS:
-                jobs.append((size, partial(lane.sampler.warm_up, capture=True)))
-    # The largest first, so that the others fit into the memory that it leaves in the pool.
-    for size, capture in tqdm(
-        sorted(jobs, key=lambda job: -job[0]), "Capturing CUDA graphs", disable=not jobs
-    ):
-        capture(size)
-
-
-def _drafter(config: EngineConfig, lanes: list[_Lane], tables: Tables, scheduler: Scheduler) -> Drafter:
-    speculative, draft = config.speculative, lanes[-1]
+def _drafter(
+    config: EngineConfig, workers: list[ModelWorker], tables: Tables, scheduler: Scheduler
+) -> Drafter:
+    speculative, draft = config.speculative, workers[-1]
     if speculative is None:
         return Drafter()
     if speculative.method == "ngram":
@@ -175,7 +169,7 @@ def _drafter(config: EngineConfig, lanes: list[_Lane], tables: Tables, scheduler
         return SelfDrafter(speculative, draft.runner, draft.sampler, tables)
     if speculative.method == "draft_model":
         return ModelDrafter(speculative, draft.runner, draft.sampler, tables, scheduler)
-    return HeadDrafter(speculative, draft.runner, draft.sampler, tables, lanes[0].runner)
+    return HeadDrafter(speculative, draft.runner, draft.sampler, tables, workers[0].runner)
 
 
 def _summary(config: EngineConfig, networks: Networks, launching: Launching, cache: CachePlan) -> str:
@@ -185,9 +179,9 @@ def _summary(config: EngineConfig, networks: Networks, launching: Launching, cac
         bound = "up to " if speculative.adaptive else ""
         drafting = f"{bound}{speculative.num_speculative_tokens} drafts by {speculative.method}"
     parts = (
-        f"{options.device} in {str(options.dtype).removeprefix('torch.')}",
+        f"{networks.platform.name} in {str(options.dtype).removeprefix('torch.')}",
         networks.target.traits.description,
-        "CUDA graphs" if launching.graph_pool is not None else "no CUDA graphs",
+        "CUDA graphs" if launching.graphs else "no CUDA graphs",
         drafting,
         f"a context of {cache.max_model_len:,} tokens",
         f"KV cache for {(cache.blocks - 1) * config.block_size:,} tokens",

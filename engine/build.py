@@ -8,29 +8,33 @@ from dataclasses import replace
 import torch
 
 from engine.assembly import Networks, assemble
-from engine.checkpoint import Checkpoint, first_line
+from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig, StartupError
 from engine.core import EngineCore
+from engine.devices import choose_device
 from engine.kernels.cpu.abi import library_path
+from engine.kernels.suite import kernels_for
 from engine.memory import check_fit
 from engine.models.interface import LoadOptions, Model
 from engine.models.loading import load_model
 from engine.models.self_draft import SelfDraft
 from engine.parallel.leader import Leader
+from engine.platform import Platform, platform_for
 from grammar.compiler import Compiler
 
 logger = logging.getLogger(__name__)
 _UNSTATED_CONTEXT = 8192
 
 
-def build_core(config: EngineConfig) -> EngineCore:
-    device = choose_device(config.device)
+def build_core(config: EngineConfig, platform: Platform | None = None) -> EngineCore:
+    platform = platform or platform_for(choose_device(config.device))
+    device = platform.device
     checkpoint = Checkpoint.find(config.model, config.revision)
     dtype, context = _dtype(config, checkpoint, device), _context(config, checkpoint)
     options = LoadOptions(device, dtype, context, config.model_impl, config.quantization)
     draft_checkpoint = _find_draft(config, checkpoint)
-    check_fit(config, checkpoint, draft_checkpoint, options)
-    if device.type == "cpu":
+    check_fit(config, checkpoint, draft_checkpoint, options, platform)
+    if not platform.asynchronous:
         # A CPU's launch returns when its work is done, so running ahead would only hold tokens back.
         config = replace(config, async_scheduling=False)
         if library_path() is None:
@@ -44,8 +48,9 @@ def build_core(config: EngineConfig) -> EngineCore:
         ranks = config.tensor_parallel_size
         target = Leader(checkpoint, options, ranks) if ranks > 1 else load_model(checkpoint, options)
         draft = _load_draft(config, draft_checkpoint, target, options)
-        core = assemble(config, Networks(target, draft, options), vocabulary, compiler)
+        core = assemble(config, Networks(target, draft, options, platform), vocabulary, compiler)
         compiler.warm()
+        kernels_for(device).end_warm_up()
         return core
     except BaseException as error:
         compiler.close()
@@ -57,35 +62,13 @@ def build_core(config: EngineConfig) -> EngineCore:
         raise
 
 
-def choose_device(name: str) -> torch.device:
-    try:
-        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
-    except RuntimeError as error:
-        raise StartupError(f"--device {name!r} is not a device; use auto, cpu, cuda or cuda:N.") from error
-    if device.type == "cpu":
-        return device
-    if device.type != "cuda":
-        raise StartupError(f"--device {name!r} is not supported; use auto, cpu, cuda or cuda:N.")
-    index, count = device.index or 0, torch.cuda.device_count()
-    if index >= count:
-        raise StartupError(f"--device {name!r} was asked for, but torch sees {count} GPUs; try --device cpu.")
-    try:
-        torch.cuda.set_device(index)
-    except RuntimeError as error:
-        raise StartupError(f"Cannot use GPU {index}: {first_line(error)}") from error
-    return torch.device("cuda", index)
-
-
 def _dtype(config: EngineConfig, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
     if config.dtype != "auto":
         dtype: torch.dtype = getattr(torch, config.dtype)
         return dtype
     if device.type == "cpu":
         return torch.float32
-    half = checkpoint.config.dtype == torch.float16 or not torch.cuda.is_bf16_supported(
-        including_emulation=False
-    )
-    return torch.float16 if half else torch.bfloat16
+    return torch.float16 if checkpoint.config.dtype == torch.float16 else torch.bfloat16
 
 
 def _context(config: EngineConfig, checkpoint: Checkpoint) -> int:

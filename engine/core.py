@@ -61,7 +61,7 @@ class EngineCore:
 
         if draws:
             windows = [(draw.sequence, draw.sequence.window) for draw in draws]
-            self._uncommitted = windows, self.sampler.draw(draws, logprobs=True)
+            self._uncommitted = windows, self.sampler.draw(draws)
         else:
             self.tables.masks.clear()
         length = self.policy.choose(len(draws))

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import get_args
-
-import psutil
-import torch
 
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig, Quantization, StartupError
 from engine.footprint import Footprint
 from engine.models.interface import LoadOptions, Model
+from engine.platform import Platform
 
 GIB = 1 << 30
 _CPU_CACHE_BYTES = 4 * GIB
-_GRAPH_BYTES = GIB // 2  # The graphs themselves, and the libraries' workspaces.
+_DRIVER_BYTES = (
+    GIB // 2
+)  # Left free on a GPU, for what the driver allocates beside torch: graphs and kernels.
 
 
 @dataclass(frozen=True)
@@ -27,23 +25,25 @@ class CachePlan:
     max_model_len: int
 
 
-def available_bytes(config: EngineConfig, device: torch.device) -> int:
+def available_bytes(config: EngineConfig, platform: Platform) -> int:
     """What this process may still take."""
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        return min(free, int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device))
-    available = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # A container's limit, if there is one.
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        available = min(available, limit - psutil.Process().memory_info().rss)
-    return int(available)
+    memory = platform.memory()
+    if platform.device.type == "cpu":
+        return memory.free
+    return min(
+        memory.free - _DRIVER_BYTES, int(memory.total * config.gpu_memory_utilization) - memory.reserved
+    )
 
 
 def check_fit(
-    config: EngineConfig, target: Checkpoint, draft: Checkpoint | None, options: LoadOptions
+    config: EngineConfig,
+    target: Checkpoint,
+    draft: Checkpoint | None,
+    options: LoadOptions,
+    platform: Platform,
 ) -> None:
     """Before the long load. What passes here may still fail once a step's scratch memory is known."""
-    available, ranks = available_bytes(config, options.device), config.tensor_parallel_size
+    available, ranks = available_bytes(config, platform), config.tensor_parallel_size
     main, speculative = Footprint(target, options), config.speculative
     weights, per_token, drafting = (
         main.weight_bytes(config.quantization) // ranks,
@@ -73,28 +73,24 @@ def check_fit(
         raise StartupError(
             f"The weights of {target.name!r}{' and its draft' if drafting else ''} need {_size(weights + drafting)} "
             f"and {options.device} has {_size(available)} to give; {advice}"
-            + (", or raise --gpu-memory-utilization." if options.device.type == "cuda" else ".")
+            + (", or raise --gpu-memory-utilization." if options.device.type != "cpu" else ".")
         )
-    memory = cache_bytes(config, options.device, 0, weights + drafting)
+    memory = cache_bytes(config, platform, weights + drafting)
     _usable_blocks(config, memory, per_token, options.max_model_len)
 
 
-def cache_bytes(
-    config: EngineConfig, device: torch.device, scratch_bytes: int, unloaded_bytes: int = 0
-) -> int:
-    """`scratch_bytes` is what the largest step needs. Graphs keep their own copy of it."""
-    available = available_bytes(config, device) - unloaded_bytes
+def cache_bytes(config: EngineConfig, platform: Platform, spoken_for: int) -> int:
+    """`spoken_for` is memory that is free now, and that weights or steps will need."""
     if config.kv_cache_memory_bytes is not None:
-        limit = torch.cuda.mem_get_info(device)[0] - unloaded_bytes if device.type == "cuda" else available
+        limit = platform.memory().free - spoken_for
         if config.kv_cache_memory_bytes > limit:
             raise StartupError(
-                f"--kv-cache-memory-bytes asks for {_size(config.kv_cache_memory_bytes)} and {device} has "
-                f"{_size(limit)} free after the weights; lower it."
+                f"--kv-cache-memory-bytes asks for {_size(config.kv_cache_memory_bytes)} and {platform.device} has "
+                f"{_size(limit)} free beside the model; lower it."
             )
         return config.kv_cache_memory_bytes
-    if device.type == "cuda":
-        return available - 2 * scratch_bytes - _GRAPH_BYTES
-    return min(available // 2, _CPU_CACHE_BYTES)
+    available = available_bytes(config, platform) - spoken_for
+    return min(available // 2, _CPU_CACHE_BYTES) if platform.device.type == "cpu" else available
 
 
 def plan_cache(config: EngineConfig, models: list[Model], memory: int, max_model_len: int) -> CachePlan:

@@ -1,82 +1,74 @@
-"""Repetition, presence and frequency penalties, and logit biases.
+"""Each running request's token counts and logit biases, on the device, where the sampler's graph reads them.
 
-At each place of a window they count the drafts before it, so a token is penalized as it would be with none.
+The counts are those of committed tokens. The kernel adds the drafts before each sample, so a token is
+penalized as it would be with no drafts.
 """
 
 from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from engine.kernels.penalties_twin import IN_PROMPT, IN_REPLY
+from engine.platform import Platform
 from engine.sequence import Sequence
 from engine.transfer import to_device
 
-# A count's lowest bit says that the token is in the prompt, which only the repetition penalty sees.
-_IN_PROMPT, _IN_REPLY = 1, 2
+_MAX_COUNT = np.iinfo(np.int16).max
+
+
+@dataclass
+class _Counted:
+    attempt: int
+    length: int
+    counts: Counter[int]
 
 
 class Penalties:
-    def __init__(self, seats: int, width: int, device: torch.device) -> None:
-        self._device = device
-        self._counts = torch.empty((seats, width), dtype=torch.int32, device=device)
-        self._counted: dict[int, tuple[object, int]] = {}
-        """By seat: whose tokens the line holds, and how many."""
+    def __init__(self, max_requests: int, vocab_size: int, platform: Platform) -> None:
+        self._platform = platform
+        self.counts = torch.empty((max_requests, vocab_size), dtype=torch.int16, device=platform.device)
+        self.biases = torch.empty((max_requests, vocab_size), dtype=torch.float32, device=platform.device)
+        self._counted: dict[int, _Counted] = {}
 
-    def apply(self, logits: Tensor, rows: list[tuple[Sequence, int]]) -> Tensor:
-        """[samples, vocabulary] to an adjusted copy. `rows` has each sample's sequence and place."""
-        if not any(sequence.adjusted for sequence, _ in rows):
-            return logits
-        logits = logits.to(torch.float32, copy=True)
-        if penalized := {n: row for n, row in enumerate(rows) if row[0].penalized}:
-            lines = to_device(list(penalized), np.int64, self._device)
-            logits.index_copy_(0, lines, self._penalize(logits[lines], list(penalized.values())))
-        if biases := [
-            (n, token, bias) for n, (sequence, _) in enumerate(rows) for token, bias in sequence.bias
-        ]:
-            self._add(logits, biases)
-        return logits
-
-    def _penalize(self, logits: Tensor, rows: list[tuple[Sequence, int]]) -> Tensor:
-        self._count(list(dict.fromkeys(sequence for sequence, _ in rows)))
-        counts = self._counts[to_device([sequence.seat for sequence, _ in rows], np.int64, self._device)]
-        drafts = [
-            (n, t, _IN_REPLY) for n, (s, place) in enumerate(rows) for t in s.window.fed[:place] if t >= 0
-        ]
-        self._add(counts, drafts)
-        options = [sequence.request.sampling for sequence, _ in rows]
-        weights = [(o.repetition_penalty, o.presence_penalty, o.frequency_penalty) for o in options]
-        repetition, presence, frequency = to_device(weights, np.float32, self._device).T[:, :, None]
-        logits = torch.where(
-            counts > 0, torch.where(logits > 0, logits / repetition, logits * repetition), logits
-        )
-        in_reply = counts >> 1
-        return logits - frequency * in_reply - presence * (in_reply > 0)
-
-    def _count(self, sequences: list[Sequence]) -> None:
-        """Bring each one's line up to its committed tokens."""
-        fresh: list[tuple[int, int, float]] = []
+    def update(self, sequences: Iterable[Sequence]) -> None:
+        """Bring these requests' rows up to their committed tokens, in one upload. A bias is sent once."""
+        changed: dict[int, int] = {}
         for sequence in sequences:
-            seat, owner, prompt = (
-                sequence.seat,
-                (sequence.request.id, sequence.attempt),
-                sequence.request.prompt,
-            )
-            previous, counted = self._counted.get(seat, (None, 0))
-            if previous != owner:
-                self._counts[seat].zero_().index_fill_(
-                    0, to_device(prompt, np.int64, self._device), _IN_PROMPT
-                )
-                counted = len(prompt)
-            fresh += [(seat, token, _IN_REPLY) for token in sequence.tokens[counted:]]
-            self._counted[seat] = (owner, len(sequence.tokens))
-        self._add(self._counts, fresh)
+            counted = self._counted.get(sequence.seat)
+            touched: list[int] = []
+            if counted is None or counted.attempt != sequence.attempt:
+                counted = self._counted[sequence.seat] = self._begin(sequence)
+                touched += counted.counts
+            fresh = sequence.tokens[counted.length :] if sequence.penalized else []
+            counted.length += len(fresh)
+            for token in fresh:
+                counted.counts[token] += IN_REPLY
+            first = sequence.seat * self.counts.shape[1]
+            changed |= {first + token: min(counted.counts[token], _MAX_COUNT) for token in touched + fresh}
+        self._write(self.counts, changed, np.int16)
 
-    def _add(self, table: Tensor, entries: list[tuple[int, int, float]] | list[tuple[int, int, int]]) -> None:
-        """`table` is [lines, vocabulary]; an entry is (line, token, amount)."""
-        if entries:
-            cells = to_device(
-                [line * table.shape[1] + token for line, token, _ in entries], np.int64, self._device
-            )
-            amounts = to_device([amount for _, _, amount in entries], np.float32, self._device)
-            table.view(-1).index_add_(0, cells, amounts.to(table.dtype))
+    def release(self, seat: int) -> None:
+        self._counted.pop(seat, None)
+
+    def warm_up(self) -> None:
+        """CUDA loads each of torch's kernels at its first launch."""
+        for table, dtype in ((self.counts, np.int16), (self.biases, np.float32)):
+            self._write(table[0].zero_(), {0: 0}, dtype)
+
+    def _begin(self, sequence: Sequence) -> _Counted:
+        self.counts[sequence.seat].zero_()
+        self._write(self.biases[sequence.seat].zero_(), dict(sequence.bias), np.float32)
+        prompt = sequence.request.prompt if sequence.penalized else []
+        return _Counted(sequence.attempt, len(prompt), Counter(dict.fromkeys(prompt, IN_PROMPT)))
+
+    def _write(self, table: Tensor, values: dict[int, Any], dtype: type[np.generic]) -> None:
+        if values:
+            indices = to_device(list(values), np.int64, self._platform)
+            table.view(-1).index_copy_(0, indices, to_device(list(values.values()), dtype, self._platform))

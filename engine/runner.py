@@ -35,7 +35,7 @@ class Runner:
         self._tables = tables
         self._is_head = states is not None
         capacity = max([tables.shape.batch_tokens, *launching.sizes])
-        self._replay = Replay(self._run, _COLUMNS * capacity + 2 * tables.shape.seats + 1, launching)
+        self.replay = Replay(self._run, _COLUMNS * capacity + 2 * tables.shape.seats + 1, launching)
         self._capacity = capacity
         self._hidden = None if states is None else states.new_zeros(capacity, states.shape[1])
 
@@ -45,18 +45,15 @@ class Runner:
         assert self._hidden is not None, "the width is known after the first forward"
         return self._hidden
 
-    def forward(self, rows: list[Row]) -> list[int]:
-        """Launch, and return the line of `hidden` at which each row will start."""
+    def forward(self, rows: list[Row], *, eager: bool = False, size: int = 0) -> list[int]:
+        """Launch, and return the line of `hidden` at which each row will start. `size` asks for padding."""
         starts = [0]
         for row in rows:
             starts.append(starts[-1] + len(row.tokens))
-        size = self._replay.padded(starts[-1])
+        size = size or self.replay.padded(starts[-1])
         self._tables.blocks.flush()
-        self._replay.run(self._pack(rows, starts, size), size)
+        self.replay.run(self._pack(rows, starts, size), size, eager)
         return starts[:-1]
-
-    def capture(self, size: int) -> None:
-        self._replay.capture(self._pack([Row(0, 0, [0], [0])], [0, 1], size), size)
 
     def _pack(self, rows: list[Row], starts: list[int], size: int) -> NDArray[np.int32]:
         shape, count = self._tables.shape, starts[-1]

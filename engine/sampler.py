@@ -1,5 +1,8 @@
 """Draws tokens from a runner's hidden states. The target and the drafter each have one, with the same noise.
 
+Every option is data in one upload, so every batch replays the same graphs. Only log-probabilities are worked
+out after the graph, for the rows that asked.
+
 The host receives samples as they were drawn. The sample table receives what a model should be fed, which
 differs in one case: under a constraint an end of turn is fed as the end marker's first token. In reasoning
 that is the token that the gate commits, and in an answer nothing follows it.
@@ -8,7 +11,6 @@ that is the token that the gate commits, and in an answer nothing follows it.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.graphs import Launching, Replay
+from engine.kernels.penalties_twin import PenaltyRows
 from engine.kernels.sampling_twin import SampleRows
 from engine.kernels.suite import kernels_for
 from engine.messages import Logprobs
@@ -27,11 +30,15 @@ from engine.tables import NO_MASK, Tables
 from engine.transfer import Download, to_device
 from reasoning.vocabulary import Vocabulary
 
-MAX_ROWS = 512
+MAX_ROWS = 256
 """Samples in one launch. Logits are the largest temporary, and this bounds them."""
-_MAX_ADJUSTED_ROWS = 128  # Penalties make several float32 copies of them.
-_COLUMNS = 4 + SETTINGS.size // 4
+MAX_LOGPROB_ROWS = 64
+"""Of those, how many may ask for log-probabilities. Their logits outlive the graph."""
 _LOWEST_LOGPROB = -9999.0
+
+# The fields of a launch's upload, each with a value for every sample. Then come settings, and earlier drafts.
+_HIDDEN, _POSITION, _SAMPLE_INDEX, _MASK, _PENALTY_INDEX, _RAW_INDEX, _SETTINGS = range(7)
+_DRAFTS = _SETTINGS + SETTINGS.size // 4
 
 
 class Draw(NamedTuple):
@@ -78,102 +85,117 @@ class Sampler:
         penalties: Penalties,
         vocabulary: Vocabulary,
         launching: Launching,
+        *,
+        logprobs: bool,
     ) -> None:
-        self._runner = runner
-        self._tables = tables
-        self._penalties = penalties
-        self._device = device = launching.device
-        self._sample = kernels_for(device).sample
-        self._width = len(vocabulary)
-        self._ends_turn = torch.zeros(self._width, dtype=torch.bool, device=device)
-        self._ends_turn[list(vocabulary.end_of_turn)] = True
+        self._runner, self._tables, self._penalties = runner, tables, penalties
+        self._platform, device = launching.platform, launching.platform.device
+        self._kernels, self._reports_logprobs = kernels_for(device), logprobs
+        ends_turn = np.isin(np.arange(len(vocabulary)), vocabulary.end_of_turn)
+        self._ends_turn = to_device(ends_turn, np.int8, self._platform).bool()
         self._drawn = torch.zeros(MAX_ROWS, dtype=torch.int32, device=device)
-        self._replay = Replay(self._run, _COLUMNS * MAX_ROWS, launching)
-        self._padding = np.array([0, 0, NO_MASK, tables.samples.spare_cell, 0, 0, 0, -1, 0, 0, 0], np.int32)
+        raw_shape = (MAX_LOGPROB_ROWS if logprobs else 1, len(vocabulary))
+        self._raw_logits = torch.empty(raw_shape, dtype=torch.float32, device=device)
+        self._padding = np.full(_DRAFTS + tables.shape.window, -1, np.int32)
+        self._padding[:_MASK] = 0, 0, tables.samples.spare_cell
+        self._padding[_SETTINGS:_DRAFTS] = 0
+        self.replay = Replay(self._run, len(self._padding) * MAX_ROWS, launching)
 
-    @property
-    def adjustment_bytes(self) -> int:
-        """The float32 temporaries of penalties on a full launch."""
-        return 6 * 4 * _MAX_ADJUSTED_ROWS * self._width
-
-    def draw(self, draws: list[Draw], *, logprobs: bool = False) -> Samples:
+    def draw(self, draws: list[Draw]) -> Samples:
         """Launch. The results come in the order of `draws`, end to end."""
         self._tables.masks.flush()
-        columns = self._columns(draws)
-        special = any(d.sequence.adjusted or (logprobs and d.sequence.logprobs is not None) for d in draws)
-        rows = [(d.sequence, d.place + n) for d in draws for n in range(len(d.masks))] if special else []
-        count, parts, found = columns.shape[1], [], list[_LogprobRows]()
-        most = min(MAX_ROWS, _MAX_ADJUSTED_ROWS) if special else MAX_ROWS
-        for first in range(0, count, most):
-            chunk = columns[:, first : first + most]
-            size = min(self._replay.padded(chunk.shape[1]), most)
-            eager = partial(
-                self._run_adjusted, rows[first : first + most], first, found if logprobs else None
-            )
-            self._replay.run(self._pad(chunk, size), size, eager if special else None)
-            drawn = self._drawn[: chunk.shape[1]]
-            parts.append(drawn.clone() if count > most else drawn)
-        return Samples(Download(torch.cat(parts) if count > most else parts[0]), found)
+        self._penalties.update([draw.sequence for draw in draws if draw.sequence.adjusted])
+        fields, parts, found = self._fields(draws), [], list[_LogprobRows]()
+        asking, alternatives = self._asking(draws)
+        first, count = 0, fields.shape[1]
+        while first < count:
+            end = min([first + MAX_ROWS, count, *asking[MAX_LOGPROB_ROWS : MAX_LOGPROB_ROWS + 1]])
+            own, asking = [row for row in asking if row < end], [row for row in asking if row >= end]
+            fields[_RAW_INDEX, own] = range(len(own))
+            drawn = self._launch(fields[:, first:end])
+            if own:
+                found.append(self._logprobs(own, first, alternatives))
+            parts.append(drawn.clone() if end < count else drawn)
+            first = end
+        return Samples(Download(torch.cat(parts) if parts[1:] else parts[0], self._platform), found)
 
-    def warm_up(self, size: int, *, capture: bool) -> None:
-        packed = self._pad(self._padding[:, None], size)
-        (self._replay.capture if capture else self._replay.run)(packed, size)
+    def sample_rows(self, count: int, *, eager: bool = False) -> Tensor:
+        """For start-up: a token from each of the first `count` hidden states, at temperature 1."""
+        fields = np.repeat(self._padding[:, None], count, 1)
+        fields[_HIDDEN] = fields[_POSITION] = np.arange(count) % len(self._runner.hidden)
+        fields[_SETTINGS:_DRAFTS] = np.frombuffer(
+            SETTINGS.pack(b"start-up", 0, -1, 1, 1, 0, 1, 0, 0), np.int32
+        )[:, None]
+        return self._launch(fields, eager)
 
-    def _columns(self, draws: list[Draw]) -> NDArray[np.int32]:
-        """[columns, samples]: hidden line, position, mask line, table cell, then the sequence's settings."""
+    def warm_up_logprobs(self) -> None:
+        self._raw_logits.zero_()
+        self._logprobs(list(range(len(self._raw_logits))), 0, 20)
+
+    def _fields(self, draws: list[Draw]) -> NDArray[np.int32]:
+        """[fields, samples]"""
         cell = self._tables.samples.cell
         counts = np.array([len(draw.masks) for draw in draws])
-        firsts = [(line, len(s.tokens) + place, 0, cell(s.seat, place)) for s, line, place, _ in draws]
+        starts = counts.cumsum() - counts
+        table = np.repeat(self._padding[None], len(draws), 0)
+        table[:, :_RAW_INDEX] = [
+            (line, len(s.tokens) + place, cell(s.seat, place), NO_MASK, s.seat if s.adjusted else -1)
+            for s, line, place, _ in draws
+        ]
         settings = np.frombuffer(b"".join([draw.sequence.settings for draw in draws]), np.int32)
-        table = np.concatenate((np.array(firsts, np.int32), settings.reshape(len(draws), -1)), axis=1)
-        columns = table.repeat(counts, axis=0).T
-        columns[:4] += np.arange(columns.shape[1]) - (counts.cumsum() - counts).repeat(counts)
-        columns[2] = [mask for draw in draws for mask in draw.masks]
-        return columns
+        table[:, _SETTINGS:_DRAFTS] = settings.reshape(len(draws), -1)
+        fields = table.repeat(counts, axis=0).T
+        fields[:_MASK] += np.arange(fields.shape[1]) - starts.repeat(counts)
+        fields[_MASK] = [mask for draw in draws for mask in draw.masks]
+        for (sequence, _, place, masks), start in zip(draws, starts.tolist(), strict=True):
+            for index, token in enumerate(sequence.window.fed if sequence.penalized else ()):
+                fields[_DRAFTS + index, start + max(index + 1 - place, 0) : start + len(masks)] = token
+        return fields
 
-    def _pad(self, columns: NDArray[np.int32], size: int) -> NDArray[np.int32]:
+    def _asking(self, draws: list[Draw]) -> tuple[list[int], int]:
+        """The samples that want log-probabilities, and the most alternatives that one wants."""
+        rows: list[int] = []
+        first = most = 0
+        for sequence, _, _, masks in draws if self._reports_logprobs else ():
+            if sequence.logprobs is not None:
+                rows += range(first, first + len(masks))
+                most = max(most, sequence.logprobs)
+            first += len(masks)
+        return rows, most
+
+    def _launch(self, fields: NDArray[np.int32], eager: bool = False) -> Tensor:
+        count = fields.shape[1]
+        size = min(self.replay.padded(count), MAX_ROWS)
         packed = self._padding.repeat(size)
-        packed.reshape(_COLUMNS, size)[:, : columns.shape[1]] = columns
-        return packed
+        packed.reshape(-1, size)[:, :count] = fields
+        self.replay.run(packed, size, eager)
+        return self._drawn[:count]
+
+    def _logprobs(self, rows: list[int], first: int, alternatives: int) -> _LogprobRows:
+        """Of the launch just made, which began at sample `first`."""
+        platform = self._platform
+        values = self._raw_logits[: len(rows)].log_softmax(-1)
+        values = values.nan_to_num_(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
+        top = values.topk(min(alternatives, values.shape[1]))
+        drawn = self._drawn.index_select(0, to_device([row - first for row in rows], np.int64, platform))
+        both = torch.cat((values.gather(1, drawn.long()[:, None]), top.values), dim=1)
+        return _LogprobRows(rows, Download(both, platform), Download(top.indices, platform))
 
     def _run(self, inputs: Tensor, size: int) -> None:
-        self._pick(self._logits(inputs, size), inputs, size)
-
-    def _run_adjusted(
-        self,
-        rows: list[tuple[Sequence, int]],
-        first: int,
-        found: list[_LogprobRows] | None,
-        inputs: Tensor,
-        size: int,
-    ) -> None:
-        """`_run` with penalties, biases and log-probabilities, whose shapes no graph can hold."""
-        logits = self._logits(inputs, size)
-        self._pick(self._penalties.apply(logits, rows), inputs, size)
-        asked = {n: s.logprobs for n, (s, _) in enumerate(rows) if s.logprobs is not None}
-        if found is not None and asked:
-            lines = to_device(list(asked), np.int64, self._device)
-            values = (
-                logits[lines].float().log_softmax(-1).nan_to_num(_LOWEST_LOGPROB).clamp(min=_LOWEST_LOGPROB)
-            )
-            top = values.topk(min(max(asked.values()), values.shape[1]))
-            both = torch.cat((values.gather(1, self._drawn[lines].long()[:, None]), top.values), dim=1)
-            found.append(_LogprobRows([first + n for n in asked], Download(both), Download(top.indices)))
-
-    def _logits(self, inputs: Tensor, size: int) -> Tensor:
-        logits = self._runner.model.logits(self._runner.hidden.index_select(0, inputs[:size]))
-        # A draft's vocabulary may be padded differently. A negative amount trims it.
-        missing = self._width - logits.shape[1]
-        return torch.nn.functional.pad(logits, (0, missing), value=-torch.inf) if missing else logits
-
-    def _pick(self, logits: Tensor, inputs: Tensor, size: int) -> None:
-        columns = inputs[: _COLUMNS * size].view(_COLUMNS, size)
-        _, positions, masks, cells, key_low, key_high, top_k, closer = columns[:-3]
-        temperature, top_p, min_p = columns[-3:].view(torch.float32)
-        table = self._tables.masks.device
-        drawn = self._sample(
-            logits, SampleRows(key_low, key_high, positions, top_k, masks, temperature, top_p, min_p, table)
+        fields = inputs[: len(self._padding) * size].view(-1, size)
+        key_low, key_high, top_k, closer = fields[_SETTINGS : _SETTINGS + 4]
+        temperature, top_p, min_p, *weights = fields[_SETTINGS + 4 : _DRAFTS].view(torch.float32)
+        repetition, presence, frequency = weights
+        penalties = PenaltyRows(
+            *(fields[_PENALTY_INDEX], fields[_DRAFTS:], repetition, presence, frequency),
+            *(self._penalties.counts, self._penalties.biases, fields[_RAW_INDEX], self._raw_logits),
         )
+        rows = SampleRows(
+            *(key_low, key_high, fields[_POSITION], top_k, fields[_MASK]),
+            *(temperature, top_p, min_p, self._tables.masks.device),
+        )
+        logits = self._runner.model.logits(self._runner.hidden.index_select(0, fields[_HIDDEN]))
+        drawn = self._kernels.sample(self._kernels.apply_penalties(logits, penalties), rows)
         self._drawn[:size] = drawn
         fed = torch.where(self._ends_turn.index_select(0, drawn) & (closer >= 0), closer, drawn)
-        self._tables.samples.device.index_copy_(0, cells.long(), fed)
+        self._tables.samples.device.index_copy_(0, fields[_SAMPLE_INDEX].long(), fed)

@@ -12,8 +12,8 @@ from engine.window import Window
 from grammar.gate import Gate
 from grammar.matcher import Grammar
 
-SETTINGS = struct.Struct("=8s2i3f")
-"""What the sampler reads for each row: the noise key, top_k, the closer, temperature, top_p and min_p."""
+SETTINGS = struct.Struct("=8s2i6f")
+"""What the sampler reads for each row: the noise key, top_k, the closer, temperature, top_p, min_p and penalties."""
 REDRAW_TEMPERATURE = 0.7
 _GREEDY_BELOW = 1e-5
 NO_SEAT = -1
@@ -89,4 +89,6 @@ class Sequence:
         temperature = max(options.temperature, REDRAW_TEMPERATURE if self.attempt else 0)
         temperature = 0 if temperature < _GREEDY_BELOW else temperature
         top_k = min(max(options.top_k, 0), 2**31 - 1)
-        return SETTINGS.pack(key, top_k, self._closer, temperature, options.top_p, options.min_p)
+        filters = temperature, options.top_p, options.min_p
+        penalties = options.repetition_penalty, options.presence_penalty, options.frequency_penalty
+        return SETTINGS.pack(key, top_k, self._closer, *filters, *penalties)

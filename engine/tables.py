@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from engine.platform import Platform
 from engine.transfer import to_device
 from grammar.matcher import Mask
 
@@ -22,6 +23,9 @@ class Shape:
     block_size: int
     prefill_tokens: int
     max_drafts: int
+    """In one window."""
+    batch_drafts: int
+    """In all the windows of a step."""
 
     @property
     def window(self) -> int:
@@ -29,15 +33,16 @@ class Shape:
 
     @property
     def batch_tokens(self) -> int:
-        return self.prefill_tokens + self.seats * self.window
+        return self.prefill_tokens + self.seats + self.batch_drafts
 
 
 class BlockTable:
     """Each seat's blocks. The host writes its own copy, and `flush` sends the lines that changed."""
 
-    def __init__(self, shape: Shape, device: torch.device) -> None:
+    def __init__(self, shape: Shape, platform: Platform) -> None:
+        self._platform = platform
         self.host = np.zeros((shape.seats, -(-shape.max_model_len // shape.block_size)), np.int32)
-        self.device = torch.zeros(self.host.shape, dtype=torch.int32, device=device)
+        self.device = torch.zeros(self.host.shape, dtype=torch.int32, device=platform.device)
         self._changed: set[int] = set()
 
     def write(self, seat: int, start: int, blocks: list[int]) -> None:
@@ -46,9 +51,9 @@ class BlockTable:
 
     def flush(self) -> None:
         if self._changed:
-            seats, device = list(self._changed), self.device.device
+            seats, platform = list(self._changed), self._platform
             self.device.index_copy_(
-                0, to_device(seats, np.int64, device), to_device(self.host[seats], np.int32, device)
+                0, to_device(seats, np.int64, platform), to_device(self.host[seats], np.int32, platform)
             )
             self._changed.clear()
 
@@ -56,11 +61,11 @@ class BlockTable:
 class MaskTable:
     """The masks of the current windows. One filled for a draft serves again when the target samples there."""
 
-    def __init__(self, shape: Shape, words: int, device: torch.device) -> None:
+    def __init__(self, shape: Shape, words: int, platform: Platform) -> None:
         # A seat that changes hands in mid-step needs one line more.
-        lines = shape.seats * (shape.window + 1)
-        self._host = torch.empty((lines, words), dtype=torch.int32, pin_memory=device.type == "cuda")
-        self.device = self._host.to(device)
+        lines = 2 * shape.seats + shape.batch_drafts
+        self._host = platform.pinned((lines, words), torch.int32)
+        self.device = torch.empty((lines, words), dtype=torch.int32, device=platform.device)
         self._lines: list[Mask] = list(self._host.numpy())
         self._used = self._sent = 0
 
@@ -69,7 +74,7 @@ class MaskTable:
         return self._used - 1, self._lines[self._used - 1]
 
     def flush(self) -> None:
-        if self._sent < self._used and self.device is not self._host:
+        if self._sent < self._used:
             fresh = slice(self._sent, self._used)
             self.device[fresh].copy_(self._host[fresh], non_blocking=True)
         self._sent = self._used
@@ -104,8 +109,8 @@ class SampleTable:
 
 
 class Tables:
-    def __init__(self, shape: Shape, mask_words: int, device: torch.device) -> None:
+    def __init__(self, shape: Shape, mask_words: int, platform: Platform) -> None:
         self.shape = shape
-        self.blocks = BlockTable(shape, device)
-        self.masks = MaskTable(shape, mask_words, device)
-        self.samples = SampleTable(shape, device)
+        self.blocks = BlockTable(shape, platform)
+        self.masks = MaskTable(shape, mask_words, platform)
+        self.samples = SampleTable(shape, platform.device)

@@ -9,26 +9,30 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-
-def upload(values: NDArray[Any], into: Tensor) -> Tensor:
-    """Queue a copy. `values` may be changed at once: torch keeps the pinned staging copy until it is read."""
-    source = torch.from_numpy(values)
-    return into.copy_(source.pin_memory() if into.is_cuda else source, non_blocking=True)
+from engine.platform import Platform
 
 
-def to_device(values: Any, dtype: type[np.generic], device: torch.device) -> Tensor:
+def upload(values: NDArray[Any], into: Tensor, platform: Platform) -> Tensor:
+    """Queue a copy. `values` may be changed at once."""
+    staging = platform.pinned(values.shape, into.dtype)
+    staging.numpy()[...] = values
+    return into.copy_(staging, non_blocking=True)
+
+
+def to_device(values: Any, dtype: type[np.generic], platform: Platform) -> Tensor:
     array = np.asarray(values, dtype)
-    return upload(array, torch.empty_like(torch.from_numpy(array), device=device))
+    into = torch.empty(array.shape, dtype=getattr(torch, dtype.__name__), device=platform.device)
+    return upload(array, into, platform)
 
 
 class Download:
     """A tensor on its way to the host. The device may overwrite the original with later work."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._copy = tensor.to("cpu", non_blocking=True, copy=True)
-        self._arrived = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+    def __init__(self, tensor: Tensor, platform: Platform) -> None:
+        self._copy = platform.pinned(tensor.shape, tensor.dtype)
+        self._copy.copy_(tensor, non_blocking=True)
+        self._await_arrival = platform.record_event()
 
     def wait(self) -> list[Any]:
-        if self._arrived is not None:
-            self._arrived.synchronize()
+        self._await_arrival()
         return self._copy.tolist()

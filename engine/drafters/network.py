@@ -40,8 +40,8 @@ class NetworkDrafter(Drafter, ABC):
         lines = {s: first[s] + count - 1 for s, count in committed.items() if s in first and s.room > 0}
         for sequence in lines:
             sequence.window.asked = length
-        constrained = sum(sequence.gate.needs_mask for sequence in lines)
-        forcing = self._config.forced_tokens and 0 < constrained <= FORCING_ROWS
+        constrained = {sequence for sequence in lines if sequence.gate.needs_mask}
+        forcing = constrained if self._config.forced_tokens and len(constrained) <= FORCING_ROWS else set()
         for remaining in reversed(range(length)):
             if constrained and self._config.mask_drafts:
                 self.collect()
@@ -71,7 +71,7 @@ class NetworkDrafter(Drafter, ABC):
         ends = {s: start + len(row.tokens) for (s, row), start in zip(rows.items(), starts, strict=True)}
         self._first_lines = {sequence: ends[sequence] - count for sequence, count in sampled.items()}
 
-    def _extend(self, lines: dict[Sequence, int], forcing: bool) -> dict[Sequence, int]:
+    def _extend(self, lines: dict[Sequence, int], forcing: set[Sequence]) -> dict[Sequence, int]:
         """Give each window its forced tokens, or else one draft. Returns, for those with room for more, where."""
         tables, draws, places = self._tables, [], {}
         for sequence, line in lines.items():
@@ -80,7 +80,7 @@ class NetworkDrafter(Drafter, ABC):
             if place == len(window.drafts) and window.prepare(tables.masks):
                 if self._config.mask_drafts:
                     mask = window.masks[place]
-                if forcing:
+                if sequence in forcing:
                     window.push_forced(most - place, tables.masks)
             if not window.open:
                 continue

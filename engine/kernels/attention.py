@@ -12,16 +12,15 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.attention_plan import MOST_SPLITS, TASK_FIELDS, Plan
+from engine.kernels.cards import Card, attention_tile
 from engine.kernels.operands import LayerCache, Scoring
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = tl.constexpr(-1e30)
 """Stands for the best of no scores, where -inf would give NaN."""
-_KEY_TILE_BYTES = 16384
-"""With three tiles each of keys and values, two programs just fit in a multiprocessor's shared memory."""
 
 
-def attend(queries: Tensor, cache: LayerCache, plan: Plan, scoring: Scoring) -> Tensor:
+def attend(card: Card, queries: Tensor, cache: LayerCache, plan: Plan, scoring: Scoring) -> Tensor:
     queries = queries.contiguous()
     tokens, heads, size = queries.shape
     kv_heads, table = cache.keys.shape[1], plan.rows.block_table
@@ -29,15 +28,12 @@ def attend(queries: Tensor, cache: LayerCache, plan: Plan, scoring: Scoring) -> 
     output = torch.empty_like(queries)
     partials = queries.new_empty(plan.partials * plan.tile_tokens, heads, size, dtype=torch.float32)
     masses = partials.new_empty(partials.shape[:2])
-    line_bytes = padded * queries.element_size()
-    # Looking up blocks takes half of the stages, so five keep two tiles on their way while one is used.
-    stages = 5 if line_bytes <= 256 else 3 if line_bytes <= 512 else 1
+    tile = attention_tile(card, plan.tile_lines, padded, queries.element_size())
     _attend[(kv_heads, len(plan.tasks))](
         queries, cache.keys, cache.values, scoring.sinks, output, partials, masses,
         plan.tasks, table, table.stride(0), scoring.scale, scoring.window or 1 << 30,
         scoring.softcap, plan.rows.block_size, kv_heads, sharing, size, padded,
-        plan.tile_lines, min(max(_KEY_TILE_BYTES // line_bytes, 16), 64),
-        num_warps=4 if padded <= 128 else 8, num_stages=stages,
+        tile.rows, tile.columns, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     merged = math.gcd(heads, 4)
     _merge[(tokens, heads // merged)](

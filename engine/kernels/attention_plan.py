@@ -12,15 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.cards import Card, attention_rows
 from engine.kernels.operands import Rows
 
 MOST_SPLITS = tl.constexpr(16)
 TASK_FIELDS = tl.constexpr(8)
 _SHORTEST_SPLIT = tl.constexpr(64)
-_TILE_LINES = 64
-"""Hopper's matrix instruction takes 64 lines. Those that a short row leaves empty cost no memory traffic."""
-_PROGRAMS = 256
-"""About two for each multiprocessor."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +33,11 @@ class Plan:
     """A bound on the tasks that leave a partial result, which has a line for each token of a tile."""
 
 
-def plan_attention(rows: Rows, heads: int, kv_heads: int) -> Plan:
+def plan_attention(card: Card, rows: Rows, heads: int, kv_heads: int) -> Plan:
     tokens, sharing = len(rows.positions), heads // kv_heads
-    tile_lines = max(_TILE_LINES, triton.next_power_of_2(sharing))
+    tile_lines = max(attention_rows(card, tokens), triton.next_power_of_2(sharing))
     tile_tokens = tile_lines // sharing
-    wanted = triton.cdiv(_PROGRAMS, kv_heads)
+    wanted = triton.cdiv(2 * card.multiprocessors, kv_heads)
     # A tile with x times the even share of the work has ceil(x) splits, and the xs add up to `wanted` at
     # most. That is under x + 1 tasks, and under 2x partials since only a tile with x > 1 has any.
     tiles = min(tokens, len(rows.seats) + tokens // tile_tokens)

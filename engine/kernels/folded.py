@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.cards import quantized_tile
 from engine.kernels.operands import Fold, Int4Matrix, Matrix
 
 
@@ -18,23 +19,18 @@ def folded_product(inputs: Tensor, matrix: Matrix | Int4Matrix, fold: Fold) -> T
     tokens, width = inputs.shape
     height = len(matrix.weight) // (2 if fold.gated else 1)
     output = inputs.new_empty(tokens, height)
-    if tokens <= 16:
-        # Narrow tiles give a small matrix enough programs to draw the memory's bandwidth.
-        tile, outputs, step_bytes = 16, 16 if height <= 2048 else 32, 512
-    else:
-        tile, outputs, step_bytes = 64, 64, 128
-    step = step_bytes // inputs.element_size()
+    tile = quantized_tile(tokens, height, inputs.element_size(), isinstance(matrix, Int4Matrix))
+    step = tile.depth
     if isinstance(matrix, Int4Matrix):
         scales, group_size = matrix.parameters, 2 * matrix.weight.shape[1] // matrix.parameters.shape[1]
         step = max(step, group_size)
     else:
         scales, group_size = cast(Tensor, matrix.scales), 0
-    _folded_product[(triton.cdiv(tokens, tile), triton.cdiv(height, outputs))](
+    _folded_product[(triton.cdiv(tokens, tile.rows), triton.cdiv(height, tile.columns))](
         inputs.contiguous(), matrix.weight, scales, matrix.bias,
         fold.norm and fold.norm.weight, fold.norm.epsilon if fold.norm else 0.0,
         None if fold.residual is None else fold.residual.contiguous(), output, tokens, height, width,
-        fold.gated, tile, outputs, step, group_size,
-        num_warps=2 if outputs == 16 else 4, num_stages=4,
+        fold.gated, tile.rows, tile.columns, step, group_size, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return output
 

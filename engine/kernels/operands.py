@@ -68,6 +68,9 @@ class Int4Matrix:
         scales, zeros = int4_parameters(self.parameters[..., None])
         return ((torch.cat([nibbles & 15, nibbles >> 4], -1) - zeros) * scales).flatten(1)[:, : self.inputs]
 
+    def rows(self, outputs: Tensor | slice) -> Tensor:
+        return Int4Matrix(self.weight[outputs], self.parameters[outputs], self.inputs).dequantized()
+
 
 def int4_parameters(parameters: Tensor) -> tuple[Tensor, Tensor]:
     """The scales and the zero points."""

@@ -12,11 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.cards import grouped_tile
 from engine.kernels.operands import Matrix
 from engine.kernels.products_twin import FP8_LARGEST
 
-_OUTPUTS = tl.constexpr(64)
-"""Weights are the left operand: Hopper's matrix instruction wants 64 lines there, and tokens may be few."""
 _FP8_LARGEST = tl.constexpr(FP8_LARGEST)
 
 
@@ -41,16 +40,15 @@ def product(inputs: Tensor, matrix: Matrix, routes: Routes | None = None) -> Ten
     if matrix.scales is not None:
         groups = matrix.scales.shape[-1]
         inputs, input_scales = _to_fp8(inputs, groups)
-    step = 128 // inputs.element_size()
-    tile = 16 if lines <= 16 * experts else 64
+    tile = grouped_tile(lines / experts, inputs.element_size())
     # Each expert in use may leave one tile part empty.
-    tiles = min(lines, experts + lines // tile) if routes else triton.cdiv(lines, tile)
-    _product[(tiles, triton.cdiv(height, _OUTPUTS.value))](
+    tiles = min(lines, experts + lines // tile.rows) if routes else triton.cdiv(lines, tile.rows)
+    _product[(tiles, triton.cdiv(height, tile.columns))](
         inputs, input_scales, matrix.weight, matrix.scales, matrix.bias, output,
         routes and routes.counts, routes and routes.lines, tokens, lines // len(inputs), height,
         width, groups, experts, triton.next_power_of_2(experts),
-        tile, step if groups == 1 else math.gcd(step, width // groups),
-        num_stages=6 if tile == 16 else 4,
+        tile.rows, tile.columns, tile.depth if groups == 1 else math.gcd(tile.depth, width // groups),
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return output
 
@@ -61,9 +59,10 @@ def _product(
     output: tl.tensor, counts: tl.tensor, routed: tl.tensor,
     tokens: tl.tensor, lines_per_input: tl.tensor, height: tl.tensor,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
-    TILE: tl.constexpr, STEP: tl.constexpr,
+    TILE: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    outputs = tl.program_id(1) * _OUTPUTS + tl.arange(0, _OUTPUTS)
+    """Weights are the left operand: Hopper's matrix instruction wants 64 rows there, and tokens may be few."""
+    outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     weight_lines = tl.minimum(outputs, height - 1).to(tl.int64)
     if counts is None:
         lines = tl.program_id(0) * TILE + tl.arange(0, TILE)
@@ -77,7 +76,7 @@ def _product(
         weight_lines += expert.to(tl.int64) * height
     sources = tl.where(used, lines // lines_per_input, 0).to(tl.int64)
 
-    total = tl.zeros([_OUTPUTS, TILE], tl.float32)
+    total = tl.zeros([OUTPUTS, TILE], tl.float32)
     for start in range(0, WIDTH, STEP):
         columns = start + tl.arange(0, STEP)[None, :]
         left = tl.load(weight + weight_lines[:, None] * WIDTH + columns, columns < WIDTH, 0.0)

@@ -10,6 +10,7 @@ from engine.kernels.layers_twin import add_norm, silu_multiply
 from engine.kernels.operands import Fold, Int4Matrix, Matrix
 
 FP8_LARGEST = 448.0
+_SLICE_OUTPUTS = 4096
 
 
 def product(inputs: Tensor, matrix: Matrix) -> Tensor:
@@ -38,9 +39,14 @@ def folded_product(inputs: Tensor, matrix: Matrix | Int4Matrix, fold: Fold) -> T
         unscaled = torch._weight_int8pack_mm(inputs.bfloat16().contiguous(), matrix.weight, ones)
         output = unscaled * matrix.scales[:, 0]
     else:
-        output = inputs.float() @ matrix.dequantized().T
+        output = torch.cat([inputs.float() @ matrix.rows(part).T for part in _slices(matrix)], 1)
     if matrix.bias is not None:
         output += matrix.bias
     if fold.gated:
         output = silu_multiply(output)
     return (output if fold.residual is None else output + fold.residual).to(inputs.dtype)
+
+
+def _slices(matrix: Matrix | Int4Matrix) -> list[slice]:
+    """Of its outputs. An LM head, dequantized whole, would take gigabytes."""
+    return [slice(first, first + _SLICE_OUTPUTS) for first in range(0, len(matrix.weight), _SLICE_OUTPUTS)]

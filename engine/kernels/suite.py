@@ -1,10 +1,11 @@
 """Chooses the kernels for a device: Triton on a GPU, C on a CPU, or their torch twins where no C was built.
 
-A GPU never falls back to a twin.
+A GPU never falls back to a twin, unless the operator names one.
 """
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,16 @@ import torch
 from torch import Tensor
 
 from engine.config import StartupError
-from engine.kernels import attention_twin, experts_twin, layers_twin, products_twin, sampling_twin
+from engine.kernels import (
+    attention_twin,
+    experts_twin,
+    layers_twin,
+    penalties_twin,
+    products_twin,
+    sampling_twin,
+)
+from engine.kernels.cards import Card
+from engine.kernels.checker import Checker
 from engine.kernels.cpu import abi, ops
 from engine.kernels.cpu.matrix import PackedMatrix
 from engine.kernels.operands import (
@@ -29,9 +39,13 @@ from engine.kernels.operands import (
     Rows,
     Scoring,
 )
+from engine.kernels.penalties_twin import PenaltyRows
 from engine.kernels.sampling_twin import SampleRows
 
+logger = logging.getLogger(__name__)
+
 CPU_KERNELS_VARIABLE = "THINKGATE_CPU_KERNELS"
+REFERENCE_KERNELS_VARIABLE = "THINKGATE_REFERENCE_KERNELS"
 
 
 @dataclass(frozen=True)
@@ -47,10 +61,16 @@ class Kernels:
     mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
     folded_product: Callable[[Tensor, Matrix | Int4Matrix, Fold], Tensor]
     sample: Callable[[Tensor, SampleRows], Tensor]
+    apply_penalties: Callable[[Tensor, PenaltyRows], Tensor]
     fp8_product: Callable[[Tensor, Matrix], Tensor] | None = None
     """None on a device with no FP8 arithmetic, where such weights are widened as they are loaded."""
     pack: Callable[[Sequence[Matrix], torch.dtype], PackedMatrix] | None = None
     """For kernels whose GEMMs read a layout of their own."""
+    graphable: bool = True
+    """False where a twin, which waits for the device, stands in for a kernel."""
+    checker: Checker | None = None
+    end_warm_up: Callable[[], None] = lambda: None
+    """From now on, compiling a kernel is worth a warning."""
 
 
 TWINS = Kernels(
@@ -63,12 +83,18 @@ TWINS = Kernels(
     experts_twin.mix_experts,
     products_twin.folded_product,
     sampling_twin.sample,
+    penalties_twin.apply_penalties,
 )
+_REFERENCES: dict[str, Callable[..., Any]] = {
+    **{name: getattr(TWINS, name) for name in ("add_norm", "rotate_and_store", "silu_multiply", "attend")},
+    **{name: getattr(TWINS, name) for name in ("mix_experts", "folded_product", "sample", "apply_penalties")},
+    "fp8_product": products_twin.product,
+}
 
 
 def kernels_for(device: torch.device) -> Kernels:
-    if device.type == "cuda":
-        return triton_kernels(fp8=torch.cuda.get_device_capability(device) >= (8, 9))
+    if device.type != "cpu":
+        return triton_kernels(Card.of(device), os.environ.get(REFERENCE_KERNELS_VARIABLE, ""))
     return cpu_kernels(os.environ.get(CPU_KERNELS_VARIABLE) or next(iter(abi.backends()), TWINS.name))
 
 
@@ -93,19 +119,59 @@ def cpu_kernels(name: str) -> Kernels:
     )
 
 
-def triton_kernels(*, fp8: bool) -> Kernels:
+@cache
+def triton_kernels(card: Card, replaced: str = "") -> Kernels:
+    """`replaced` names, with commas between them, the kernels whose twins are to run."""
     # Triton is not installed everywhere that the CPU path runs.
-    from engine.kernels import attention, attention_plan, experts, folded, layers, products, sampling_search
+    import triton
 
-    return Kernels(
+    from engine.kernels import (
+        attention,
+        attention_plan,
+        experts,
+        folded,
+        layers,
+        penalties,
+        products,
+        sampling_search,
+    )
+
+    def warn_of_compilations() -> None:
+        triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: logger.warning(
+            "The kernel %s was compiled after warm-up, and every request waited for it.", fn.name
+        )
+
+    kernels = Kernels(
         "Triton",
         layers.add_norm,
         layers.rotate_and_store,
         layers.silu_multiply,
-        attention_plan.plan_attention,
-        attention.attend,
+        partial(attention_plan.plan_attention, card),
+        partial(attention.attend, card),
         experts.mix_experts,
         folded.folded_product,
         sampling_search.sample,
-        products.product if fp8 else None,
+        penalties.apply_penalties,
+        products.product if card.has_fp8 else None,
+        end_warm_up=warn_of_compilations,
     )
+    return _with_twins(checked(kernels), [name for name in map(str.strip, replaced.split(",")) if name])
+
+
+def checked(kernels: Kernels) -> Kernels:
+    checker = Checker(_REFERENCES)
+    present = {name: kernel for name in _REFERENCES if (kernel := getattr(kernels, name))}
+    wrapped: dict[str, Any] = {name: checker.wrap(name, kernel) for name, kernel in present.items()}
+    return replace(kernels, checker=checker, **wrapped)
+
+
+def _with_twins(kernels: Kernels, names: list[str]) -> Kernels:
+    for name in set(names) - _REFERENCES.keys():
+        raise StartupError(
+            f"{REFERENCE_KERNELS_VARIABLE} names {name!r}; the kernels are {', '.join(_REFERENCES)}."
+        )
+    twins: dict[str, Any] = {name: _REFERENCES[name] for name in names}
+    if "attend" in names:
+        twins["plan_attention"] = TWINS.plan_attention
+    words = f"{kernels.name} (torch for {', '.join(names)})"
+    return replace(kernels, name=words, graphable=False, **twins) if names else kernels

@@ -17,24 +17,25 @@ from torch import Tensor, distributed
 from engine import wire
 from engine.checkpoint import first_line
 from engine.config import StartupError
+from engine.devices import take_gpu
 from engine.models.interface import Model
 from engine.models.loading import load_model
 from engine.parallel.group import find_store, join_group
 from engine.parallel.orders import Apply, Capture, Configure, Forward, Join, Replay, receive_batch
+from engine.platform import Launch, Platform, platform_for
 
 
 class Follower:
-    def __init__(self, model: Model, device: torch.device) -> None:
-        self._model, self._device = model, device
+    def __init__(self, model: Model, platform: Platform) -> None:
+        self._model, self._platform, self._device = model, platform, platform.device
         self._tables: dict[tuple[int, ...], Tensor] = {}
-        self._graphs: list[torch.cuda.CUDAGraph] = []
-        self._pool: Any = None
+        self._graphs: list[Launch] = []
 
     def obey(self, order: Configure | Apply | Forward | Capture | Replay) -> None:
         match order:
             case Replay(graphs):
                 for number in graphs:
-                    self._graphs[number].replay()
+                    self._graphs[number]()
             case Forward(table_shape=shape):
                 if shape not in self._tables:
                     self._tables[shape] = torch.zeros(shape, dtype=torch.int32, device=self._device)
@@ -46,11 +47,8 @@ class Follower:
             case Configure(method, arguments):
                 getattr(self._model, method)(*arguments)
             case Capture(call):
-                # Rank 0 has just made the same call plainly, so its kernels are compiled here too.
-                self._pool = self._pool or torch.cuda.graph_pool_handle()
-                self._graphs.append(torch.cuda.CUDAGraph())
-                with torch.cuda.graph(self._graphs[-1], pool=self._pool, capture_error_mode="thread_local"):
-                    self.obey(call)
+                # Rank 0's warm-up has made the same call plainly, so its kernels are compiled here too.
+                self._graphs.append(self._platform.capture(partial(self.obey, call)))
 
 
 def _answer(channel: socket.socket, work: Callable[[], Any]) -> Any:
@@ -67,7 +65,7 @@ def _answer(channel: socket.socket, work: Callable[[], Any]) -> Any:
 def _take_device(join: Join) -> None:
     torch.set_num_threads(join.threads)
     if join.options.device.type == "cuda":
-        torch.cuda.set_device(join.options.device)
+        take_gpu(join.options.device)
 
 
 def _follow(channel: socket.socket, stream: BinaryIO) -> None:
@@ -75,7 +73,8 @@ def _follow(channel: socket.socket, stream: BinaryIO) -> None:
     options = join.options
     _answer(channel, partial(_take_device, join))
     join_group(find_store(options.shard.size, join.port), options)
-    follower = Follower(_answer(channel, partial(load_model, join.checkpoint, options)), options.device)
+    model = _answer(channel, partial(load_model, join.checkpoint, options))
+    follower = Follower(model, platform_for(options.device))
     with torch.inference_mode():
         while True:
             order = wire.read(stream)

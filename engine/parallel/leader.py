@@ -23,6 +23,7 @@ from engine.models.shard import Shard
 from engine.parallel.group import join_group, open_store
 from engine.parallel.orders import Apply, Capture, Configure, Forward, Join, Replay, send_batch
 from engine.parallel.ranks import Rank
+from engine.platform import platform_for
 
 if TYPE_CHECKING:
     from engine.models.heads.target import Target
@@ -33,7 +34,7 @@ class Leader:
         """`options.device` is rank 0's. On GPUs the other ranks take those that follow it."""
         check_divisible(checkpoint.config.get_text_config(), size)
         devices = _devices(options.device, size)
-        self._on_gpu = options.device.type == "cuda"
+        self._platform = platform_for(options.device)
         self._captured = self._announced = 0
         self._followers = [Rank(number) for number in range(1, size)]
         try:
@@ -92,7 +93,7 @@ class Leader:
             follower.dismiss()
         self._followers = []
         # NCCL would wait for the ranks that are gone.
-        if distributed.is_initialized() and not self._on_gpu:
+        if distributed.is_initialized() and not self._platform.asynchronous:
             distributed.destroy_process_group()
 
     def _start(self, checkpoint: Checkpoint, shards: list[LoadOptions]) -> Target:
@@ -108,7 +109,7 @@ class Leader:
         return cast("Target", model)
 
     def _call(self, call: Apply | Forward) -> None:
-        capturing = self._on_gpu and torch.cuda.is_current_stream_capturing()
+        capturing = self._platform.capturing
         self._captured += capturing
         self._tell(Capture(call) if capturing else call)
 

@@ -73,7 +73,7 @@ def test_what_cannot_fit_is_refused_before_the_load_with_what_would(
     folder, monkeypatch, share, settings, message
 ):
     weights = (folder / "target" / "model.safetensors").stat().st_size
-    monkeypatch.setattr(memory, "available_bytes", lambda config, device: int(share * weights))
+    monkeypatch.setattr(memory, "available_bytes", lambda config, platform: int(share * weights))
     monkeypatch.setattr("engine.build.load_model", lambda *_: pytest.fail("the load began"))
     with pytest.raises(StartupError, match=message):
         build_core(configure(folder, **settings))

@@ -3,22 +3,24 @@
 import pytest
 import torch
 
+from engine.kernels.cards import Card
 from engine.kernels.suite import triton_kernels
+from tests.support.cards import CARDS
 
 pytest.importorskip("triton")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter has no bfloat16 arithmetic.
 DTYPES = [torch.float32, torch.bfloat16 if DEVICE == "cuda" else torch.float16]
-HAS_FP8 = DEVICE == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
-TRITON = triton_kernels(fp8=HAS_FP8)
+CARD = Card.of(torch.device(DEVICE)) if DEVICE == "cuda" else CARDS["H100"].card
+TRITON = triton_kernels(CARD)
 
 
 def use_fp8(monkeypatch):
     """Triton's interpreter drops the carry when it rounds up to a power of two. Have torch round for it."""
     from triton.runtime import interpreter
 
-    if not HAS_FP8:
+    if not CARD.has_fp8:
         pytest.skip("this GPU has no FP8 arithmetic")
     convert = interpreter._convert_float
 

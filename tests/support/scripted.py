@@ -16,6 +16,7 @@ from engine.assembly import Networks, assemble
 from engine.config import EngineConfig
 from engine.messages import Output, Stats
 from engine.models.interface import LoadOptions, ModelTraits
+from engine.platform import Platform
 from engine.progress import Progress
 from grammar.compiler import Compiler
 from tests.support.tokenizer import build_vocabulary
@@ -102,7 +103,9 @@ def assemble_scripted(config, vocabulary, target, draft, compiler, padded=False)
         m if m is None or hasattr(m, "traits") else ScriptedModel(vocabulary, m) for m in (target, draft)
     )
     options = LoadOptions(torch.device("cpu"), torch.float32, config.max_model_len or 4096)
-    return assemble(config, Networks(target, draft, options), vocabulary, compiler, padded)
+    return assemble(
+        config, Networks(target, draft, options, Platform(options.device)), vocabulary, compiler, padded
+    )
 
 
 @dataclass(frozen=True)

@@ -31,12 +31,12 @@ WORDS = (
 )
 
 
-def build_tokenizer(added=QWEN_ADDED, control=()):
+def build_tokenizer(added=QWEN_ADDED, control=(), words=WORDS):
     """`added` tokens are text, as Qwen's `</think>` is. `control` tokens are special, as `CONTROL` are."""
     split = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     vocab = {letter: index for index, letter in enumerate(sorted(split.alphabet()))}
     merges = []
-    for word in WORDS:
+    for word in words:
         ((spelled, _),) = split.pre_tokenize_str(word)
         for end in range(2, len(spelled) + 1):
             if spelled[:end] not in vocab:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.cache_utils import DynamicCache
 
+from engine.checkpoint import first_line
 from engine.models.general.caches import Snapshot, holds_only_keys_and_values, weigh, windows
 from engine.models.general.network import Body
 from engine.models.general.paging import PagedStack, find_sites
@@ -59,15 +60,24 @@ def choose_stack(body: Body, sample: Tensor, options: LoadOptions) -> tuple[Stac
     rounding = trial.error(lambda: SeatStack(body, rules))
     most = 1e-3 if options.dtype == torch.float32 else 0.2
     if not rounding < most:
-        rules = SeatRules(Rollback.RECOMPUTE)
+        rules, reason = (
+            SeatRules(Rollback.RECOMPUTE),
+            trial.failure or f"Its result is off by {rounding:.2g}.",
+        )
+        logger.warning(
+            "This model's own cache does not work, so each step reads the whole sequence. %s", reason
+        )
         if not trial.error(lambda: SeatStack(body, rules)) < most:
             raise ValueError("its output for a token depends on later tokens, or is not finite in this dtype")
     if rules.rollback is Rollback.RECOMPUTE:
         return _seated(body, sample[: options.max_model_len], rules)
     tolerance = max(3 * rounding, 4 * torch.finfo(options.dtype).eps, 1e-3)
     paged = functools.cache(lambda: _paged(body, inputs, cache, options))
-    if rules.rollback is Rollback.CROP and trial.error(lambda: paged()[0]) < tolerance:
-        return paged()
+    if rules.rollback is Rollback.CROP:
+        if (error := trial.error(lambda: paged()[0])) < tolerance:
+            return paged()
+        reason = trial.failure if error == math.inf else f"Its result is off by {error:.2g}."
+        logger.warning("Paged attention does not suit this model, so requests run one at a time. %s", reason)
     in_runs = replace(rules, continues_in_runs=True)
     if trial.error(lambda: SeatStack(body, in_runs)) < tolerance:
         rules = in_runs
@@ -78,6 +88,8 @@ class _Trial:
     """Two short texts, cut into batches as a server would cut them."""
 
     def __init__(self, body: Body, sample: Tensor, options: LoadOptions) -> None:
+        self.failure = ""
+        """Why the last way that could not run did not."""
         self._texts = sample[: 2 * _TRIAL_LENGTH].chunk(2)
         positions = torch.arange(_TRIAL_LENGTH, device=options.device)
         self._expected = [body(text, positions, use_cache=False)[0].float() for text in self._texts]
@@ -90,7 +102,8 @@ class _Trial:
             errors = [self._errors(stack, rows) for rows in _TRIAL]
         except torch.OutOfMemoryError:
             raise
-        except Exception:  # A model that does not suit a way fails as it pleases.
+        except Exception as error:  # A model that does not suit a way fails as it pleases.
+            self.failure = f"{type(error).__name__}: {first_line(error)}"
             logger.debug("A way to run the model does not suit it.", exc_info=True)
             return math.inf
         stack.allocate_cache(1, _TRIAL_LENGTH)

@@ -1,4 +1,4 @@
-from contextlib import closing, nullcontext
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -11,6 +11,7 @@ from engine.models.shard import Shard
 from engine.models.weights import Weights
 from engine.parallel.follower import Follower
 from engine.parallel.leader import Leader
+from engine.platform import Platform
 from tests.support.decoders import (
     MIXTURE,
     load,
@@ -95,12 +96,12 @@ def test_a_follower_replays_the_calls_that_were_captured_with_each_graph(tmp_pat
     save_tiny(tmp_path, "llama")
     calls, replayed = [], []
 
-    class Graph:
-        def __init__(self):
-            self.number = len(calls)
+    class Capturing(Platform):
+        capturing = True
 
-        def replay(self):
-            replayed.append(calls[self.number])
+        def capture(self, function):
+            function()
+            return partial(replayed.append, calls[-1])
 
     class Shard1:
         def logits(self, hidden):
@@ -110,13 +111,9 @@ def test_a_follower_replays_the_calls_that_were_captured_with_each_graph(tmp_pat
             calls.append(("forward", len(batch.tokens)))
 
     with spread(tmp_path, 1) as model, monkeypatch.context() as patch:
-        patch.setattr(model, "_tell", Follower(Shard1(), torch.device("cpu")).obey)
-        patch.setattr(model, "_on_gpu", True)
+        patch.setattr(model, "_tell", Follower(Shard1(), Capturing(torch.device("cpu"))).obey)
+        patch.setattr(model, "_platform", Capturing(torch.device("cpu")))
         patch.setattr("engine.parallel.follower.receive_batch", lambda order, _: make_batch([(0, 0, [1, 2])]))
-        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        patch.setattr(torch.cuda, "graph_pool_handle", object)
-        patch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
-        patch.setattr(torch.cuda, "CUDAGraph", Graph)
         model.logits(model.forward(make_batch([(0, 0, [1, 2])])))
         first = model.announce(lambda: replayed.append("first"))
         draft = model.announce(lambda: replayed.append("draft"))

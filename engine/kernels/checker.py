@@ -1,0 +1,104 @@
+"""Holds kernels to their torch references on the very operands that a model gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import is_dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.checkpoint import first_line
+from engine.kernels import attention_twin
+from engine.kernels.operands import LayerCache
+
+# Relative, for a token. Wrong code is off by far more, and rounding in 16 bits by far less.
+_TOLERANCE = 0.1
+_TOLERANCES_BY_KERNEL = {"apply_penalties": 1e-3}
+
+
+class KernelError(Exception):
+    def __init__(self, kernel: str, problem: str) -> None:
+        super().__init__(f"the kernel {kernel} {problem}")
+        self.kernel = kernel
+
+
+class Checker:
+    """Its wrappers only pass calls on, except within `checking`."""
+
+    def __init__(self, references: Mapping[str, Callable[..., Any]]) -> None:
+        self._references = references
+        self._seen: set[object] | None = None
+
+    def wrap(self, name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*operands: Any) -> Any:
+            if self._seen is not None and (signature := (name, _shapes(operands))) not in self._seen:
+                self._seen.add(signature)
+                self._check(name, kernel, operands)
+            return kernel(*operands)
+
+        return run
+
+    @contextmanager
+    def checking(self) -> Iterator[set[object]]:
+        """Each kernel is checked once for each shape of its operands. Yields those (name, shapes)."""
+        self._seen = set()
+        try:
+            yield self._seen
+        finally:
+            self._seen = None
+
+    def _check(self, name: str, kernel: Callable[..., Any], operands: tuple[Any, ...]) -> None:
+        try:
+            # Moving the results waits for the kernel, so that a fault in it is reported as its own.
+            actual = [each.cpu() for each in _results(name, kernel, operands)]
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise KernelError(name, f"failed ({type(error).__name__}: {first_line(error)})") from error
+        if name == "attend":
+            queries, cache, plan, scoring = operands
+            plan = attention_twin.plan_attention(plan.rows, queries.shape[1], cache.keys.shape[1])
+            operands = queries, cache, plan, scoring
+        for ours, expected in zip(actual, _results(name, self._references[name], operands), strict=True):
+            if problem := difference(ours, expected.cpu(), _TOLERANCES_BY_KERNEL.get(name, _TOLERANCE)):
+                raise KernelError(name, f"differs from its reference ({problem})")
+
+
+def difference(actual: Tensor, expected: Tensor, tolerance: float) -> str | None:
+    """How two results differ, if by more than rounding. The first dimension is the tokens."""
+    if actual.shape != expected.shape:
+        return f"shape {list(actual.shape)}, not {list(expected.shape)}"
+    if not expected.is_floating_point():
+        # One sample may fall on a near-tie.
+        wrong = int((actual != expected).sum())
+        return f"{wrong} of {len(expected)} tokens" if wrong > (len(expected) > 1) else None
+    actual, expected = actual.float().flatten(1), expected.float().flatten(1)
+    errors = torch.where((actual == expected) | expected.isnan(), 0, actual - expected).norm(dim=1)
+    sizes = expected.nan_to_num(0, 0, 0).norm(dim=1)
+    worst = float((errors / sizes.clamp_min(0.1 * sizes.median() + 1e-20)).max())
+    return None if worst <= tolerance else f"a relative error of {worst:.2g} at shape {list(actual.shape)}"
+
+
+def _results(name: str, kernel: Callable[..., Any], operands: tuple[Any, ...]) -> list[Tensor]:
+    """What a kernel returns, and what it writes, which goes to blank copies."""
+    if name == "rotate_and_store":
+        *inputs, slots, cache = operands
+        blank = LayerCache(torch.zeros_like(cache.keys), torch.zeros_like(cache.values))
+        # Padding tokens race for slot 0.
+        return [kernel(*inputs, slots, blank), blank.keys[1:], blank.values[1:]]
+    if name == "apply_penalties":
+        rows = replace(operands[1], raw=torch.zeros_like(operands[1].raw))
+        return [kernel(operands[0], rows), rows.raw]
+    result = kernel(*operands)
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+def _shapes(operand: Any) -> object:
+    if isinstance(operand, Tensor):
+        return operand.shape, operand.dtype
+    if isinstance(operand, tuple) or is_dataclass(operand):
+        return tuple(map(_shapes, operand if isinstance(operand, tuple) else vars(operand).values()))
+    return operand if isinstance(operand, int | float | None) else type(operand)

@@ -1,0 +1,42 @@
+"""What a compiler can show about the kernels on each card, without one. `--all-cards` takes every architecture."""
+
+import re
+
+import pytest
+
+from tests.support.cards import ARCHITECTURES, CARDS
+
+compile_kernels = pytest.importorskip("tests.support.compile_kernels")
+
+GEMMS = ("_attend", "_product", "_folded_product")
+
+
+@pytest.fixture(scope="module")
+def compiled(pytestconfig):
+    return compile_kernels.compiled(
+        ARCHITECTURES if pytestconfig.getoption("all_cards") else ["RTX 4090", "H100"]
+    )
+
+
+@pytest.mark.timeout(1200)
+def test_every_kernel_fits_its_cards_shared_memory_and_no_gemm_spills(compiled, pytestconfig):
+    source = "".join(path.read_text() for path in (pytestconfig.rootpath / "engine/kernels").rglob("*.py"))
+    assert {kernel["name"] for kernel in compiled} == set(re.findall(r"^ +(_\w+)\[\S", source, re.M))
+    for kernel in compiled:
+        assert kernel["shared"] <= CARDS[kernel["card"]].card.shared_bytes, kernel
+        assert kernel["stack"] <= (32 if kernel["name"] == "_search" else 0), kernel
+
+
+def test_two_programs_of_any_kernel_share_a_multiprocessor_of_an_h100(compiled):
+    for kernel in compiled:
+        assert kernel["card"] != "H100" or 2 * (kernel["shared"] + 1024) <= 228 * 1024, kernel
+
+
+def test_attention_and_gemms_use_the_tensor_cores_and_load_ahead(compiled):
+    for kernel in (kernel for kernel in compiled if kernel["name"] in GEMMS):
+        assert "cp.async" in kernel["instructions"], kernel
+        assert {"tcgen05.mma", "wgmma", "mma.sync"} & set(kernel["instructions"]), kernel
+
+
+def test_a_kernel_has_a_decode_and_a_prefill_version_at_most(compiled):
+    assert {kernel["tokens"] for kernel in compiled} == {1, 2048}

@@ -1,0 +1,169 @@
+"""Start-up and steps at Qwen3's sizes, on a GPU that is not there."""
+
+import shlex
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+import torch
+import yaml
+
+from engine.config import EngineConfig, SpeculativeConfig
+from engine.messages import Request, Sampling
+from engine.runner import Runner
+from engine.sampler import Sampler
+from engine.tables import SampleTable
+from grammar.constraints import Regex
+from reasoning.formats import Phase, find_format
+from server.configure import settings_from
+from server.flags import parse_serve
+from tests.support.cards import QWEN3_06B, QWEN3_8B
+
+fake_cuda = pytest.importorskip("tests.support.fake_cuda")
+
+ANY_TEXT = Regex(".*")  # The fake card samples the same token, whatever the mask.
+SAMPLINGS = [
+    Sampling(temperature=0.6, top_k=20, top_p=0.95),
+    Sampling(presence_penalty=1.5),
+    Sampling(logit_bias=((5, 1.0),), repetition_penalty=1.1),
+    Sampling(logprobs=5),
+]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """The shallow ones have the real sizes but for their depth."""
+    shallow, experts = {"num_hidden_layers": 2}, {"num_experts": 128, "moe_intermediate_size": 768}
+    shapes = {"Qwen/Qwen3-8B": QWEN3_8B, "Qwen/Qwen3-0.6B": QWEN3_06B}
+    shapes |= {"target": QWEN3_8B | shallow, "draft": QWEN3_06B | shallow}
+    shapes["moe"] = QWEN3_8B | shallow | experts | {"hidden_size": 2048, "family": "qwen3_moe"}
+    return {
+        name: fake_cuda.save_hollow(tmp_path_factory.mktemp("model"), **shape)
+        for name, shape in shapes.items()
+    }
+
+
+@contextmanager
+def serving(card, config):
+    with fake_cuda.FakeGpu(card) as gpu:
+        core = gpu.start(config)
+        try:
+            yield gpu, core
+        finally:
+            core.requests.close()
+
+
+def configure(models, method=None, model="target", **settings):
+    draft = models["draft"] if method == "draft_model" else None
+    speculative = method and SpeculativeConfig(method, draft, adaptive=False)
+    return EngineConfig(models[model], speculative=speculative, reasoning=find_format("qwen3"), **settings)
+
+
+def step(core, count=1):
+    for _ in range(count):
+        core.requests.drain_inbox()
+        core.step(lambda outputs, stats: None)
+
+
+def add(core, name, sampling, length=20, constraint=None):
+    core.requests.add(Request(name, [len(name) + 70] * length, 900, sampling, constraint, Phase.ANSWER))
+
+
+def serve_a_mix(core):
+    """Batches of many sizes, up to the largest, with every kind of option."""
+    for number in range(256):
+        add(core, str(number), SAMPLINGS[number % 4], 1 + number % 7, ANY_TEXT if number % 3 else None)
+        step(core, number in (0, 1, 2, 3, 4, 16, 17, 60, 130))
+    step(core, 2)
+    core.requests.abort("0")
+    add(core, "long", SAMPLINGS[0], 4000)
+    step(core, 3)
+
+
+@pytest.mark.parametrize(
+    ("card", "method", "settings"),
+    [
+        ("H100", None, {}),
+        ("L4", "draft_model", {}),
+        ("A100", "self", {}),
+        ("RTX 5090", "ngram", {"quantization": "int4", "max_num_seqs": 200}),
+        ("H100", "draft_model", {"model": "moe"}),
+        ("A10", "draft_model", {"enforce_eager": True, "dtype": "float16"}),
+    ],
+)
+def test_serving_compiles_nothing_waits_only_for_events_and_fits_the_plan(models, card, method, settings):
+    with serving(card, configure(models, method, **settings)) as (gpu, core):
+        serve_a_mix(core)
+        assert len(core.scheduler.running) >= 200
+        assert 0.88 < gpu.memory.peak / gpu.memory.total < 0.905
+
+
+def test_one_requests_penalties_and_biases_leave_the_batch_in_its_graphs(models):
+    with serving("H100", configure(models, "draft_model")) as (gpu, core):
+        counts = []
+        for name, sampling in enumerate(SAMPLINGS):
+            core.requests.add(Request(str(name), [70] * 20, 900, sampling))
+            step(core, 3)
+            gpu.counts.clear()
+            step(core)
+            counts.append(gpu.counts.copy())
+    assert {count["graphs"] for count in counts} == {12}
+    extra = [count["launches"] - counts[0]["launches"] for count in counts]
+    assert max(extra[:3]) <= 6 and extra[3] <= 20
+
+
+@pytest.mark.parametrize(("card", "tokens"), [("L4", 9_000), ("A100", 70_000), ("H100", 215_000)])
+def test_the_readmes_and_composes_command_starts_with_a_useful_cache(models, pytestconfig, card, tokens):
+    compose = yaml.safe_load((pytestconfig.rootpath / "docker/compose.yaml").read_text())
+    command = compose["services"]["thinkgate"]["command"].partition(":-")[2].rstrip("}")
+    assert f"thinkgate serve {command}" in (pytestconfig.rootpath / "README.md").read_text()
+    config = settings_from(parse_serve([models.get(word, word) for word in shlex.split(command)])).engine
+    with serving(card, config) as (gpu, core):
+        assert core.scheduler.pool.capacity * config.block_size > tokens
+        serve_a_mix(core)
+        assert gpu.memory.peak < 0.905 * gpu.memory.total
+
+
+def leave_a_tensor_on_the_host(patch):
+    create = SampleTable.__init__
+    patch.setattr(
+        SampleTable, "__init__", lambda self, shape, device: create(self, shape, torch.device("cpu"))
+    )
+
+
+def wait_in_a_capture(patch):
+    run = Runner._run
+
+    def waiting(self, inputs, size):
+        run(self, inputs, size)
+        self.replay._launching.platform.record_event()()
+
+    patch.setattr(Runner, "_run", waiting)
+
+
+def miss_a_dtype_in_warm_up(patch):
+    """Logits are widened only where a request has penalties, as no request in the warm-up has."""
+    draw = Sampler.draw
+
+    def widening(self, draws):
+        logits = self._runner.model.logits
+        if any(each.sequence.penalized for each in draws):
+            patch.setattr(self._runner.model, "logits", lambda hidden: logits(hidden).float())
+        return draw(self, draws)
+
+    patch.setattr(Sampler, "draw", widening)
+
+
+@pytest.mark.parametrize(
+    ("seed_error", "eager", "message"),
+    [
+        (leave_a_tensor_on_the_host, False, "stayed on the host"),
+        (wait_in_a_capture, False, "waits for the device in a capture"),
+        (miss_a_dtype_in_warm_up, True, "_apply_penalties compiles after warm-up"),
+    ],
+)
+def test_a_seeded_error_is_found(models, monkeypatch, seed_error, eager, message):
+    seed_error(monkeypatch)
+    config = replace(configure(models), enforce_eager=eager)
+    with pytest.raises(fake_cuda.CudaError, match=message), serving("H100", config) as (_, core):
+        serve_a_mix(core)

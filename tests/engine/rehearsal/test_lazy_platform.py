@@ -1,0 +1,173 @@
+"""The real engine on graphs and a lazy stream writes what it writes on a plain CPU, and seeded errors show."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from engine.build import build_core
+from engine.config import EngineConfig, SpeculativeConfig, StartupError
+from engine.messages import Request, Sampling
+from engine.runner import Runner
+from engine.tables import MaskTable
+from engine.transfer import Download
+from grammar.constraints import JsonSchema
+from reasoning.formats import Phase, find_format
+from tests.support.checkpoints import save_pair
+from tests.support.decoders import random_texts
+from tests.support.heads import TinyEagle3, TinyMtp
+from tests.support.lazy_platform import LazyPlatform
+from tests.support.scripted import generate
+from tests.support.tokenizer import build_vocabulary
+
+FIELDS = {"name": {"type": "string", "maxLength": 3}, "character_age": {"enum": [7, 19, None]}}
+OBJECT = JsonSchema(json.dumps({"type": "object", "properties": FIELDS, "required": list(FIELDS)}), False)
+# No mask can keep items apart, so most first answers are drawn again.
+DISTINCT = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 3}, "uniqueItems": True}
+DISTINCT = JsonSchema(json.dumps(DISTINCT | {"minItems": 4, "maxItems": 4}), False)
+PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.4}
+JOBS = [
+    (Sampling(temperature=0), OBJECT, 50),
+    (Sampling(seed=1, temperature=0.6, top_k=20, top_p=0.95, logprobs=3), None, 20),
+    (Sampling(seed=2, temperature=0.4, logit_bias=((40, 3.0),), **PENALTIES), None, 24),
+    (Sampling(seed=3, logit_bias=((build_vocabulary().encode("1")[0], 4.0),), **PENALTIES), DISTINCT, 40),
+]
+REQUESTS = [
+    Request(str(n), prompt, limit, sampling, constraint, Phase.REASONING, thinking_budget=5 + n)
+    for n, ((sampling, constraint, limit), prompt) in enumerate(
+        zip(JOBS, random_texts([21, 3, 14, 9]), strict=True)
+    )
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    save_pair(folder)
+    TinyMtp(folder / "moe", "qwen3_moe", "qwen")
+    TinyEagle3(folder / "eagle3", AutoModelForCausalLM.from_pretrained(folder / "moe"))
+    return folder
+
+
+def configure(folder, method=None, model="target", **settings):
+    draft = {"draft_model": "draft", "eagle3": "eagle3"}.get(method)
+    speculative = method and SpeculativeConfig(
+        method, draft and str(folder / draft), None, 3, False, prompt_lookup_min=1
+    )
+    settings |= {"max_model_len": 80, "max_num_seqs": 4, "max_num_batched_tokens": 12, "block_size": 4}
+    return EngineConfig(
+        str(folder / model), speculative=speculative, reasoning=find_format("qwen3"), **settings
+    )
+
+
+@pytest.fixture(scope="module")
+def expected(folder):
+    found = {}
+    for model in ("target", "moe"):
+        core = build_core(configure(folder, model=model, device="cpu"))
+        found[model] = generate(core, REQUESTS)
+        core.requests.close()
+    return found
+
+
+@pytest.fixture
+def rehearse(monkeypatch):
+    """Runs the requests with room for 90 tokens of KV, so that some are preempted."""
+    cores = []
+
+    def rehearse(config, after_start=lambda: None):
+        platform, stats = LazyPlatform(), []
+        monkeypatch.setattr("engine.kernels.suite.cpu_kernels", lambda name: platform.kernels)
+        monkeypatch.setattr("engine.memory._usable_blocks", lambda *_: 22)
+        cores.append(build_core(config, platform))
+        after_start()
+        with platform.lazily():
+            return generate(cores[-1], REQUESTS, stats), stats, platform
+
+    yield rehearse
+    for core in cores:
+        core.requests.close()
+
+
+def assert_same(replies, expected):
+    assert [(r.ids, r.finish, bool(r.error)) for r in replies] == [
+        (r.ids, r.finish, bool(r.error)) for r in expected
+    ]
+    chosen = [[token.logprobs.chosen for token in each[1].tokens] for each in (replies, expected)]
+    assert chosen[0] == pytest.approx(chosen[1], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("method", "model", "settings"),
+    [
+        *((method, "target", {}) for method in (None, "ngram", "draft_model", "self")),
+        *((method, "moe", {}) for method in ("mtp", "eagle3")),
+        ("self", "target", {"model_impl": "transformers"}),
+        ("draft_model", "target", {"async_scheduling": False}),
+    ],
+)
+def test_every_drafter_gives_the_tokens_of_a_plain_cpu(folder, expected, rehearse, method, model, settings):
+    replies, stats, platform = rehearse(configure(folder, method, model, **settings))
+    assert_same(replies, expected[model])
+    assert sum(report.preemptions for report in stats) and sum(report.redraws for report in stats)
+    assert platform.replays > 50
+
+
+def never_upload_masks(patch):
+    patch.setattr(MaskTable, "flush", lambda self: None)
+
+
+def overwrite_masks_in_flight(patch):
+    flush = MaskTable.flush
+
+    def flush_and_reuse(self):
+        fresh = self._lines[self._sent : self._used]
+        flush(self)
+        for mask in fresh:
+            mask.fill(-1)
+
+    patch.setattr(MaskTable, "flush", flush_and_reuse)
+
+
+def record_the_event_before_the_copy(patch):
+    download = Download.__init__
+
+    def early(self, tensor, platform):
+        event = platform.record_event()
+        download(self, tensor, platform)
+        self._await_arrival = event
+
+    patch.setattr(Download, "__init__", early)
+
+
+@pytest.mark.parametrize(
+    "seed_error", [never_upload_masks, overwrite_masks_in_flight, record_the_event_before_the_copy]
+)
+def test_a_seeded_error_on_the_stream_changes_the_tokens(folder, expected, rehearse, monkeypatch, seed_error):
+    replies, *_ = rehearse(configure(folder, "draft_model"), lambda: seed_error(monkeypatch))
+    assert [reply.ids for reply in replies] != [reply.ids for reply in expected["target"]]
+
+
+@pytest.fixture
+def rebound_buffer(monkeypatch):
+    run = Runner._run
+
+    def rebinding(self, inputs, size):
+        self._hidden = None if self._hidden is None else self._hidden.clone()
+        run(self, inputs, size)
+
+    monkeypatch.setattr(Runner, "_run", rebinding)
+
+
+def test_a_graph_whose_buffer_was_rebound_stops_start_up(folder, rehearse, rebound_buffer):
+    with pytest.raises(
+        StartupError, match=r"graph of the forward pass .* differs from an eager run .*--enforce-eager"
+    ):
+        rehearse(configure(folder))
+
+
+def test_the_way_round_a_wrong_graph_works(folder, expected, rehearse, rebound_buffer):
+    replies, _, platform = rehearse(replace(configure(folder), enforce_eager=True))
+    assert_same(replies, expected["target"])
+    assert platform.replays == 0

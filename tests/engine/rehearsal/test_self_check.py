@@ -1,0 +1,127 @@
+"""The self-check, and a whole request, on the Triton kernels: on a GPU, or else in Triton's interpreter."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine.build import build_core
+from engine.config import EngineConfig, SpeculativeConfig, StartupError
+from engine.kernels import suite
+from engine.kernels.suite import TWINS, checked, triton_kernels
+from engine.messages import Request, Sampling
+from engine.platform import Platform, platform_for
+from grammar.constraints import JsonSchema
+from reasoning.formats import Phase, find_format
+from tests.support.checkpoints import save_tokenizer
+from tests.support.decoders import MIXTURE, save_tiny
+from tests.support.kernels import CARD, DEVICE, TRITON
+from tests.support.scripted import generate
+from tests.support.tokenizer import build_vocabulary
+
+SCHEMA = JsonSchema(json.dumps({"enum": ["yes", "no"]}))
+SAMPLING = Sampling(seed=1, temperature=0.7, top_k=20, top_p=0.9, presence_penalty=0.5, logprobs=2)
+REQUEST = Request("r", [5, 9, 70], 12, SAMPLING, SCHEMA, Phase.REASONING, thinking_budget=2)
+
+
+class CheckedCpu(Platform):
+    asynchronous = True
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    settings = MIXTURE | {"num_experts": 2, "mlp_only_layers": [0], "vocab_size": len(build_vocabulary())}
+    save_tiny(folder, "qwen3_moe", **settings)
+    save_tokenizer(folder)
+    limits = {
+        "max_model_len": 16,
+        "max_num_seqs": 1,
+        "max_num_batched_tokens": 2,
+        "kv_cache_memory_bytes": 1 << 20,
+    }
+    speculative = SpeculativeConfig("self", None, None, 2, False, forced_tokens=False)
+    return EngineConfig(
+        str(folder), None, "cpu", "float32", speculative=speculative, reasoning=find_format("qwen3"), **limits
+    )
+
+
+def serve(config, platform=None):
+    core = build_core(config, platform)
+    try:
+        return generate(core, [REQUEST])[0]
+    finally:
+        core.requests.close()
+
+
+def serve_on(kernels, config, monkeypatch):
+    monkeypatch.setattr(suite, "cpu_kernels", lambda name: kernels)
+    return serve(replace(config, enforce_eager=True), CheckedCpu(torch.device("cpu")))
+
+
+def test_a_request_through_the_triton_kernels_gets_the_tokens_of_the_cpu(config, monkeypatch):
+    expected = serve(config)
+    if DEVICE == "cuda":
+        reply = serve(config, platform_for(torch.device("cuda", 0)))
+    else:
+        monkeypatch.setattr("engine.assembly.warm_up", lambda *_: 0)  # The interpreter compiles nothing.
+        reply = serve_on(TRITON, config, monkeypatch)
+    assert reply.ids == expected.ids and json.loads(reply.answer) in ("yes", "no")
+
+
+def spoiled(kernel):
+    """Right but for its last token."""
+
+    def run(*operands):
+        result = kernel(*operands)
+        first = (result[0] if isinstance(result, tuple) else result).clone()
+        first[-2 if first.ndim == 1 else -1 :] = first.roll(1, -1)[-1] if first.ndim > 1 else 0
+        return (first, *result[1:]) if isinstance(result, tuple) else first
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "add_norm",
+        "rotate_and_store",
+        "silu_multiply",
+        "attend",
+        "mix_experts",
+        "folded_product",
+        "sample",
+        "apply_penalties",
+    ],
+)
+def test_a_wrong_kernel_stops_start_up_and_is_named_with_a_way_round(config, monkeypatch, name):
+    kernels = checked(replace(TWINS, **{name: spoiled(getattr(TWINS, name))}))
+    with pytest.raises(
+        StartupError, match=f"on cpu: the kernel {name} differs .*THINKGATE_REFERENCE_KERNELS={name} "
+    ):
+        serve_on(kernels, config, monkeypatch)
+
+
+def test_a_kernel_that_cannot_launch_is_named_too(config, monkeypatch):
+    def attend(*_):
+        raise RuntimeError("out of resource: shared memory")
+
+    with pytest.raises(StartupError, match=r"the kernel attend failed \(RuntimeError: out of resource"):
+        serve_on(checked(replace(TWINS, attend=attend)), config, monkeypatch)
+
+
+def test_the_way_round_puts_references_in_place_of_the_named_kernels_alone():
+    kernels = triton_kernels(CARD, "attend, sample")
+    assert (kernels.attend, kernels.plan_attention, kernels.sample) == (
+        TWINS.attend,
+        TWINS.plan_attention,
+        TWINS.sample,
+    )
+    assert (
+        kernels.add_norm != TWINS.add_norm
+        and not kernels.graphable
+        and "torch for attend, sample" in kernels.name
+    )
+    with pytest.raises(StartupError, match="names 'atend'; the kernels are add_norm"):
+        triton_kernels(CARD, "atend")
