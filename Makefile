@@ -1,16 +1,22 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+DEVICE ?= cuda
 BIN := .venv/bin
 C_SOURCES := $(wildcard engine/kernels/cpu/csrc/*)
 ALL_C := $(C_SOURCES) $(wildcard tests/engine/kernels/cpu/*.c benchmarks/*.c)
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format gpu-report
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py $(MODEL)
 
 test: lint
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
+
+# It installs nothing, so that it runs offline, with whichever Python has the dependencies.
+gpu-report:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_report --device $(DEVICE) \
+	  $(MODEL:%=--model %) $(DRAFT:%=--draft %) $(PEER:%=--peer %) $(PATIENCE:%=--patience %)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

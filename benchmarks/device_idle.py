@@ -2,13 +2,12 @@
 
     python -m benchmarks.device_idle MODEL [--draft MODEL] [--sequences 1]
 
-Without a GPU, torch's operators stand for the kernels, so idle time is the time spent in Python.
+Without a GPU, torch's operators stand for the kernels, so idle time is that in Python and in the C kernels.
 """
 
 import argparse
 import time
 
-import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from engine.build import build_core
@@ -33,6 +32,26 @@ def run(core, steps):
         core.step(lambda outputs, stats: None)
 
 
+def measure(config, sequences):
+    core = build_core(config)
+    for number in range(sequences):
+        sampling, limit = (
+            Sampling(seed=number, temperature=0.6, top_k=20, top_p=0.95),
+            config.max_model_len - 16,
+        )
+        core.requests.add(Request(str(number), list(range(100, 116)), limit, sampling, ignore_eos=True))
+    run(core, WARM_UP)
+    started = time.perf_counter()
+    run(core, STEPS)
+    milliseconds = (time.perf_counter() - started) / STEPS * 1e3
+    device = core.target.hidden.device.type.upper()
+    with profile(activities=[getattr(ProfilerActivity, device)]) as trace:
+        run(core, STEPS)
+    core.requests.close()
+    spans = [event.time_range for event in trace.events() if event.device_type == getattr(DeviceType, device)]
+    return {"step_ms": milliseconds, "idle": idle_share([(span.start, span.end) for span in spans])}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
@@ -43,21 +62,10 @@ def main():
     speculative = arguments.draft and SpeculativeConfig(
         "draft_model", arguments.draft, num_speculative_tokens=arguments.drafts, adaptive=False
     )
-    core = build_core(EngineConfig(arguments.model, max_model_len=2048, speculative=speculative))
-    for number in range(arguments.sequences):
-        sampling = Sampling(seed=number, temperature=0.6, top_k=20, top_p=0.95)
-        core.requests.add(Request(str(number), list(range(1000, 1064)), 1900, sampling, ignore_eos=True))
-    run(core, WARM_UP)
-    started = time.perf_counter()
-    run(core, STEPS)
-    milliseconds = (time.perf_counter() - started) / STEPS * 1e3
-    device = "CUDA" if torch.cuda.is_available() else "CPU"
-    with profile(activities=[getattr(ProfilerActivity, device)]) as trace:
-        run(core, STEPS)
-    core.requests.close()
-    spans = [event.time_range for event in trace.events() if event.device_type == getattr(DeviceType, device)]
-    idle = idle_share([(span.start, span.end) for span in spans])
-    print(f"{device}: {milliseconds:.2f} ms a step, {idle:.1%} idle under the profiler")
+    found = measure(
+        EngineConfig(arguments.model, max_model_len=2048, speculative=speculative), arguments.sequences
+    )
+    print(f"{found['step_ms']:.2f} ms a step, {found['idle']:.1%} idle under the profiler")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import gc
 import json
 import statistics
 import time
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -21,6 +22,7 @@ from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig, SpeculativeConfig
 from engine.messages import Request, Sampling
 from engine.models.interface import LoadOptions, ModelTraits
+from engine.platform import Platform
 from engine.runner import Runner
 from engine.sampler import Sampler
 from engine.wire import encode_report
@@ -93,14 +95,19 @@ def step_milliseconds(vocabulary, compiler, sequences, job, profile=None):
         "draft_model", num_speculative_tokens=4, adaptive=False, forced_tokens=False
     )
     config = EngineConfig("", max_num_seqs=sequences, speculative=speculative, reasoning=find_format("qwen3"))
+    kernels = SimpleNamespace(
+        apply_penalties=lambda logits, rows: logits, sample=lambda _, rows: script[rows.positions]
+    )
     model = FreeModel(len(vocabulary))
     compiler.compile(constraint).result()
     with (
-        patch("engine.sampler.sample", lambda logits, rows: script[rows.positions]),
+        patch("engine.sampler.kernels_for", lambda device: kernels),
         patch.object(Runner, "_run", clock.timed(Runner._run)),
         patch.object(Sampler, "_run", clock.timed(Sampler._run)),
     ):
-        networks = Networks(model, model, LoadOptions(torch.device("cpu"), torch.float32, 2048))
+        networks = Networks(
+            model, model, LoadOptions(torch.device("cpu"), torch.float32, 2048), Platform(torch.device("cpu"))
+        )
         core, times = assemble(config, networks, vocabulary, compiler, padded=True), []
         gc.freeze()
         for step in range(STAGGER + STEPS):

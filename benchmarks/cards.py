@@ -1,0 +1,72 @@
+"""The tables by card in docs/gpu.md, made with no GPU: kernels are compiled, and memory is simulated."""
+
+import tempfile
+from pathlib import Path
+
+from engine.config import EngineConfig, SpeculativeConfig, StartupError
+from tests.support.cards import ARCHITECTURES, CARDS, QWEN3_06B, QWEN3_8B
+from tests.support.compile_kernels import compiled
+from tests.support.fake_cuda import FakeGpu, save_hollow
+
+KERNELS = {"Attention": "_attend", "Experts and FP8": "_product", "int8 and int4": "_folded_product"}
+
+
+def print_table(head, rows):
+    print("", f"| {' | '.join(head)} |", "|---" * len(head) + "|", sep="\n")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def kernel_row(name, kernels):
+    def usage(function, tokens):
+        own = [k for k in kernels if (k["card"], k["name"], k["tokens"]) == (name, function, tokens)]
+        return (
+            f"{max(k['registers'] for k in own)}, {max(k['shared'] for k in own) // 1024}"
+            if own
+            else "the same"
+        )
+
+    card, spilled = (
+        CARDS[name].card,
+        sum(k["stack"] for k in kernels if k["card"] == name and k["name"] in KERNELS.values()),
+    )
+    cells = [f"{usage(function, 1)} / {usage(function, 2048)}" for function in KERNELS.values()]
+    return [f"sm_{card.capability}", str(card.shared_bytes // 1024), *cells, str(spilled)]
+
+
+def cache_tokens(card, config):
+    with FakeGpu(card) as gpu:
+        try:
+            core = gpu.start(config)
+        except StartupError:
+            return "refused"
+    core.requests.close()
+    return f"{core.scheduler.pool.capacity * config.block_size:,}"
+
+
+def main():
+    kernels = compiled(ARCHITECTURES)
+    print_table(
+        ["", "Shared KiB", *KERNELS, "Spilled bytes"], (kernel_row(name, kernels) for name in ARCHITECTURES)
+    )
+    with tempfile.TemporaryDirectory() as work:
+        target, draft = (
+            save_hollow(Path(work, "target"), **QWEN3_8B),
+            save_hollow(Path(work, "draft"), **QWEN3_06B),
+        )
+        small = SpeculativeConfig("draft_model", draft)
+        variants = {
+            "`--draft Qwen/Qwen3-0.6B`": {"speculative": small},
+            "That, with `--quantization int8`": {"speculative": small, "quantization": "int8"},
+            "No drafter": {},
+        }
+        configs = [EngineConfig(target, max_model_len=8192, **settings) for settings in variants.values()]
+        rows = (
+            [name, f"{gib:.1f}", *(cache_tokens(name, each) for each in configs)]
+            for name, (_, gib) in CARDS.items()
+        )
+        print_table(["Card", "GiB", *variants], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`make gpu-report`: all that a card can settle, offline, in minutes."""

@@ -1,0 +1,192 @@
+"""The report's parts. Each returns what it found, with a one-line summary, and whether it passed."""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from itertools import takewhile
+from operator import eq
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+ROOT = Path(__file__).parents[2]
+GPU_TESTS = [
+    "tests/engine/kernels",
+    "tests/engine/rehearsal/test_self_check.py",
+    "tests/engine/test_build.py",
+]
+GPU_TESTS += ["--ignore=tests/engine/kernels/cpu", "--ignore=tests/engine/kernels/test_cards.py"]
+# In 16 bits, rounding flips a near-tie now and then. A fault flips most tokens.
+LEAST_AGREEMENT = {"cuda": 0.9, "cpu": 1.0}
+
+
+def model(run):
+    import torch
+    import triton
+
+    from benchmarks.gpu_report.random_model import save_random_pair
+    from engine.devices import choose_device
+    from engine.platform import platform_for
+
+    name = platform_for(choose_device(run.device)).name
+    if run.random:
+        save_random_pair(Path(run.model), Path(run.draft), run.device)
+    what = "Random weights" if run.random else f"{Path(run.model).name} with the draft {Path(run.draft).name}"
+    return {
+        "description": f"{what}, on {name}, with torch {torch.__version__} and Triton {triton.__version__}."
+    }, True
+
+
+def tests(run):
+    paths = GPU_TESTS if run.device == "cuda" else ["tests/engine/kernels/test_layers.py"]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", *paths], cwd=ROOT, capture_output=True, text=True
+    )
+    print(done.stdout, done.stderr)
+    return {"summary": done.stdout.strip().rpartition("\n")[2]}, done.returncode == 0
+
+
+def small_config(run, method):
+    """With little memory, since other parts run beside this."""
+    from engine.config import EngineConfig, SpeculativeConfig
+
+    draft = run.draft if method == "draft_model" else None
+    speculative = method and SpeculativeConfig(method, draft, num_speculative_tokens=3, adaptive=False)
+    limits = {
+        "max_model_len": 512,
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": 320,
+        "kv_cache_memory_bytes": 1 << 30,
+    }
+    return EngineConfig(run.model, device=run.device, speculative=speculative, **limits)
+
+
+def self_check(run):
+    """Twice, as the first start also compiles. A CPU takes the platform on which the tests rehearse."""
+    from engine import assembly
+    from engine.build import build_core
+    from tests.support.lazy_platform import LazyPlatform
+
+    def timed(check):
+        def run_timed(*arguments):
+            started = time.perf_counter()
+            check(*arguments)
+            seconds[-1] += time.perf_counter() - started
+
+        return run_timed
+
+    seconds, platform = [], None if run.device == "cuda" else LazyPlatform()
+    with ExitStack() as patches:
+        for name in ("check_kernels", "check_graphs"):
+            patches.enter_context(patch.object(assembly, name, timed(getattr(assembly, name))))
+        if platform:
+            patches.enter_context(patch("engine.kernels.suite.cpu_kernels", lambda name: platform.kernels))
+        for _ in range(2):
+            seconds.append(0.0)
+            build_core(small_config(run, None), platform).requests.close()
+            gc.collect()
+    return {
+        "check_seconds": seconds,
+        "summary": f"{seconds[1]:.1f} s, and {seconds[0]:.1f} s with compiling",
+    }, True
+
+
+def equality(run):
+    """Of each drafter's tokens with those of none, up to each reply's first difference."""
+    from engine.build import build_core
+    from engine.messages import Request, Sampling
+    from tests.support.scripted import generate
+
+    requests = [Request(str(n), [70 + n] * 24, 96, Sampling(seed=n), ignore_eos=True) for n in range(8)]
+    replies = {}
+    for method in dict.fromkeys((None, "ngram", "self" if run.draft == "self" else "draft_model", "self")):
+        core = build_core(small_config(run, method))
+        replies[method] = [reply.ids for reply in generate(core, requests)]
+        core.requests.close()
+        del core
+        gc.collect()
+    agreement, plain = {}, replies.pop(None)
+    for method, drafted in replies.items():
+        same = [sum(takewhile(bool, map(eq, *pair))) for pair in zip(plain, drafted, strict=True)]
+        differences = sum(count < len(reply) for count, reply in zip(same, plain, strict=True))
+        agreement[method] = round(sum(same) / (sum(same) + differences), 4)
+    summary = ", ".join(f"{method} {share:.1%}" for method, share in agreement.items())
+    return {"agreement": agreement, "summary": summary}, min(agreement.values()) >= LEAST_AGREEMENT[
+        run.device
+    ]
+
+
+def serving(run, *flags):
+    from benchmarks import model_server
+
+    return model_server.serving(run.model, "--device", run.device, "--max-model-len", "4096", *flags)
+
+
+def stress(run):
+    """From a cold start: Triton's cache is empty."""
+    os.environ["TRITON_CACHE_DIR"], started = f"{run.work}/cold", time.perf_counter()
+    with serving(run, "--draft", run.draft) as url:
+        seconds, requests = time.perf_counter() - started, "50" if run.device == "cuda" else "8"
+        command = [ROOT / "docker/stress.sh", url, "--requests", requests, "--parallel", "16"]
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    summary = f"{done.stdout.splitlines()[-1]}; a cold start took {seconds:.0f} s"
+    return {"cold_start_seconds": seconds, "summary": summary}, done.returncode == 0
+
+
+def sweep(run, url, label):
+    from benchmarks import serving_speed
+
+    job = serving_speed.JOBS["think"]
+    name = {"type": "string", "maxLength": 40}  # Random weights would never end it.
+    schema = job.schema | {"properties": job.schema["properties"] | {"name": name}}
+    clients, limit = ([1, 8, 32, 64], 800) if run.device == "cuda" else ([1, 8], 260)
+    levels = serving_speed.run(url, replace(job, schema=schema, max_tokens=limit), clients, 1, label).levels
+    valid = sum(round(level.valid_share * level.requests) for level in levels)
+    found = {
+        "label": label,
+        "levels": list(map(asdict, levels)),
+        "summary": f"{valid} of {sum(clients)} valid",
+    }
+    return found, not any(level.errors for level in levels)
+
+
+def speed(run, label="thinkgate, no drafter", *flags):
+    started = time.perf_counter()
+    with serving(run, *flags) as url:
+        seconds = time.perf_counter() - started
+        found, passed = sweep(run, url, label)
+    return found | {
+        "start_seconds": seconds,
+        "summary": f"{found['summary']}; a start took {seconds:.0f} s",
+    }, passed
+
+
+def speed_with_drafts(run):
+    return speed(run, "thinkgate, with drafts", "--draft", run.draft)
+
+
+def speed_of_peer(run):
+    return sweep(run, run.peer, "the peer")
+
+
+def idle(run):
+    from benchmarks.device_idle import measure
+
+    found = measure(
+        replace(small_config(run, "self" if run.draft == "self" else "draft_model"), max_num_seqs=1), 1
+    )
+    return found | {
+        "summary": f"{found['step_ms']:.2f} ms a step with 3 drafts, {found['idle']:.1%} idle"
+    }, True
+
+
+if __name__ == "__main__":
+    name, settings, path = sys.argv[1:]
+    found, passed = globals()[name](SimpleNamespace(**json.loads(settings)))
+    Path(path).write_text(json.dumps(found))
+    sys.exit(not passed)
