@@ -10,9 +10,9 @@ import time
 
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from engine.build import build_core
 from engine.config import EngineConfig, SpeculativeConfig
-from engine.messages import Request, Sampling
+from engine.protocol import Request, Sampling
+from engine.startup.load import build_core
 
 WARM_UP, STEPS = 20, 50
 

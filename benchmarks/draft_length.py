@@ -10,51 +10,25 @@ draft that has rested pays for its backlog.
 
 import argparse
 import json
-import random
 import statistics
 import sys
 import time
 from pathlib import Path
 
-import numpy as np
-
-from engine.drafters.length import LengthPolicy
+from engine.spec_decode.length_policy import LengthPolicy
+from tests.support.length_simulation import share_of_best
 
 MOST = 6
-STEPS = 3000
 SEQUENCES = (1, 2, 8, 32, 64, 128, 256)
 ACCEPTANCES = (0.3, 0.5, 0.7, 0.9)
 COSTS = Path(__file__).parent / "data"
 
 
-def expected_tokens(acceptance, length):
-    return sum(acceptance**place for place in range(length + 1))
-
-
-def share_of_best(costs, sequences, acceptance, seed=0, steps=STEPS):
-    """The policy's tokens a second over those of the best fixed length."""
-    chance, generator = random.Random(seed), np.random.default_rng(seed)
-    policy, tokens, seconds, rested = LengthPolicy(len(costs) - 1), 0.0, 0.0, 0
-    for _ in range(steps):
-        length = policy.choose(sequences)
-        backlog = min(rested, 300) * 0.01 * costs[0] if length else 0.0
-        rested = 0 if length else rested + 1
-        prompt = costs[0] if chance.random() < 0.1 else 0.0
-        accepted = np.minimum(generator.geometric(1 - acceptance, sequences) - 1, length).tolist()
-        policy.record_windows([(length, count) for count in accepted] if length else [])
-        policy.record_step(
-            costs[length] * chance.gauss(1, 0.05) + backlog + prompt, not backlog and not prompt
-        )
-        tokens += expected_tokens(acceptance, length)
-        seconds += costs[length] + backlog
-    return tokens / seconds / max(expected_tokens(acceptance, n) / cost for n, cost in enumerate(costs))
-
-
 def measure(model, draft):
     """The median step of sequences that are reasoning, at each fixed length."""
-    from engine.build import build_core
     from engine.config import EngineConfig, SpeculativeConfig
-    from engine.messages import Request, Sampling
+    from engine.protocol import Request, Sampling
+    from engine.startup.load import build_core
 
     speculative = SpeculativeConfig("draft_model", draft, num_speculative_tokens=MOST, adaptive=False)
     core = build_core(EngineConfig(model, max_model_len=1024, speculative=speculative))

@@ -11,14 +11,14 @@ import gc
 import torch
 from transformers import AutoModelForCausalLM
 
-from engine.build import build_core
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
-from engine.kernels.sampling_twin import SampleRows
-from engine.kernels.suite import kernels_for
-from engine.messages import Request, Sampling
-from engine.models.interface import LoadOptions
-from engine.models.loading import load_model
+from engine.kernels.dispatch import kernels_for
+from engine.kernels.reference.sampling import SampleRows
+from engine.models.base import LoadOptions
+from engine.models.loader import load_model
+from engine.protocol import Request, Sampling
+from engine.startup.load import build_core
 from tests.support.decoders import SEATS, make_batch
 from tests.support.scripted import generate
 

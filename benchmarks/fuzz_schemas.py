@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 
-from grammar.nursery import RECURSION_LIMIT
+from grammar.workers.fork_server import RECURSION_LIMIT
 from tests.support import random_schemas as laws
 from tests.support.tokenizer import build_vocabulary
 from tests.support.walks import Bench

@@ -8,8 +8,8 @@ import time
 from itertools import cycle, islice
 
 from engine.checkpoint import Checkpoint
-from engine.gates import Gates
-from engine.messages import Request
+from engine.core.sequence_factory import Gates
+from engine.protocol import Request
 from grammar.constraints import JsonSchema, Tool, ToolUse
 from reasoning.formats import Phase, ReasoningFormat
 

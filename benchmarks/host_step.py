@@ -17,15 +17,15 @@ from unittest.mock import patch
 
 import torch
 
-from engine.assembly import Networks, assemble
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig, SpeculativeConfig
-from engine.messages import Request, Sampling
-from engine.models.interface import LoadOptions, ModelTraits
-from engine.platform import Platform
-from engine.runner import Runner
-from engine.sampler import Sampler
-from engine.wire import encode_report
+from engine.execution.model_runner import Runner
+from engine.execution.platform import Platform
+from engine.execution.sampler import Sampler
+from engine.models.base import LoadOptions, ModelTraits
+from engine.process.ipc import encode_report
+from engine.protocol import Request, Sampling
+from engine.startup.assemble import Networks, assemble
 from grammar.compiler import Compiler
 from grammar.constraints import JsonSchema, StructuralTag
 from reasoning.formats import Phase, find_format
@@ -101,7 +101,7 @@ def step_milliseconds(vocabulary, compiler, sequences, job, profile=None):
     model = FreeModel(len(vocabulary))
     compiler.compile(constraint).result()
     with (
-        patch("engine.sampler.kernels_for", lambda device: kernels),
+        patch("engine.execution.sampler.kernels_for", lambda device: kernels),
         patch.object(Runner, "_run", clock.timed(Runner._run)),
         patch.object(Sampler, "_run", clock.timed(Sampler._run)),
     ):

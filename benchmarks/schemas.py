@@ -22,11 +22,11 @@ from grammar.backends.guidance import Guidance
 from grammar.backends.xgrammar import XGrammar
 from grammar.compiler import Compiler
 from grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
-from grammar.lexicon import Lexicon
+from grammar.json_schema.document import Document
+from grammar.json_schema.normal_form import Array, Object, admits
+from grammar.json_schema.normaliser import Normaliser
 from grammar.matcher import MatcherError
-from grammar.schema.document import Document
-from grammar.schema.normaliser import Normaliser
-from grammar.schema.shapes import Array, Object, admits
+from grammar.vocabulary import Lexicon
 from tests.support.walks import new_row
 
 LIBRARY_SECONDS = 5

@@ -18,15 +18,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from engine import wire
-from engine.children import child_command, child_environment
 from engine.config import EngineConfig, StartupError
-from engine.generation import Generation
-from engine.messages import EngineInfo, Fault, Output, Request, RequestError, Stats
-from engine.worker import default_build
+from engine.process import ipc as wire
+from engine.process.children import child_command, child_environment
+from engine.process.main import default_build
+from engine.process.output_stream import Generation
+from engine.protocol import EngineInfo, Fault, Output, Request, RequestError, Stats
 
 if TYPE_CHECKING:
-    from engine.core import EngineCore
+    from engine.core.engine_core import EngineCore
 
 logger = logging.getLogger(__name__)
 _FIRST_BACKOFF_SECONDS = 0.25
@@ -46,7 +46,7 @@ class _Child:
         with theirs:
             # In a session of its own, Ctrl-C reaches only the server, and one signal ends all that it starts.
             process = await asyncio.create_subprocess_exec(
-                *child_command("engine.worker", theirs),
+                *child_command("engine.process.main", theirs),
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,

@@ -14,13 +14,13 @@ from functools import cached_property, partial
 from typing import Any, Protocol
 
 from grammar.backends.guidance import Guidance
+from grammar.backends.unique_keys import KeyTokens, UniqueKeys
 from grammar.backends.xgrammar import XGrammar
 from grammar.constraints import Constraint, ConstraintError, GrammarSettings
-from grammar.lexicon import Lexicon
 from grammar.matcher import Grammar, Matcher
-from grammar.messages import Compiled
-from grammar.unique_keys import KeyTokens, UniqueKeys
-from grammar.workers import WorkerLost, Workers, as_refusal
+from grammar.vocabulary import Lexicon
+from grammar.workers.pool import WorkerLost, Workers, as_refusal
+from grammar.workers.protocol import Compiled
 from reasoning.vocabulary import Vocabulary
 
 _ENTRY_BYTES = 10_000

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from grammar.boundary import Boundary, Flags
+from grammar.boundary_masks import Boundary, Flags
 from grammar.matcher import Grammar, Mask, Matcher, MatcherError
 from reasoning.tracker import ANSWERING, CLOSING, DONE, GAP, OPENING, THINKING, Step, Tracker
 

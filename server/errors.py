@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from engine.messages import Fault, RequestError
+from engine.protocol import Fault, RequestError
 
 Json = dict[str, Any]
 

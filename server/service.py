@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from engine.async_engine import AsyncEngine
 from engine.config import StartupError
-from server.check import Checker
+from server.api.schema_check import Checker
 from server.errors import ApiError
 from server.metrics import Metrics
 from server.settings import Settings
 
 if TYPE_CHECKING:
-    from server.prompts.model import ServedModel
+    from server.inputs.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Service:
         logger.info("%s", info.summary)
 
     def _load_model(self) -> ServedModel:
-        from server.prompts.model import ServedModel
+        from server.inputs.served_model import ServedModel
 
         try:
             return ServedModel.load(self.settings)

@@ -18,9 +18,9 @@ ROOT = Path(__file__).parents[2]
 GPU_TESTS = [
     "tests/engine/kernels",
     "tests/engine/rehearsal/test_self_check.py",
-    "tests/engine/test_build.py",
+    "tests/engine/startup/test_load.py",
 ]
-GPU_TESTS += ["--ignore=tests/engine/kernels/cpu", "--ignore=tests/engine/kernels/test_cards.py"]
+GPU_TESTS += ["--ignore=tests/engine/kernels/cpu", "--ignore=tests/engine/kernels/gpu/test_cards.py"]
 # In 16 bits, rounding flips a near-tie now and then. A fault flips most tokens.
 LEAST_AGREEMENT = {"cuda": 0.9, "cpu": 1.0}
 
@@ -30,8 +30,8 @@ def model(run):
     import triton
 
     from benchmarks.gpu_report.random_model import save_random_pair
-    from engine.devices import choose_device
-    from engine.platform import platform_for
+    from engine.execution.platform import platform_for
+    from engine.startup.devices import choose_device
 
     name = platform_for(choose_device(run.device)).name
     if run.random:
@@ -43,7 +43,7 @@ def model(run):
 
 
 def tests(run):
-    paths = GPU_TESTS if run.device == "cuda" else ["tests/engine/kernels/test_layers.py"]
+    paths = GPU_TESTS if run.device == "cuda" else ["tests/engine/kernels/gpu/test_elementwise.py"]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *paths], cwd=ROOT, capture_output=True, text=True
     )
@@ -68,8 +68,8 @@ def small_config(run, method):
 
 def self_check(run):
     """Twice, as the first start also compiles. A CPU takes the platform on which the tests rehearse."""
-    from engine import assembly
-    from engine.build import build_core
+    from engine.startup import assemble as assembly
+    from engine.startup.load import build_core
     from tests.support.lazy_platform import LazyPlatform
 
     def timed(check):
@@ -85,7 +85,7 @@ def self_check(run):
         for name in ("check_kernels", "check_graphs"):
             patches.enter_context(patch.object(assembly, name, timed(getattr(assembly, name))))
         if platform:
-            patches.enter_context(patch("engine.kernels.suite.cpu_kernels", lambda name: platform.kernels))
+            patches.enter_context(patch("engine.kernels.dispatch.cpu_kernels", lambda name: platform.kernels))
         for _ in range(2):
             seconds.append(0.0)
             build_core(small_config(run, None), platform).requests.close()
@@ -98,8 +98,8 @@ def self_check(run):
 
 def equality(run):
     """Of each drafter's tokens with those of none, up to each reply's first difference."""
-    from engine.build import build_core
-    from engine.messages import Request, Sampling
+    from engine.protocol import Request, Sampling
+    from engine.startup.load import build_core
     from tests.support.scripted import generate
 
     requests = [Request(str(n), [70 + n] * 24, 96, Sampling(seed=n), ignore_eos=True) for n in range(8)]

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from engine.checkpoint import first_line
-from engine.kernels import attention_twin
-from engine.kernels.operands import LayerCache
+from engine.kernels.reference import attention as attention_twin
+from engine.kernels.types import LayerCache
 
 # Relative, for a token. Wrong code is off by far more, and rounding in 16 bits by far less.
 _TOLERANCE = 0.1

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.config import Quantization
-from engine.kernels.operands import INT4_GROUP_SIZE, Int4Matrix, Matrix, int4_parameters
+from engine.kernels.types import INT4_GROUP_SIZE, Int4Matrix, Matrix, int4_parameters
 
 _REFITS = 3
 _TINY = 1e-12

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Protocol, cast
 
 from engine.config import Quantization, StartupError
-from engine.models.interface import Model
+from engine.models.base import Model
 
 
 class Quantizable(Model, Protocol):

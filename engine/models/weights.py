@@ -16,10 +16,10 @@ from torch import Tensor
 
 from engine.checkpoint import Checkpoint, first_line
 from engine.config import StartupError
-from engine.kernels.operands import Matrix, Norm
-from engine.kernels.suite import kernels_for
-from engine.models.interface import LoadOptions
-from engine.models.quantization import fp8_format
+from engine.kernels.dispatch import kernels_for
+from engine.kernels.types import Matrix, Norm
+from engine.layers.quantization import fp8_format
+from engine.models.base import LoadOptions
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from grammar.backends.pace import SLOW_SECONDS, Pace
+from grammar.backends.time_limit import SLOW_SECONDS, Pace
 from grammar.constraints import ConstraintError
-from grammar.lexicon import Lexicon
 from grammar.matcher import Mask, MatcherError
+from grammar.vocabulary import Lexicon
 
 _RAW_VOCABULARY = 0
 _TRIAL_TOKENS = 24

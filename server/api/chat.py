@@ -7,16 +7,16 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from engine.messages import Token
-from server.api.constraints import read_answer
-from server.api.fields import ConversationFields, Effort
+from engine.protocol import Token
 from server.api.messages import Message
-from server.api.planning import Wishes, plan_conversation
+from server.api.protocol import ConversationFields, Effort
+from server.api.structured_outputs import read_answer
 from server.api.writer import ChoicesWriter, logprob_entries, to_json
 from server.errors import ApiError, Json, unsupported
-from server.prompts.model import ServedModel
-from server.prompts.template import Conversation
-from server.replies.events import Delta, ToolCall
+from server.inputs.chat_template import Conversation
+from server.inputs.processor import Wishes, plan_conversation
+from server.inputs.served_model import ServedModel
+from server.outputs.events import Delta, ToolCall
 
 
 class ChatFields(ConversationFields):

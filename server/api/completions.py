@@ -12,16 +12,16 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from engine.messages import Token
+from engine.protocol import Token
 from reasoning.formats import Phase, first_phase
-from server.api.constraints import read_answer
-from server.api.fields import GenerationFields
-from server.api.planning import Prompt, Wishes, check_counts, check_token_ids, plan
+from server.api.protocol import GenerationFields
+from server.api.structured_outputs import read_answer
 from server.api.writer import ChoicesWriter, logprob_entries
 from server.errors import ApiError, Json, too_long, unsupported
-from server.prompts.model import ServedModel
-from server.replies.events import Delta
-from server.replies.reply import Job
+from server.inputs.processor import Prompt, Wishes, check_counts, check_token_ids, plan
+from server.inputs.served_model import ServedModel
+from server.outputs.events import Delta
+from server.outputs.processor import Job
 
 _DEFAULT_MAX_TOKENS = 16
 

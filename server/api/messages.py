@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from server.api.fields import Fields
+from server.api.protocol import Fields
 from server.errors import ApiError, Json
 
 # The key that holds the text, for each kind of part that has any.

@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
-from engine.messages import Token
+from engine.protocol import Token
 from reasoning.formats import Phase
-from server.api.fields import GenerationFields
+from server.api.protocol import GenerationFields
 from server.errors import ApiError, Json
-from server.prompts.model import ServedModel
-from server.replies.choice import Decoder
-from server.replies.events import Delta, Usage
-from server.replies.reply import Job
+from server.inputs.served_model import ServedModel
+from server.outputs.detokenizer import Decoder
+from server.outputs.events import Delta, Usage
+from server.outputs.processor import Job
 
 # ASCII alone: some clients split lines on U+2028 and its like.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode

@@ -11,9 +11,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from server.arguments import whole
 from server.bench.results import BenchError, Result, plot, table
 from server.bench.workload import Workload
+from server.cli.parser import whole
 
 
 def add_parser(subparsers: Any) -> None:

@@ -14,10 +14,10 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import BackPressureError
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from server import configure, flags
-from server.app import create_app
+from server.cli import configure, flags
 from server.errors import ApiError
-from server.guards import RequireKey
+from server.http.app import create_app
+from server.http.middleware import RequireKey
 from server.replicas import relay
 from server.replicas.affinity import Marks
 from server.service import Service

@@ -20,8 +20,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from server.body import parse_object, read_body
 from server.errors import ApiError
+from server.http.body import parse_object, read_body
 from server.replicas.affinity import Marks
 from server.settings import Limits
 

@@ -9,7 +9,7 @@ import tomllib
 import pytest
 import yaml
 
-from server.flags import parse_serve
+from server.cli.flags import parse_serve
 from server.metrics import Metrics
 from tests.support.canned import Canned
 from tests.support.serving import ROOT, serve_in_thread, write_model

@@ -11,7 +11,7 @@ import pytest
 
 from engine.async_engine import AsyncEngine
 from engine.config import EngineConfig, StartupError
-from engine.messages import Fault, Request, RequestError, Sampling
+from engine.protocol import Fault, Request, RequestError, Sampling
 from tests.support.scripted import Recital
 from tests.support.tokenizer import build_vocabulary
 

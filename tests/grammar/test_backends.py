@@ -7,7 +7,7 @@ import time
 import pytest
 from llguidance import LLMatcher
 
-from grammar.backends import pace
+from grammar.backends import time_limit as pace
 from grammar.constraints import GrammarSettings, JsonSchema
 from grammar.matcher import MatcherError
 from tests.support.tokenizer import build_vocabulary

@@ -99,8 +99,8 @@ def test_busy_workers_die_with_the_process_that_owns_them():
     program = f"""
 import sys
 from grammar.constraints import *
-from grammar.lexicon import Lexicon
-from grammar.workers import Workers
+from grammar.vocabulary import Lexicon
+from grammar.workers.pool import Workers
 workers = Workers(Lexicon.of_bytes(), GrammarSettings(compile_seconds=200))
 workers.warm()
 workers.submit("compile", ({endless(0)!r},), print)

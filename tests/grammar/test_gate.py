@@ -4,8 +4,8 @@ import random
 import numpy as np
 import pytest
 
-from engine.gates import Gates
-from engine.messages import Request
+from engine.core.sequence_factory import Gates
+from engine.protocol import Request
 from grammar.constraints import Choice, JsonSchema, Regex
 from reasoning.formats import Phase, find_format
 from tests.support.scripted import shared_compiler

@@ -6,8 +6,8 @@ import time
 from dataclasses import dataclass
 from queue import SimpleQueue
 
-from engine.messages import EngineInfo, Origin, Output, Stats, Token
-from engine.progress import Progress
+from engine.models.progress import Progress
+from engine.protocol import EngineInfo, Origin, Output, Stats, Token
 from reasoning.formats import Phase
 from tests.support.tokenizer import build_vocabulary
 

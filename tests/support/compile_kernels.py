@@ -18,7 +18,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from engine.kernels.operands import (
+from engine.kernels.dispatch import triton_kernels
+from engine.kernels.reference.penalties import PenaltyRows
+from engine.kernels.reference.sampling import SampleRows
+from engine.kernels.types import (
     Experts,
     Fold,
     Int4Matrix,
@@ -29,9 +32,6 @@ from engine.kernels.operands import (
     Rows,
     Scoring,
 )
-from engine.kernels.penalties_twin import PenaltyRows
-from engine.kernels.sampling_twin import SampleRows
-from engine.kernels.suite import triton_kernels
 from tests.support.cards import CARDS
 
 

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.checkpoint import Checkpoint
-from engine.models.interface import Batch, LoadOptions
-from engine.models.loading import load_model
+from engine.models.base import Batch, LoadOptions
+from engine.models.loader import load_model
 
 BLOCK_SIZE = 4
 SEAT_BLOCKS = 16

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from torch.nn import functional
 
 from engine.checkpoint import Checkpoint
+from engine.models.base import LoadOptions
 from engine.models.heads import load_head
-from engine.models.interface import LoadOptions
 from tests.support.decoders import BLOCK_SIZE, SEAT_BLOCKS, SEATS, load, make_batch
 from tests.support.families import (
     COMMON,

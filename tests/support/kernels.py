@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from engine.kernels.cards import Card
-from engine.kernels.suite import triton_kernels
+from engine.kernels.dispatch import triton_kernels
+from engine.kernels.gpu.cards import Card
 from tests.support.cards import CARDS
 
 pytest.importorskip("triton")

@@ -4,8 +4,8 @@ import random
 
 import torch
 
-from engine.kernels.operands import LayerCache, Rows, Scoring
-from engine.kernels.sampling_twin import SampleRows
+from engine.kernels.reference.sampling import SampleRows
+from engine.kernels.types import LayerCache, Rows, Scoring
 from tests.support.decoders import SEATS, make_batch
 from tests.support.kernels import DEVICE, normal
 

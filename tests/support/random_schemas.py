@@ -5,9 +5,9 @@ import copy
 import json
 
 from grammar.constraints import ConstraintError, JsonSchema, StructuralTag
-from grammar.schema.document import Document
-from grammar.schema.normaliser import Normaliser
-from grammar.schema.shapes import Array, Object, admits, goal
+from grammar.json_schema.document import Document
+from grammar.json_schema.normal_form import Array, Object, admits, goal
+from grammar.json_schema.normaliser import Normaliser
 from tests.support.walks import Walker, oracle, strict_parse
 
 KEYS = ("a", "b", "ab", "c", 'é"')

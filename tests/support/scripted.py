@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from engine.assembly import Networks, assemble
 from engine.config import EngineConfig
-from engine.messages import Output, Stats
-from engine.models.interface import LoadOptions, ModelTraits
-from engine.platform import Platform
-from engine.progress import Progress
+from engine.execution.platform import Platform
+from engine.models.base import LoadOptions, ModelTraits
+from engine.models.progress import Progress
+from engine.protocol import Output, Stats
+from engine.startup.assemble import Networks, assemble
 from grammar.compiler import Compiler
 from tests.support.tokenizer import build_vocabulary
 

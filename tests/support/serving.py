@@ -17,10 +17,10 @@ import httpx
 import uvicorn
 
 from engine.async_engine import AsyncEngine
-from server import serve
-from server.app import create_app
-from server.configure import settings_from
-from server.flags import parse_serve
+from server.cli import serve
+from server.cli.configure import settings_from
+from server.cli.flags import parse_serve
+from server.http.app import create_app
 from server.service import Service
 from tests.support.tokenizer import build_tokenizer, build_vocabulary
 

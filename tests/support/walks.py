@@ -8,10 +8,10 @@ import numpy as np
 import referencing
 
 from grammar.backends.guidance import Guidance
+from grammar.backends.unique_keys import KeyTokens, UniqueKeys
 from grammar.constraints import GrammarSettings, JsonSchema
-from grammar.jobs import Jobs
-from grammar.lexicon import Lexicon
-from grammar.unique_keys import KeyTokens, UniqueKeys
+from grammar.vocabulary import Lexicon
+from grammar.workers.jobs import Jobs
 
 
 class Bench:

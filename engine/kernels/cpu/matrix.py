@@ -13,7 +13,7 @@ from torch import Tensor
 from engine.config import Quantization
 from engine.kernels.cpu import abi
 from engine.kernels.cpu.abi import FORMATS, INPUT_BLOCK, Backend, Format
-from engine.kernels.operands import INT4_GROUP_SIZE, Matrix, merged_bias
+from engine.kernels.types import INT4_GROUP_SIZE, Matrix, merged_bias
 
 _DTYPES = {form: dtype for dtype, form in FORMATS.items()} | {Format.INT8: torch.int8}
 

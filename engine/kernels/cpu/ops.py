@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels.cpu import abi
-from engine.kernels.operands import LayerCache, Norm, Rotation, Rows, Scoring
-from engine.kernels.sampling_twin import SampleRows
+from engine.kernels.reference.sampling import SampleRows
+from engine.kernels.types import LayerCache, Norm, Rotation, Rows, Scoring
 
 
 class Arguments:

@@ -8,10 +8,10 @@ import torch
 
 from engine.checkpoint import Checkpoint
 from engine.config import StartupError
+from engine.models.base import Head, LoadOptions, Model
 from engine.models.heads.eagle3 import Eagle3Head
 from engine.models.heads.mtp import load_mtp
 from engine.models.heads.target import Target
-from engine.models.interface import Head, LoadOptions, Model
 
 
 def load_head(

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from engine.checkpoint import Checkpoint
-from engine.kernels.operands import Norm
-from engine.kernels.suite import kernels_for
-from engine.models.architecture import Architecture, rotary_table
-from engine.models.heads.eagle3_settings import Eagle3Settings, misfit
+from engine.kernels.dispatch import kernels_for
+from engine.kernels.types import Norm
+from engine.layers.decoder_layer import Attention, Embedding, Layer
+from engine.layers.kv_cache import CacheView, PagedCache
+from engine.layers.linear import linear
+from engine.layers.mlp import Mlp, read_mlp
+from engine.models.base import Batch, LoadOptions, ModelTraits
+from engine.models.config import Architecture, rotary_table
+from engine.models.heads.eagle3_config import Eagle3Settings, misfit
 from engine.models.heads.target import Target
-from engine.models.interface import Batch, LoadOptions, ModelTraits
-from engine.models.layers import Attention, Embedding, Layer
-from engine.models.linear import linear
-from engine.models.mlp import Mlp, read_mlp
-from engine.models.paged import CacheView, PagedCache
 from engine.models.weights import Weights
 
 

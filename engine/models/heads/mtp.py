@@ -14,12 +14,12 @@ from torch import Tensor
 
 from engine.checkpoint import Checkpoint
 from engine.config import StartupError
-from engine.kernels.operands import Matrix
-from engine.models.architecture import unsupported
-from engine.models.heads.blocks import Block, OwnBlock
+from engine.kernels.types import Matrix
+from engine.layers.linear import linear
+from engine.models.base import Batch, LoadOptions
+from engine.models.config import unsupported
+from engine.models.heads.native_layer import Block, OwnBlock
 from engine.models.heads.target import Target
-from engine.models.interface import Batch, LoadOptions
-from engine.models.linear import linear
 from engine.models.weights import Weights
 
 
@@ -107,7 +107,7 @@ def load_mtp(checkpoint: Checkpoint, target: Target, options: LoadOptions) -> Mt
     if unsupported(target.config) is None:
         return MtpHead(layout, OwnBlock(weights, layer, norm, target.config), weights, target)
     # Importing transformers' model code takes seconds.
-    from engine.models.heads.general_block import GeneralBlock
+    from engine.models.heads.hf_layer import GeneralBlock
 
     return MtpHead(layout, GeneralBlock(checkpoint, weights, layer, norm, _streams(target)), weights, target)
 

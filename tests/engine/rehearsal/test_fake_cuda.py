@@ -9,14 +9,14 @@ import torch
 import yaml
 
 from engine.config import EngineConfig, SpeculativeConfig
-from engine.messages import Request, Sampling
-from engine.runner import Runner
-from engine.sampler import Sampler
-from engine.tables import SampleTable
+from engine.execution.buffers import SampleTable
+from engine.execution.model_runner import Runner
+from engine.execution.sampler import Sampler
+from engine.protocol import Request, Sampling
 from grammar.constraints import Regex
 from reasoning.formats import Phase, find_format
-from server.configure import settings_from
-from server.flags import parse_serve
+from server.cli.configure import settings_from
+from server.cli.flags import parse_serve
 from tests.support.cards import QWEN3_06B, QWEN3_8B
 
 fake_cuda = pytest.importorskip("tests.support.fake_cuda")

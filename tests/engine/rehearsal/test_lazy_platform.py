@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 from transformers import AutoModelForCausalLM
 
-from engine.build import build_core
 from engine.config import EngineConfig, SpeculativeConfig, StartupError
-from engine.messages import Request, Sampling
-from engine.runner import Runner
-from engine.tables import MaskTable
-from engine.transfer import Download
+from engine.execution.buffers import MaskTable
+from engine.execution.model_runner import Runner
+from engine.execution.transfer import Download
+from engine.protocol import Request, Sampling
+from engine.startup.load import build_core
 from grammar.constraints import JsonSchema
 from reasoning.formats import Phase, find_format
 from tests.support.checkpoints import save_pair
@@ -78,8 +78,8 @@ def rehearse(monkeypatch):
 
     def rehearse(config, after_start=lambda: None):
         platform, stats = LazyPlatform(), []
-        monkeypatch.setattr("engine.kernels.suite.cpu_kernels", lambda name: platform.kernels)
-        monkeypatch.setattr("engine.memory._usable_blocks", lambda *_: 22)
+        monkeypatch.setattr("engine.kernels.dispatch.cpu_kernels", lambda name: platform.kernels)
+        monkeypatch.setattr("engine.startup.memory._usable_blocks", lambda *_: 22)
         cores.append(build_core(config, platform))
         after_start()
         with platform.lazily():

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.build import build_core
 from engine.config import EngineConfig, SpeculativeConfig, StartupError
-from engine.kernels import suite
-from engine.kernels.suite import TWINS, checked, triton_kernels
-from engine.messages import Request, Sampling
-from engine.platform import Platform, platform_for
+from engine.execution.platform import Platform, platform_for
+from engine.kernels import dispatch as suite
+from engine.kernels.dispatch import TWINS, checked, triton_kernels
+from engine.protocol import Request, Sampling
+from engine.startup.load import build_core
 from grammar.constraints import JsonSchema
 from reasoning.formats import Phase, find_format
 from tests.support.checkpoints import save_tokenizer
@@ -65,7 +65,9 @@ def test_a_request_through_the_triton_kernels_gets_the_tokens_of_the_cpu(config,
     if DEVICE == "cuda":
         reply = serve(config, platform_for(torch.device("cuda", 0)))
     else:
-        monkeypatch.setattr("engine.assembly.warm_up", lambda *_: 0)  # The interpreter compiles nothing.
+        monkeypatch.setattr(
+            "engine.startup.assemble.warm_up", lambda *_: 0
+        )  # The interpreter compiles nothing.
         reply = serve_on(TRITON, config, monkeypatch)
     assert reply.ids == expected.ids and json.loads(reply.answer) in ("yes", "no")
 

@@ -1,7 +1,7 @@
 import pytest
 
 from engine.kernels.cpu import abi
-from engine.kernels.suite import cpu_kernels
+from engine.kernels.dispatch import cpu_kernels
 
 
 def pytest_generate_tests(metafunc):

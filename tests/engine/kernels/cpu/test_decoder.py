@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from engine.kernels.suite import CPU_KERNELS_VARIABLE
-from engine.models import fused
-from engine.models.decoder import Decoder
-from engine.models.interface import LoadOptions
+from engine.kernels.dispatch import CPU_KERNELS_VARIABLE
+from engine.layers import fused_cpu as fused
+from engine.models.base import LoadOptions
+from engine.models.llama import Decoder
 from tests.support.decoders import (
     BLOCK_SIZE,
     SEAT_BLOCKS,

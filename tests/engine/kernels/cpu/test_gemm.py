@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from engine.kernels.operands import INT4_GROUP_SIZE, Matrix
 from engine.kernels.quantize import quantize
+from engine.kernels.types import INT4_GROUP_SIZE, Matrix
 from tests.support.kernels import relative_error
 
 SHAPES = [(1, 1), (33, 31), (70, 192), (37, 333)]

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from engine.kernels.operands import LayerCache, Norm, Rotation
-from engine.kernels.sampling_twin import SampleRows
-from engine.kernels.suite import TWINS
+from engine.kernels.dispatch import TWINS
+from engine.kernels.reference.sampling import SampleRows
+from engine.kernels.types import LayerCache, Norm, Rotation
 from tests.support.kernels import assert_close
 from tests.support.operands import FILTERS, attend, filled_cache, make_rows, paged, scoring_for, varied_logits
 

@@ -1,0 +1,1 @@
+"""The step, and the host-side state that it works on."""

@@ -1,0 +1,222 @@
+"""A request's life around the step: its gate and grammar, what is sent, the last check, redraws, its end.
+
+Every request ends in exactly one output with a finish or an error, unless it is aborted.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from itertools import repeat
+from queue import SimpleQueue
+from typing import Any, Literal
+
+from engine.config import EngineConfig
+from engine.core.draft_window import Window
+from engine.core.loop_detection import is_looping
+from engine.core.scheduler import Scheduler
+from engine.core.sequence import Sequence
+from engine.core.sequence_factory import Gates
+from engine.protocol import Fault, Logprobs, Origin, Output, Request, RequestError, Stats, Token
+from grammar.compiler import Compiler
+from grammar.constraints import Constraint, ConstraintError
+from grammar.matcher import Grammar, MatcherError
+from reasoning.tracker import DONE, GAP, Step
+
+logger = logging.getLogger(__name__)
+_TARGET = Origin.TARGET
+
+
+class Lifecycle:
+    def __init__(self, config: EngineConfig, gates: Gates, compiler: Compiler, scheduler: Scheduler) -> None:
+        self.sequences: dict[str, Sequence] = {}
+        self.stats = Stats()
+        self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        """Work from other threads, which the engine's own thread does between steps."""
+        self._config = config
+        self._gates = gates
+        self._compiler = compiler
+        self._scheduler = scheduler
+        self._compile_seconds: SimpleQueue[float] = SimpleQueue()
+        self._outputs: dict[str, Output] = {}
+        self._early: dict[str, Output] = {}
+        """Outputs of requests whose constraint has not compiled yet, and may still be refused."""
+
+    def add(self, request: Request) -> None:
+        try:
+            sequence = self._gates.open(request)
+        except Exception as error:
+            self._outputs[request.id] = Output(request.id, error=_as_request_error(error))
+            return
+        self.sequences[request.id] = sequence
+        self._scheduler.waiting.append(sequence)
+        if request.constraint is None:
+            self._output(sequence)
+        else:
+            self._early[request.id] = Output(request.id)
+            self._when_done(sequence, partial(self._compile, request.constraint), self._bind)
+
+    def abort(self, request_id: str) -> None:
+        self._early.pop(request_id, None)
+        if sequence := self.sequences.pop(request_id, None):
+            self._scheduler.remove(sequence)
+
+    def drain_inbox(self) -> None:
+        while not self.inbox.empty():
+            self.inbox.get()()
+
+    def take_report(self) -> tuple[list[Output], Stats]:
+        outputs, stats, pool = list(self._outputs.values()), self.stats, self._scheduler.pool
+        self._outputs, self.stats = {}, Stats()
+        stats.running, stats.waiting = len(self._scheduler.running), len(self._scheduler.waiting)
+        stats.kv_cache_usage = 1 - pool.free / pool.capacity
+        stats.compile_seconds = [self._compile_seconds.get() for _ in range(self._compile_seconds.qsize())]
+        return outputs, stats
+
+    def commit(self, sequence: Sequence, samples: list[int], logprobs: list[Logprobs] | None) -> int:
+        """Commit the window against the target's samples, up to the first stop or limit. Says how many."""
+        window = sequence.window
+        steps = window.commit(samples)
+        if window.error is not None:
+            self._fail(sequence, window.error)
+            return 0
+        sequence.window = Window(sequence.gate)
+        looped = self._config.stop_loops and _cut_at_loop(sequence, steps)
+        sequence.tokens += [step.token for step in steps]
+        sequence.computed = len(sequence.tokens) - 1
+        if not steps:
+            return 0
+        # A window never reaches past the limit, so only its last token can meet it.
+        done = steps[-1].stage is DONE
+        cut = not done and (looped or len(sequence.tokens) >= sequence.limit)
+        if cut:
+            steps[-1] = sequence.gate.flush(steps[-1])
+        self._release(sequence, steps, _tokens(steps, window.origins, logprobs, sequence.logprobs))
+        if cut:
+            self._finish(sequence, "length")
+        elif done:
+            self._conclude(sequence)
+        return len(steps)
+
+    def close(self) -> None:
+        self._compiler.close()
+
+    def _release(self, sequence: Sequence, steps: list[Step], tokens: list[Token]) -> None:
+        """Send what may be sent. A constrained answer's stop token always waits for the verdict."""
+        if not sequence.answer and any(step.cut for step in steps):
+            sequence.reasoning_cut = True
+        if sequence.request.constraint is not None and steps[-1].stage >= GAP:
+            sequence.answer += b"".join([step.answer for step in steps])
+            held_from = GAP if self._withholds(sequence) else DONE
+            if steps[-1].stage >= held_from:
+                sent = sum([step.stage < held_from for step in steps])
+                sequence.withheld += tokens[sent:]
+                del tokens[sent:]
+        if tokens:
+            self._output(sequence).tokens += tokens
+
+    def _withholds(self, sequence: Sequence) -> bool:
+        grammar = sequence.grammar
+        return not sequence.request.streamed or (grammar is not None and grammar.checked_afterwards)
+
+    def _conclude(self, sequence: Sequence) -> None:
+        """The model has ended its turn. A constrained answer must pass its check before it counts."""
+        if sequence.grammar is None:
+            self._finish(sequence, "stop")
+        else:
+            sequence.checking = True
+            self._when_done(sequence, partial(sequence.grammar.check, bytes(sequence.answer)), self._judge)
+
+    def _judge(self, sequence: Sequence, problem: str | None) -> None:
+        if problem is None:
+            self._finish(sequence, "stop")
+        elif self._withholds(sequence) and sequence.attempt < self._config.max_redraws:
+            self.stats.redraws += 1
+            sequence.redraw()
+            self._scheduler.truncate(sequence)
+        else:
+            tries = f" in {sequence.attempt + 1} attempts" if sequence.attempt else ""
+            raise RequestError(Fault.INVALID_ANSWER, f"The model gave no valid answer{tries}: {problem}")
+
+    def _compile(self, constraint: Constraint) -> Future[Grammar]:
+        started, future = time.monotonic(), self._compiler.compile(constraint)
+        if not future.done():
+            future.add_done_callback(lambda _: self._compile_seconds.put(time.monotonic() - started))
+        return future
+
+    def _bind(self, sequence: Sequence, grammar: Grammar) -> None:
+        sequence.grammar = grammar
+        sequence.gate.bind(grammar)
+        self._outputs[sequence.request.id] = self._early.pop(sequence.request.id)
+        self._output(sequence)
+
+    def _when_done(
+        self, sequence: Sequence, start: Callable[[], Future[Any]], then: Callable[..., None]
+    ) -> None:
+        """Start work off this thread, and go on with its result. Whatever goes wrong fails this request alone."""
+
+        def resume(future: Future[Any]) -> None:
+            if sequence.request.id in self.sequences or sequence.request.id in self._early:
+                try:
+                    then(sequence, future.result())
+                except Exception as error:
+                    self._fail(sequence, error)
+
+        try:
+            start().add_done_callback(lambda future: self.inbox.put(partial(resume, future)))
+        except Exception as error:
+            self._fail(sequence, error)
+
+    def _finish(self, sequence: Sequence, reason: Literal["stop", "length"]) -> None:
+        output = self._output(sequence)
+        output.tokens += sequence.withheld
+        output.finish = reason
+        self._scheduler.remove(self.sequences.pop(sequence.request.id))
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        self.abort(sequence.request.id)
+        self._output(sequence).error = _as_request_error(error)
+
+    def _output(self, sequence: Sequence) -> Output:
+        key = sequence.request.id
+        output = self._outputs.get(key) or self._early.get(key)
+        if output is None:
+            output = self._outputs[key] = Output(key)
+        output.cached_tokens, output.discarded_tokens = sequence.cached_tokens, sequence.discarded_tokens
+        output.drafted_tokens, output.reasoning_cut = sequence.drafted_tokens, sequence.reasoning_cut
+        return output
+
+
+def _tokens(
+    steps: list[Step], origins: list[Origin], logprobs: list[Logprobs] | None, alternatives: int | None
+) -> list[Token]:
+    """`origins` are those of the accepted drafts. Any token after them is the target's own."""
+    reports = [Logprobs(chosen, top[:alternatives]) for chosen, top in logprobs] if logprobs else repeat(None)
+    return [
+        Token(step.token, step.phase, step.reasoning, step.answer, origin, report)
+        for step, origin, report in zip(steps, [*origins, _TARGET], reports, strict=False)
+    ]
+
+
+def _cut_at_loop(sequence: Sequence, steps: list[Step]) -> bool:
+    """Drop the steps after one at which a constrained answer is seen to loop."""
+    for count, step in enumerate(steps if sequence.answer else (), 1):
+        fresh = [each.token for each in steps[:count]]
+        if is_looping(sequence.tokens, fresh, step.length - sequence.gate.answer_start):
+            del steps[count:]
+            return True
+    return False
+
+
+def _as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, ConstraintError):
+        return RequestError(Fault.BAD_CONSTRAINT, str(error))
+    if isinstance(error, MatcherError):
+        return RequestError(Fault.INVALID_ANSWER, str(error))
+    logger.error("A request failed in its grammar or parser: %s", type(error).__name__)
+    return RequestError(Fault.INTERNAL, f"The request failed in its grammar or parser: {error}")

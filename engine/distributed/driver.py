@@ -1,0 +1,135 @@
+"""A model spread over several ranks, which rank 0's engine uses like any other.
+
+Every call is first announced to the followers, who make it too, in the same order. That is all that keeps the
+ranks' collectives paired: a follower knows nothing of requests, drafts or grammars.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor, distributed
+
+from engine.checkpoint import Checkpoint
+from engine.config import StartupError
+from engine.distributed.commands import Apply, Capture, Configure, Forward, Join, Replay, send_batch
+from engine.distributed.group import join_group, open_store
+from engine.distributed.shard import Shard
+from engine.distributed.worker_process import Rank
+from engine.execution.platform import platform_for
+from engine.models.base import Batch, LoadOptions
+from engine.models.config import check_divisible
+from engine.models.loader import load_model
+from engine.process import ipc as wire
+
+if TYPE_CHECKING:
+    from engine.models.heads.target import Target
+
+
+class Leader:
+    def __init__(self, checkpoint: Checkpoint, options: LoadOptions, size: int) -> None:
+        """`options.device` is rank 0's. On GPUs the other ranks take those that follow it."""
+        check_divisible(checkpoint.config.get_text_config(), size)
+        devices = _devices(options.device, size)
+        self._platform = platform_for(options.device)
+        self._captured = self._announced = 0
+        self._followers = [Rank(number) for number in range(1, size)]
+        try:
+            shards = [replace(options, device=devices[rank], shard=Shard(rank, size)) for rank in range(size)]
+            self._model = self._start(checkpoint, shards)
+        except BaseException:
+            self.close()
+            raise
+        traits = self._model.traits
+        self.traits = replace(traits, description=f"{traits.description}, on {size} ranks")
+        self.config = self._model.config
+
+    def allocate_cache(self, blocks: int, block_size: int) -> None:
+        self._tell(Configure("allocate_cache", (blocks, block_size), answered=True))
+        self._model.allocate_cache(blocks, block_size)
+        self._await_answers()
+
+    def forward(self, batch: Batch) -> Tensor:
+        self._call(Forward(len(batch.tokens), len(batch.seats), tuple(batch.block_table.shape)))
+        send_batch(batch)
+        return self._model.forward(batch)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        self._call(Apply("logits", tuple(hidden.shape), hidden.dtype))
+        distributed.broadcast(hidden.contiguous(), 0)
+        return self._model.logits(hidden)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        self._call(Apply("embed", tuple(tokens.shape), tokens.dtype))
+        distributed.broadcast(tokens.contiguous(), 0)
+        return self._model.embed(tokens)
+
+    def tap(self, layers: Sequence[int]) -> None:
+        self._tell(Configure("tap", (tuple(layers),)))
+        self._model.tap(layers)
+
+    def release(self, seat: int) -> None:
+        self._tell(Configure("release", (seat,)))
+        self._model.release(seat)
+
+    def announce(self, replay: Callable[[], None]) -> Callable[[], None]:
+        """Given the replay of the graph just captured, one that has the followers replay their part of it."""
+        graphs, self._announced = range(self._announced, self._captured), self._captured
+        if not graphs:
+            return replay
+
+        def replay_together() -> None:
+            self._tell(Replay(graphs))
+            replay()
+
+        return replay_together
+
+    def close(self) -> None:
+        """For a process that goes on without this model. Followers also end when the process does."""
+        for follower in self._followers:
+            follower.dismiss()
+        self._followers = []
+        # NCCL would wait for the ranks that are gone.
+        if distributed.is_initialized() and not self._platform.asynchronous:
+            distributed.destroy_process_group()
+
+    def _start(self, checkpoint: Checkpoint, shards: list[LoadOptions]) -> Target:
+        store, threads = open_store(len(shards)), max(torch.get_num_threads() // len(shards), 1)
+        torch.set_num_threads(threads)
+        files = Checkpoint(checkpoint.name, checkpoint.folder)  # Without what it has cached.
+        for follower, options in zip(self._followers, shards[1:], strict=True):
+            follower.send(wire.encode(Join(files, options, store.port, threads)))
+        self._await_answers()
+        join_group(store, shards[0])
+        model = load_model(checkpoint, shards[0])
+        self._await_answers()
+        return cast("Target", model)
+
+    def _call(self, call: Apply | Forward) -> None:
+        capturing = self._platform.capturing
+        self._captured += capturing
+        self._tell(Capture(call) if capturing else call)
+
+    def _tell(self, order: object) -> None:
+        message = wire.encode(order)
+        for follower in self._followers:
+            follower.send(message)
+
+    def _await_answers(self) -> None:
+        for follower in self._followers:
+            follower.await_answer()
+
+
+def _devices(first: torch.device, size: int) -> list[torch.device]:
+    if first.type != "cuda":
+        return [first] * size
+    start, count = first.index or 0, torch.cuda.device_count()
+    if start + size > count:
+        raise StartupError(
+            f"--tensor-parallel-size {size} needs {size} GPUs from cuda:{start} on, and torch sees {count} "
+            "in all; lower it, or check CUDA_VISIBLE_DEVICES."
+        )
+    return [torch.device("cuda", start + rank) for rank in range(size)]

@@ -1,0 +1,108 @@
+"""The process of a rank other than 0: it loads its shard, then does as it is told until rank 0 is gone."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor, distributed
+
+from engine.checkpoint import first_line
+from engine.config import StartupError
+from engine.distributed.commands import Apply, Capture, Configure, Forward, Join, Replay, receive_batch
+from engine.distributed.group import find_store, join_group
+from engine.execution.platform import Launch, Platform, platform_for
+from engine.models.base import Model
+from engine.models.loader import load_model
+from engine.process import ipc as wire
+from engine.startup.devices import take_gpu
+
+
+class Follower:
+    def __init__(self, model: Model, platform: Platform) -> None:
+        self._model, self._platform, self._device = model, platform, platform.device
+        self._tables: dict[tuple[int, ...], Tensor] = {}
+        self._graphs: list[Launch] = []
+
+    def obey(self, order: Configure | Apply | Forward | Capture | Replay) -> None:
+        match order:
+            case Replay(graphs):
+                for number in graphs:
+                    self._graphs[number]()
+            case Forward(table_shape=shape):
+                if shape not in self._tables:
+                    self._tables[shape] = torch.zeros(shape, dtype=torch.int32, device=self._device)
+                self._model.forward(receive_batch(order, self._tables[shape]))
+            case Apply(method, shape, dtype):
+                tensor = torch.empty(shape, dtype=dtype, device=self._device)
+                distributed.broadcast(tensor, 0)
+                getattr(self._model, method)(tensor)
+            case Configure(method, arguments):
+                getattr(self._model, method)(*arguments)
+            case Capture(call):
+                # Rank 0's warm-up has made the same call plainly, so its kernels are compiled here too.
+                self._graphs.append(self._platform.capture(partial(self.obey, call)))
+
+
+def _answer(channel: socket.socket, work: Callable[[], Any]) -> Any:
+    """Tell rank 0 how a step of start-up went. After a failure it is for rank 0 to end this process."""
+    try:
+        result = work()
+    except (StartupError, RuntimeError, MemoryError) as error:
+        channel.sendall(wire.encode(first_line(error)))
+        threading.Event().wait()
+    channel.sendall(wire.encode(None))
+    return result
+
+
+def _take_device(join: Join) -> None:
+    torch.set_num_threads(join.threads)
+    if join.options.device.type == "cuda":
+        take_gpu(join.options.device)
+
+
+def _follow(channel: socket.socket, stream: BinaryIO) -> None:
+    join: Join = wire.read(stream)
+    options = join.options
+    _answer(channel, partial(_take_device, join))
+    join_group(find_store(options.shard.size, join.port), options)
+    model = _answer(channel, partial(load_model, join.checkpoint, options))
+    follower = Follower(model, platform_for(options.device))
+    with torch.inference_mode():
+        while True:
+            order = wire.read(stream)
+            if isinstance(order, Configure) and order.answered:
+                _answer(channel, partial(follower.obey, order))
+            else:
+                follower.obey(order)
+
+
+def _die_with_rank_0() -> None:
+    """Rank 0 holds the other end of our standard input, and never writes. This works inside a collective too."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+def main() -> None:
+    threading.Thread(target=_die_with_rank_0, daemon=True).start()
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel.set_inheritable(False)
+    try:
+        _follow(channel, channel.makefile("rb"))
+    except (EOFError, ConnectionError):
+        pass
+    except Exception:
+        logging.exception("A tensor-parallel rank failed.")
+    # A process group that has lost a member may never wind down.
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

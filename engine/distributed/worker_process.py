@@ -1,0 +1,57 @@
+"""Rank 0's hold on the follower processes. The ranks live and die together.
+
+A collective that has lost a member can wait for ever, beyond the reach of an exception. So when a follower
+dies, rank 0's whole process exits at once, and the supervisor starts them all again.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import subprocess
+import threading
+
+from engine.config import StartupError
+from engine.process import ipc as wire
+from engine.process.children import child_command, child_environment
+
+logger = logging.getLogger(__name__)
+
+
+class Rank:
+    def __init__(self, number: int) -> None:
+        self._number = number
+        self._dismissed = False
+        self._channel, theirs = socket.socketpair()
+        self._answers = self._channel.makefile("rb")
+        with theirs:
+            self._process = subprocess.Popen(
+                child_command("engine.distributed.worker", theirs),
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=child_environment(),
+            )
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def send(self, message: bytes) -> None:
+        self._channel.sendall(message)
+
+    def await_answer(self) -> None:
+        if (failure := wire.read(self._answers)) is not None:
+            raise StartupError(f"Tensor-parallel rank {self._number} could not start: {failure}")
+
+    def dismiss(self) -> None:
+        self._dismissed = True
+        self._process.kill()
+        self._process.communicate()
+        self._answers.close()
+        self._channel.close()
+
+    def _watch(self) -> None:
+        status = self._process.wait()
+        if not self._dismissed:
+            logger.error(
+                "Tensor-parallel rank %d died (status %d), so the engine stops.", self._number, status
+            )
+            os._exit(1)

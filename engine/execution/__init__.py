@@ -1,0 +1,1 @@
+"""What touches the device in a step: uploads, graphs, forward passes and sampling."""

@@ -1,0 +1,116 @@
+"""What the target, the drafter and the sampler share on the device, with a line for each seat."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from engine.execution.platform import Platform
+from engine.execution.transfer import to_device
+from grammar.matcher import Mask
+
+NO_MASK = -1
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The bounds that size every static buffer."""
+
+    seats: int
+    max_model_len: int
+    block_size: int
+    prefill_tokens: int
+    max_drafts: int
+    """In one window."""
+    batch_drafts: int
+    """In all the windows of a step."""
+
+    @property
+    def window(self) -> int:
+        return self.max_drafts + 1
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.prefill_tokens + self.seats + self.batch_drafts
+
+
+class BlockTable:
+    """Each seat's blocks. The host writes its own copy, and `flush` sends the lines that changed."""
+
+    def __init__(self, shape: Shape, platform: Platform) -> None:
+        self._platform = platform
+        self.host = np.zeros((shape.seats, -(-shape.max_model_len // shape.block_size)), np.int32)
+        self.device = torch.zeros(self.host.shape, dtype=torch.int32, device=platform.device)
+        self._changed: set[int] = set()
+
+    def write(self, seat: int, start: int, blocks: list[int]) -> None:
+        self.host[seat, start : start + len(blocks)] = blocks
+        self._changed.add(seat)
+
+    def flush(self) -> None:
+        if self._changed:
+            seats, platform = list(self._changed), self._platform
+            self.device.index_copy_(
+                0, to_device(seats, np.int64, platform), to_device(self.host[seats], np.int32, platform)
+            )
+            self._changed.clear()
+
+
+class MaskTable:
+    """The masks of the current windows. One filled for a draft serves again when the target samples there."""
+
+    def __init__(self, shape: Shape, words: int, platform: Platform) -> None:
+        # A seat that changes hands in mid-step needs one line more.
+        lines = 2 * shape.seats + shape.batch_drafts
+        self._host = platform.pinned((lines, words), torch.int32)
+        self.device = torch.empty((lines, words), dtype=torch.int32, device=platform.device)
+        self._lines: list[Mask] = list(self._host.numpy())
+        self._used = self._sent = 0
+
+    def take(self) -> tuple[int, Mask]:
+        self._used += 1
+        return self._used - 1, self._lines[self._used - 1]
+
+    def flush(self) -> None:
+        if self._sent < self._used:
+            fresh = slice(self._sent, self._used)
+            self.device[fresh].copy_(self._host[fresh], non_blocking=True)
+        self._sent = self._used
+
+    def clear(self) -> None:
+        """Only once the samples that read these masks have arrived: then no upload is still in flight."""
+        self._used = self._sent = 0
+
+
+class SampleTable:
+    """The latest samples, so that a forward can be launched on tokens that the host has not seen.
+
+    In an upload, and only there, a negative token is a reference to a cell of this table.
+    """
+
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        self._window = shape.window
+        self.spare_cell = shape.seats * shape.window
+        """Where padding rows write."""
+        self.device = torch.zeros(self.spare_cell + 1, dtype=torch.int32, device=device)
+
+    def cell(self, seat: int, place: int) -> int:
+        return seat * self._window + place
+
+    def references(self, seat: int, first: int, count: int) -> list[int]:
+        start = ~self.cell(seat, first)
+        return list(range(start, start - count, -1))
+
+    def resolve(self, tokens: torch.Tensor) -> torch.Tensor:
+        """[tokens], with references, to [tokens] without."""
+        return torch.where(tokens < 0, self.device.index_select(0, (~tokens).clamp(min=0)), tokens)
+
+
+class Tables:
+    def __init__(self, shape: Shape, mask_words: int, platform: Platform) -> None:
+        self.shape = shape
+        self.blocks = BlockTable(shape, platform)
+        self.masks = MaskTable(shape, mask_words, platform)
+        self.samples = SampleTable(shape, platform.device)

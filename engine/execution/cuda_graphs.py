@@ -1,0 +1,68 @@
+"""Runs a function of static buffers, through a CUDA graph where there is one for its size."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine.execution.platform import Launch, Platform
+from engine.execution.transfer import upload
+
+
+@dataclass(frozen=True)
+class Launching:
+    """How work is handed to the device."""
+
+    platform: Platform
+    sizes: tuple[int, ...] = ()
+    """Batches are padded up to one of these. Larger ones run as they are."""
+    graphs: bool = False
+    overlap: bool = True
+    """False waits for the device after every launch."""
+    announce: Callable[[Launch], Launch] | None = None
+    """Wraps the replay of the graph just captured, so that other ranks replay theirs with it."""
+
+
+def bucket_sizes(largest: int) -> tuple[int, ...]:
+    """Fine where weights bound the time and padding is free, then about four sizes to each doubling."""
+    sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128]
+    while sizes[-1] < largest:
+        sizes.append(sizes[-1] + (1 << sizes[-1].bit_length() - 3))
+    return tuple(sizes[: bisect_left(sizes, largest) + 1])
+
+
+class Replay:
+    """`function(inputs, size)` must leave its results in buffers that were allocated beforehand."""
+
+    def __init__(self, function: Callable[[Tensor, int], None], words: int, launching: Launching) -> None:
+        self._function = function
+        self._launching = launching
+        self._inputs = torch.zeros(words, dtype=torch.int32, device=launching.platform.device)
+        self._graphs: dict[int, Launch] = {}
+
+    def padded(self, count: int) -> int:
+        sizes = self._launching.sizes
+        return sizes[bisect_left(sizes, count)] if sizes and count <= sizes[-1] else count
+
+    def run(self, packed: NDArray[np.int32], size: int, eager: bool = False) -> None:
+        """One upload and one launch."""
+        platform = self._launching.platform
+        upload(packed, self._inputs[: len(packed)], platform)
+        if size in self._graphs and not eager:
+            self._graphs[size]()
+        else:
+            self._function(self._inputs, size)
+        if not self._launching.overlap:
+            platform.record_event()()
+
+    def capture(self, size: int) -> None:
+        """Only after a plain run of this size, since no kernel may compile in a capture."""
+        replay = self._launching.platform.capture(lambda: self._function(self._inputs, size))
+        announce = self._launching.announce
+        self._graphs[size] = announce(replay) if announce else replay

@@ -1,0 +1,171 @@
+"""Chooses the kernels for a device: Triton on a GPU, C on a CPU, or their torch twins where no C was built.
+
+A GPU never falls back to a twin, unless the operator names one.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.config import StartupError
+from engine.kernels.checker import Checker
+from engine.kernels.cpu import abi, ops
+from engine.kernels.cpu.matrix import PackedMatrix
+from engine.kernels.gpu.cards import Card
+from engine.kernels.reference import attention as attention_twin
+from engine.kernels.reference import elementwise as layers_twin
+from engine.kernels.reference import gemm as products_twin
+from engine.kernels.reference import moe as experts_twin
+from engine.kernels.reference import penalties as penalties_twin
+from engine.kernels.reference import sampling as sampling_twin
+from engine.kernels.reference.penalties import PenaltyRows
+from engine.kernels.reference.sampling import SampleRows
+from engine.kernels.types import (
+    Experts,
+    Fold,
+    Int4Matrix,
+    LayerCache,
+    Matrix,
+    Norm,
+    Rotation,
+    Rows,
+    Scoring,
+)
+
+logger = logging.getLogger(__name__)
+
+CPU_KERNELS_VARIABLE = "THINKGATE_CPU_KERNELS"
+REFERENCE_KERNELS_VARIABLE = "THINKGATE_REFERENCE_KERNELS"
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The twins' docstrings say what each of these does."""
+
+    name: str
+    add_norm: Callable[[Tensor, Tensor | None, Norm], tuple[Tensor, Tensor]]
+    rotate_and_store: Callable[[Tensor, Rotation, Tensor, Tensor, LayerCache], Tensor]
+    silu_multiply: Callable[[Tensor], Tensor]
+    plan_attention: Callable[[Rows, int, int], Any]
+    attend: Callable[[Tensor, LayerCache, Any, Scoring], Tensor]
+    mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
+    folded_product: Callable[[Tensor, Matrix | Int4Matrix, Fold], Tensor]
+    sample: Callable[[Tensor, SampleRows], Tensor]
+    apply_penalties: Callable[[Tensor, PenaltyRows], Tensor]
+    fp8_product: Callable[[Tensor, Matrix], Tensor] | None = None
+    """None on a device with no FP8 arithmetic, where such weights are widened as they are loaded."""
+    pack: Callable[[Sequence[Matrix], torch.dtype], PackedMatrix] | None = None
+    """For kernels whose GEMMs read a layout of their own."""
+    graphable: bool = True
+    """False where a twin, which waits for the device, stands in for a kernel."""
+    checker: Checker | None = None
+    end_warm_up: Callable[[], None] = lambda: None
+    """From now on, compiling a kernel is worth a warning."""
+
+
+TWINS = Kernels(
+    "torch",
+    layers_twin.add_norm,
+    layers_twin.rotate_and_store,
+    layers_twin.silu_multiply,
+    attention_twin.plan_attention,
+    attention_twin.attend,
+    experts_twin.mix_experts,
+    products_twin.folded_product,
+    sampling_twin.sample,
+    penalties_twin.apply_penalties,
+)
+_REFERENCES: dict[str, Callable[..., Any]] = {
+    **{name: getattr(TWINS, name) for name in ("add_norm", "rotate_and_store", "silu_multiply", "attend")},
+    **{name: getattr(TWINS, name) for name in ("mix_experts", "folded_product", "sample", "apply_penalties")},
+    "fp8_product": products_twin.product,
+}
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    if device.type != "cpu":
+        return triton_kernels(Card.of(device), os.environ.get(REFERENCE_KERNELS_VARIABLE, ""))
+    return cpu_kernels(os.environ.get(CPU_KERNELS_VARIABLE) or next(iter(abi.backends()), TWINS.name))
+
+
+@cache
+def cpu_kernels(name: str) -> Kernels:
+    if name == TWINS.name:
+        return TWINS
+    if name not in abi.backends():
+        usable = ", ".join([*abi.backends(), TWINS.name])
+        raise StartupError(f"{CPU_KERNELS_VARIABLE} is {name!r}; this install and CPU can run {usable}.")
+    native = ops.Ops(abi.backends()[name])
+    return replace(
+        TWINS,
+        name=f"C ({name})",
+        add_norm=native.add_norm,
+        rotate_and_store=native.rotate_and_store,
+        silu_multiply=native.silu_multiply,
+        plan_attention=ops.plan_attention,
+        attend=native.attend,
+        sample=native.sample,
+        pack=partial(PackedMatrix.pack, native.backend),
+    )
+
+
+@cache
+def triton_kernels(card: Card, replaced: str = "") -> Kernels:
+    """`replaced` names, with commas between them, the kernels whose twins are to run."""
+    # Triton is not installed everywhere that the CPU path runs.
+    import triton
+
+    from engine.kernels.gpu import attention, attention_plan, penalties
+    from engine.kernels.gpu import elementwise as layers
+    from engine.kernels.gpu import gemm as products
+    from engine.kernels.gpu import moe as experts
+    from engine.kernels.gpu import quantized_gemm as folded
+    from engine.kernels.gpu import sampling as sampling_search
+
+    def warn_of_compilations() -> None:
+        triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: logger.warning(
+            "The kernel %s was compiled after warm-up, and every request waited for it.", fn.name
+        )
+
+    kernels = Kernels(
+        "Triton",
+        layers.add_norm,
+        layers.rotate_and_store,
+        layers.silu_multiply,
+        partial(attention_plan.plan_attention, card),
+        partial(attention.attend, card),
+        experts.mix_experts,
+        folded.folded_product,
+        sampling_search.sample,
+        penalties.apply_penalties,
+        products.product if card.has_fp8 else None,
+        end_warm_up=warn_of_compilations,
+    )
+    return _with_twins(checked(kernels), [name for name in map(str.strip, replaced.split(",")) if name])
+
+
+def checked(kernels: Kernels) -> Kernels:
+    checker = Checker(_REFERENCES)
+    present = {name: kernel for name in _REFERENCES if (kernel := getattr(kernels, name))}
+    wrapped: dict[str, Any] = {name: checker.wrap(name, kernel) for name, kernel in present.items()}
+    return replace(kernels, checker=checker, **wrapped)
+
+
+def _with_twins(kernels: Kernels, names: list[str]) -> Kernels:
+    for name in set(names) - _REFERENCES.keys():
+        raise StartupError(
+            f"{REFERENCE_KERNELS_VARIABLE} names {name!r}; the kernels are {', '.join(_REFERENCES)}."
+        )
+    twins: dict[str, Any] = {name: _REFERENCES[name] for name in names}
+    if "attend" in names:
+        twins["plan_attention"] = TWINS.plan_attention
+    words = f"{kernels.name} (torch for {', '.join(names)})"
+    return replace(kernels, name=words, graphable=False, **twins) if names else kernels

@@ -1,0 +1,101 @@
+"""Shares a batch's attention out among programs, on the device, once for all the layers of a forward.
+
+A tile is a run of one row's tokens, with all the heads that share a KV head. A task is a tile and a split of
+its keys. Tiles are split until there are enough tasks to fill a GPU, long contexts first. The number of tasks
+has a bound that follows from shapes alone, so one CUDA graph serves any mix of decode, verify and prefill.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.kernels.gpu.cards import Card, attention_rows
+from engine.kernels.types import Rows
+
+MOST_SPLITS = tl.constexpr(16)
+TASK_FIELDS = tl.constexpr(8)
+_SHORTEST_SPLIT = tl.constexpr(64)
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: Rows
+    tile_lines: int
+    tile_tokens: int
+    tasks: Tensor
+    """[tasks, TASK_FIELDS]: tokens (0 if idle), first token, its position, seat, split, splits, partial."""
+    merges: Tensor
+    """[tokens, 2]: splits (0 for padding), and the token's line in the first of its partials."""
+    partials: int
+    """A bound on the tasks that leave a partial result, which has a line for each token of a tile."""
+
+
+def plan_attention(card: Card, rows: Rows, heads: int, kv_heads: int) -> Plan:
+    tokens, sharing = len(rows.positions), heads // kv_heads
+    tile_lines = max(attention_rows(card, tokens), triton.next_power_of_2(sharing))
+    tile_tokens = tile_lines // sharing
+    wanted = triton.cdiv(2 * card.multiprocessors, kv_heads)
+    # A tile with x times the even share of the work has ceil(x) splits, and the xs add up to `wanted` at
+    # most. That is under x + 1 tasks, and under 2x partials since only a tile with x > 1 has any.
+    tiles = min(tokens, len(rows.seats) + tokens // tile_tokens)
+    count = min(tiles + wanted, tiles * MOST_SPLITS.value)
+    tasks = torch.empty(count, TASK_FIELDS.value, dtype=torch.int32, device=rows.positions.device)
+    merges = tasks.new_empty(tokens, 2)
+    _plan[(max(count, tokens),)](
+        rows.positions, rows.row_starts, rows.seats, tasks, merges, len(rows.seats), count, tokens, wanted,
+        tile_tokens, triton.next_power_of_2(max(len(rows.block_table), len(rows.seats))),
+        num_warps=1,
+    )  # fmt: skip
+    return Plan(rows, tile_lines, tile_tokens, tasks, merges, min(count, 2 * wanted))
+
+
+@triton.jit(
+    do_not_specialize=["positions", "row_starts", "seats", "row_count", "task_count", "token_count", "wanted"]
+)
+def _plan(
+    positions: tl.tensor, row_starts: tl.tensor, seats: tl.tensor, tasks: tl.tensor, merges: tl.tensor,
+    row_count: tl.tensor, task_count: tl.tensor, token_count: tl.tensor, wanted: tl.tensor,
+    TILE_TOKENS: tl.constexpr, MOST_ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Every program works out the whole division, then writes one task and one token's merge."""
+    index, rows = tl.program_id(0), tl.arange(0, MOST_ROWS)
+    starts = tl.load(row_starts + rows, rows < row_count, 0)
+    ends = tl.load(row_starts + rows + 1, rows < row_count, 0)
+    row_seats = tl.load(seats + rows, rows < row_count, 0)
+    contexts = tl.load(positions + ends - 1, ends > starts, 0) + 1
+    tiles = tl.cdiv(ends - starts, TILE_TOKENS)
+    share = tl.maximum(tl.cdiv(tl.sum(tiles.to(tl.int64) * contexts), wanted), _SHORTEST_SPLIT).to(tl.int32)
+    row_splits = tl.minimum(tl.cdiv(contexts, share), MOST_SPLITS)
+    row_tasks = tiles * row_splits
+    first_tasks = tl.cumsum(row_tasks, 0) - row_tasks
+    row_partials = tl.where(row_splits > 1, row_tasks, 0)
+    first_partials = tl.cumsum(row_partials, 0) - row_partials
+
+    if index < task_count:
+        own = (first_tasks <= index) & (index < first_tasks + row_tasks)
+        within, splits = index - _pick(first_tasks, own), tl.maximum(_pick(row_splits, own), 1)
+        first = _pick(starts, own) + within // splits * TILE_TOKENS
+        remaining = tl.maximum(_pick(ends, own) - first, 0)
+        task = tasks + index * TASK_FIELDS
+        tl.store(task, tl.minimum(remaining, TILE_TOKENS))
+        tl.store(task + 1, first)
+        tl.store(task + 2, _pick(contexts, own) - remaining)
+        tl.store(task + 3, _pick(row_seats, own))
+        tl.store(task + 4, within % splits)
+        tl.store(task + 5, splits)
+        tl.store(task + 6, _pick(first_partials, own) + within)
+    if index < token_count:
+        own = (starts <= index) & (index < ends)
+        within, splits = index - _pick(starts, own), _pick(row_splits, own)
+        partial = _pick(first_partials, own) + within // TILE_TOKENS * splits
+        tl.store(merges + 2 * index, splits)
+        tl.store(merges + 2 * index + 1, partial * TILE_TOKENS + within % TILE_TOKENS)
+
+
+@triton.jit
+def _pick(values: tl.tensor, own: tl.tensor) -> tl.tensor:
+    """The value of the one row that is marked, or 0."""
+    return tl.sum(tl.where(own, values, 0))

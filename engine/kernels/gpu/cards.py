@@ -1,0 +1,83 @@
+"""What the kernels need to know of a card, and the tiles that follow from it.
+
+`tests/engine/kernels/gpu/test_cards.py` holds each choice to every card's shared memory and registers.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+MIN_CAPABILITY = 80
+DECODE_TOKENS = 256
+"""A graph is keyed by its token count alone, so a batch this small is taken for decoding or verifying."""
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: int
+    """90 for sm_90."""
+    shared_bytes: int
+    """The most that one program can have."""
+    multiprocessors: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> Card:
+        found = torch.cuda.get_device_properties(device)
+        shared_bytes = getattr(found, "shared_memory_per_block_optin", 0)
+        return cls(found.name, 10 * found.major + found.minor, shared_bytes, found.multi_processor_count)
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
+    def has_wide_mma(self) -> bool:
+        """Its matrix instruction takes 64 rows, and reads operands from shared memory, which spares registers."""
+        return self.capability // 10 in (9, 10)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One program's share of a matrix product, and how it is launched."""
+
+    rows: int
+    """Queries, or tokens."""
+    columns: int
+    """Keys, or outputs."""
+    depth: int
+    """Inputs in each turn of a GEMM's loop."""
+    warps: int
+    stages: int
+
+
+def attention_rows(card: Card, tokens: int) -> int:
+    """Rows that a short request leaves empty cost no memory traffic, but without wide MMA they cost instructions."""
+    return 16 if tokens <= DECODE_TOKENS and not card.has_wide_mma else 64
+
+
+def attention_tile(card: Card, rows: int, head_size: int, element_bytes: int) -> Tile:
+    head_bytes = head_size * element_bytes
+    # Looking up blocks takes half of the stages, so five keep two tiles on their way while one is used.
+    stages = 5 if head_bytes <= 256 else 3 if head_bytes <= 512 else 1
+    tile_bytes = 16384 if card.has_wide_mma or rows <= 16 else 8192
+    return Tile(
+        rows, min(max(tile_bytes // head_bytes, 16), 64), head_size, 4 if head_size <= 128 else 8, stages
+    )
+
+
+def quantized_tile(tokens: int, outputs: int, element_bytes: int, int4: bool) -> Tile:
+    """Unpacking int4 takes registers, so its tiles are shallower or have more warps."""
+    if tokens <= 16:
+        # Narrow tiles give a small matrix enough programs to draw the memory's bandwidth.
+        columns = 16 if outputs <= 2048 else 32
+        return Tile(16, columns, (256 if int4 else 512) // element_bytes, columns // 8, 4)
+    return Tile(64, 64, 128 // element_bytes, 8 if int4 else 4, 4)
+
+
+def grouped_tile(rows_per_expert: float, element_bytes: int) -> Tile:
+    """For FP8 and for experts. Hopper's matrix instruction wants 64 outputs, however few the tokens."""
+    rows = 16 if rows_per_expert <= 16 else 64
+    return Tile(rows, 64, 128 // element_bytes, 4, 6 if rows == 16 else 4)

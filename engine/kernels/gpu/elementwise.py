@@ -1,0 +1,129 @@
+"""The small steps of a decoder layer, one launch each. `layers_twin` defines the results.
+
+As in all our kernels, only a model's own sizes are compiled in: no size of a batch causes a compilation.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.kernels.types import LayerCache, Norm, Rotation
+
+_ACTIVATION_TILE = 1024
+
+
+def add_norm(update: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    update = update.contiguous()
+    residual = None if residual is None else residual.contiguous()
+    width = update.shape[-1]
+    padded = triton.next_power_of_2(width)
+    normed, stream = torch.empty_like(update), update if residual is None else torch.empty_like(update)
+    _add_norm[(update.numel() // width,)](
+        update, residual, norm.weight, normed, stream, norm.epsilon, width, padded,
+        num_warps=min(max(padded // 512, 1), 16),
+    )  # fmt: skip
+    return normed, stream
+
+
+@triton.jit
+def _add_norm(
+    update: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, stream: tl.tensor,
+    epsilon: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, PADDED)
+    inside = columns < WIDTH
+    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gains = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    values = tl.load(update + places, inside, 0.0)
+    if residual is not None:
+        values += tl.load(residual + places, inside, 0.0)
+        tl.store(stream + places, values, inside)
+    wide = values.to(tl.float32)
+    tl.store(normed + places, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + epsilon) * gains, inside)
+
+
+def rotate_and_store(
+    qkv: Tensor, rotation: Rotation, positions: Tensor, slots: Tensor, cache: LayerCache
+) -> Tensor:
+    tokens, all_heads, size = qkv.shape
+    kv_heads = cache.keys.shape[1]
+    sharing = all_heads // kv_heads - 2
+    queries = qkv.new_empty(tokens, kv_heads * sharing, size)
+    query_norm, key_norm = rotation.query_norm, rotation.key_norm
+    _rotate_and_store[(tokens, kv_heads)](
+        qkv.contiguous(), queries, cache.keys, cache.values, positions, slots,
+        rotation.table, len(rotation.table) - 1,
+        query_norm and query_norm.weight, key_norm and key_norm.weight, key_norm.epsilon if key_norm else 0.0,
+        kv_heads, sharing, triton.next_power_of_2(sharing + 1), size, triton.next_power_of_2(size // 2),
+        num_warps=2,
+    )  # fmt: skip
+    return queries
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "last_position"])
+def _rotate_and_store(
+    qkv: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, table: tl.tensor, last_position: tl.tensor,
+    query_gains: tl.tensor, key_gains: tl.tensor, epsilon: tl.tensor,
+    KV_HEADS: tl.constexpr, SHARING: tl.constexpr, LINES: tl.constexpr,
+    SIZE: tl.constexpr, PADDED_HALF: tl.constexpr,
+) -> None:  # fmt: skip
+    """One token and KV head. The first lines are the queries that share it, and the next is its key."""
+    HALF: tl.constexpr = SIZE // 2
+    HEADS: tl.constexpr = KV_HEADS * SHARING
+    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    lines, columns = tl.arange(0, LINES)[:, None], tl.arange(0, PADDED_HALF)[None, :]
+    in_half = columns < HALF
+    is_query, is_key = (lines < SHARING) & in_half, (lines == SHARING) & in_half
+    heads = tl.where(lines < SHARING, kv_head * SHARING + lines, HEADS + kv_head)
+
+    source = qkv + token * ((HEADS + 2 * KV_HEADS) * SIZE) + columns
+    low = tl.load(source + heads * SIZE, is_query | is_key, 0.0).to(tl.float32)
+    high = tl.load(source + heads * SIZE + HALF, is_query | is_key, 0.0).to(tl.float32)
+    value = source + (HEADS + KV_HEADS + kv_head) * SIZE
+    low_value, high_value = tl.load(value, in_half), tl.load(value + HALF, in_half)
+    angles = table + tl.minimum(tl.load(positions + token), last_position).to(tl.int64) * SIZE + columns
+    cos, sin = tl.load(angles, in_half, 0.0), tl.load(angles + HALF, in_half, 0.0)
+    stored = (tl.load(slots + token).to(tl.int64) * KV_HEADS + kv_head) * SIZE + columns
+
+    if key_gains is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + epsilon)[:, None]
+        low *= scale * _gains(query_gains, key_gains, columns, in_half, is_query)
+        high *= scale * _gains(query_gains, key_gains, columns + HALF, in_half, is_query)
+    low, high = low * cos - high * sin, high * cos + low * sin
+
+    query = queries + (token * HEADS + heads) * SIZE + columns
+    key = keys + tl.broadcast_to(stored, (LINES, PADDED_HALF))
+    tl.store(query, low, is_query)
+    tl.store(query + HALF, high, is_query)
+    tl.store(key, low, is_key)
+    tl.store(key + HALF, high, is_key)
+    tl.store(values + stored, low_value, in_half)
+    tl.store(values + stored + HALF, high_value, in_half)
+
+
+@triton.jit
+def _gains(
+    for_queries: tl.tensor, for_keys: tl.tensor, columns: tl.tensor, inside: tl.tensor, is_query: tl.tensor
+) -> tl.tensor:
+    query, key = tl.load(for_queries + columns, inside, 0.0), tl.load(for_keys + columns, inside, 0.0)
+    return tl.where(is_query, query, key).to(tl.float32)
+
+
+def silu_multiply(gate_up: Tensor) -> Tensor:
+    tokens, width = len(gate_up), gate_up.shape[1] // 2
+    output = gate_up.new_empty(tokens, width)
+    grid = (tokens, triton.cdiv(width, _ACTIVATION_TILE))
+    _silu_multiply[grid](gate_up.contiguous(), output, width, _ACTIVATION_TILE)
+    return output
+
+
+@triton.jit
+def _silu_multiply(gate_up: tl.tensor, output: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> None:
+    start = tl.program_id(0).to(tl.int64) * width
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = columns < width
+    gate = tl.load(gate_up + 2 * start + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + 2 * start + width + columns, inside, 0.0).to(tl.float32)
+    tl.store(output + start + columns, gate * tl.sigmoid(gate) * up, inside)

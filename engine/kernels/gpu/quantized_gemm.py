@@ -1,0 +1,115 @@
+"""A product with int8 or int4 weights, with the norm before it and the activation or sum after it, in one launch.
+
+A small draft at a small batch is bound by launches, and this takes three out of each layer. A norm folds in
+because it is a factor for each token: it is worked out beside the product and applied at the end.
+`products_twin` defines the result.
+"""
+
+from typing import cast
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.kernels.gpu.cards import quantized_tile
+from engine.kernels.types import Fold, Int4Matrix, Matrix
+
+
+def folded_product(inputs: Tensor, matrix: Matrix | Int4Matrix, fold: Fold) -> Tensor:
+    tokens, width = inputs.shape
+    height = len(matrix.weight) // (2 if fold.gated else 1)
+    output = inputs.new_empty(tokens, height)
+    tile = quantized_tile(tokens, height, inputs.element_size(), isinstance(matrix, Int4Matrix))
+    step = tile.depth
+    if isinstance(matrix, Int4Matrix):
+        scales, group_size = matrix.parameters, 2 * matrix.weight.shape[1] // matrix.parameters.shape[1]
+        step = max(step, group_size)
+    else:
+        scales, group_size = cast(Tensor, matrix.scales), 0
+    _folded_product[(triton.cdiv(tokens, tile.rows), triton.cdiv(height, tile.columns))](
+        inputs.contiguous(), matrix.weight, scales, matrix.bias,
+        fold.norm and fold.norm.weight, fold.norm.epsilon if fold.norm else 0.0,
+        None if fold.residual is None else fold.residual.contiguous(), output, tokens, height, width,
+        fold.gated, tile.rows, tile.columns, step, group_size, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return output
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _folded_product(
+    inputs: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor,
+    gains: tl.tensor, epsilon: tl.tensor, residual: tl.tensor, output: tl.tensor,
+    tokens: tl.tensor, height: tl.tensor, width: tl.tensor,
+    GATED: tl.constexpr, TILE: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr, GROUP: tl.constexpr,
+) -> None:  # fmt: skip
+    """GROUP is int4's group size, and 0 for int8."""
+    lines = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
+    outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    weight_lines = tl.minimum(outputs, height - 1).to(tl.int64)
+    total, up = tl.zeros([TILE, OUTPUTS], tl.float32), tl.zeros([TILE, OUTPUTS], tl.float32)
+    squares = tl.zeros([TILE, STEP], tl.float32)
+    for start in range(0, width, STEP):
+        columns = start + tl.arange(0, STEP)[None, :]
+        values = tl.load(inputs + lines * width + columns, (lines < tokens) & (columns < width), 0.0)
+        if gains is not None:
+            wide = values.to(tl.float32)
+            squares += wide * wide
+            wide *= tl.load(gains + columns, columns < width, 0.0).to(tl.float32)
+            # Not yet normed, a value may pass the largest float16.
+            values = (wide * (1 / 16)).to(values.dtype)
+        total = _add_product(total, values, weight, scales, weight_lines, start, width, GROUP)
+        if GATED:
+            up = _add_product(up, values, weight, scales, weight_lines + height, start, width, GROUP)
+
+    factors = tl.full([TILE, 1], 1.0, tl.float32)
+    if gains is not None:
+        factors = 16 * tl.rsqrt(tl.sum(squares, 1) / width + epsilon)[:, None]
+    total = _scaled(total * factors, scales, bias, weight_lines, GROUP)
+    if GATED:
+        total *= tl.sigmoid(total) * _scaled(up * factors, scales, bias, weight_lines + height, GROUP)
+    places, inside = lines * height + outputs[None, :], (lines < tokens) & (outputs < height)[None, :]
+    if residual is not None:
+        total += tl.load(residual + places, inside, 0.0).to(tl.float32)
+    tl.store(output + places, total, inside)
+
+
+@triton.jit
+def _add_product(
+    total: tl.tensor, values: tl.tensor, weight: tl.tensor, scales: tl.tensor, rows: tl.tensor,
+    start: tl.tensor, width: tl.tensor, GROUP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    STEP: tl.constexpr = values.shape[1]
+    if GROUP:
+        weights = _load_int4(
+            weight, scales, rows, start // GROUP, tl.cdiv(width, GROUP), STEP // GROUP, GROUP
+        )
+    else:
+        columns = start + tl.arange(0, STEP)[None, :]
+        weights = tl.load(weight + rows[:, None] * width + columns, columns < width, 0)
+    return tl.dot(values, tl.trans(weights).to(values.dtype), total, input_precision="ieee")
+
+
+@triton.jit
+def _load_int4(
+    weight: tl.tensor, parameters: tl.tensor, rows: tl.tensor, first: tl.tensor, groups: tl.tensor,
+    COUNT: tl.constexpr, GROUP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[rows, COUNT * GROUP] in float32: COUNT groups of each row, from `first` on, and zeros past the last."""
+    numbers = first + tl.arange(0, COUNT)[None, :, None]
+    at = rows[:, None, None] * groups + numbers
+    words = tl.load(parameters + at, numbers < groups, 0)
+    scales, zeros = (words & -256).to(tl.float32, bitcast=True), (words & 255).to(tl.float32) / 16
+    pairs = tl.load(weight + at * (GROUP // 2) + tl.arange(0, GROUP // 2)[None, None, :], numbers < groups, 0)
+    low, high = ((pairs & 15).to(tl.float32) - zeros) * scales, ((pairs >> 4).to(tl.float32) - zeros) * scales
+    return tl.join(low, high).permute(0, 1, 3, 2).reshape(rows.shape[0], COUNT * GROUP)
+
+
+@triton.jit
+def _scaled(
+    total: tl.tensor, scales: tl.tensor, bias: tl.tensor, lines: tl.tensor, GROUP: tl.constexpr
+) -> tl.tensor:
+    if not GROUP:
+        total *= tl.load(scales + lines)[None, :]
+    if bias is not None:
+        total += tl.load(bias + lines).to(tl.float32)[None, :]
+    return total

@@ -1,0 +1,1 @@
+"""Each kernel in plain torch: its definition, and its oracle in tests."""

@@ -1,0 +1,114 @@
+"""Paged attention in torch. This defines what the kernels in `attention` compute.
+
+Rows of like shape are attended to in one call, so the Python work in a layer does not grow with the batch.
+Only slots that a row has written are ever read: the rest of the cache may hold anything, NaN included.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.kernels.types import LayerCache, Rows, Scoring
+
+_SHORT_CONTEXT = 256
+"""Contexts up to this long are padded to each other; longer ones only within a factor of two."""
+_MOST_QUERIES = 256
+"""A longer row is cut into runs, which bounds the size of a mask and skips most of what it would hide."""
+
+
+@dataclass(frozen=True)
+class _Run:
+    first_token: int
+    seat: int
+    context: int
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Runs with the same number of queries, and the keys that they see under one window."""
+
+    tokens: Tensor
+    """[runs, queries]"""
+    slots: Tensor
+    """[runs * keys]"""
+    mask: Tensor
+    """[runs, 1, queries * heads for each KV head, keys]: 0 or -inf."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: Rows
+    runs: dict[tuple[int, int], list[_Run]]
+    """By number of queries and class of context length."""
+    groups: dict[int | None, list[_Group]] = field(default_factory=dict)
+    """By window, filled in by the first layer that has it."""
+
+
+def plan_attention(rows: Rows, heads: int, kv_heads: int) -> Plan:
+    """The work that all the layers of one forward share."""
+    starts, positions = rows.row_starts.tolist(), rows.positions.tolist()
+    runs = defaultdict(list)
+    for start, end, seat in zip(starts, starts[1:], rows.seats.tolist(), strict=False):
+        for first in range(start, end, _MOST_QUERIES):
+            queries = min(end - first, _MOST_QUERIES)
+            context = positions[first] + queries
+            runs[queries, (context // _SHORT_CONTEXT).bit_length()].append(_Run(first, seat, context))
+    return Plan(rows, runs)
+
+
+def attend(queries: Tensor, cache: LayerCache, plan: Plan, scoring: Scoring) -> Tensor:
+    """[tokens, heads, head size] to the same shape. Padding tokens get zeros."""
+    _, heads, size = queries.shape
+    kv_heads = cache.keys.shape[1]
+    if scoring.window not in plan.groups:
+        plan.groups[scoring.window] = [
+            _group(plan.rows, runs, length, heads // kv_heads, scoring.window, queries.dtype)
+            for (length, _), runs in plan.runs.items()
+        ]
+    output = queries.new_zeros(queries.shape)
+    for group in plan.groups[scoring.window]:
+        runs, length = group.tokens.shape
+        keys = cache.keys.index_select(0, group.slots).view(runs, -1, kv_heads, size).transpose(1, 2)
+        values = cache.values.index_select(0, group.slots).view(runs, -1, kv_heads, size).transpose(1, 2)
+        # The heads that share a KV head count as more queries, so that keys are not repeated.
+        folded = queries[group.tokens].unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
+        mixed = _mix(folded, keys, values, group.mask, scoring)
+        output[group.tokens] = mixed.unflatten(2, (length, -1)).transpose(1, 2).flatten(2, 3)
+    return output
+
+
+def _group(
+    rows: Rows, runs: list[_Run], length: int, sharing: int, window: int | None, dtype: torch.dtype
+) -> _Group:
+    device = rows.positions.device
+    table = torch.tensor([(run.first_token, run.seat, run.context) for run in runs], device=device)
+    first_tokens, seats, contexts = table[:, :, None].unbind(1)
+    longest = max(run.context for run in runs)
+    span = min(longest, window + length - 1) if window else longest
+    offsets = torch.arange(length, device=device)
+    key_positions = (contexts - span).clamp_min(0) + torch.arange(span, device=device)
+    distances = (contexts - length + offsets)[:, :, None] - key_positions[:, None]
+    hidden = (distances < 0) | (distances >= (window or longest))
+    mask = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
+    written = key_positions.minimum(contexts - 1)
+    slots = rows.block_table[seats, written // rows.block_size] * rows.block_size + written % rows.block_size
+    return _Group(first_tokens + offsets, slots.flatten(), mask.repeat_interleave(sharing, 1)[:, None])
+
+
+def _mix(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    if scoring.softcap is None and scoring.sinks is None:
+        return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
+    scores = queries.float() @ keys.float().mT * scoring.scale
+    if scoring.softcap:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    scores += mask
+    total = scores.logsumexp(-1, keepdim=True)
+    if scoring.sinks is not None:
+        sinks = scoring.sinks.float().view(keys.shape[1], -1)
+        total = total.logaddexp(sinks.repeat(1, queries.shape[2] // sinks.shape[1])[..., None])
+    return (scores - total).exp().to(values.dtype) @ values

@@ -1,0 +1,42 @@
+"""The small steps of a decoder layer, in torch. These define what the kernels in `layers` compute."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.kernels.types import LayerCache, Norm, Rotation
+
+
+def add_norm(update: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    """Add [tokens, width] to the residual stream. Returns the new stream normed, and as it is."""
+    stream = update if residual is None else update + residual
+    return _normed(stream, norm), stream
+
+
+def rotate_and_store(
+    qkv: Tensor, rotation: Rotation, positions: Tensor, slots: Tensor, cache: LayerCache
+) -> Tensor:
+    """Store the keys and values of [tokens, heads + 2 * KV heads, head size], and return its queries."""
+    kv_heads = cache.keys.shape[1]
+    turning, values = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
+    if rotation.query_norm and rotation.key_norm:
+        queries = _normed(turning[:, :-kv_heads], rotation.query_norm)
+        turning = torch.cat([queries, _normed(turning[:, -kv_heads:], rotation.key_norm)], 1)
+    cos, sin = rotation.table[positions.clamp_max(len(rotation.table) - 1), None].chunk(2, -1)
+    low, high = turning.chunk(2, -1)
+    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
+    cache.keys[slots] = turned[:, -kv_heads:]
+    cache.values[slots] = values
+    return turned[:, :-kv_heads]
+
+
+def silu_multiply(gate_up: Tensor) -> Tensor:
+    """[tokens, 2 * width] to [tokens, width]."""
+    gate, up = gate_up.chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+def _normed(values: Tensor, norm: Norm) -> Tensor:
+    return functional.rms_norm(values, values.shape[-1:], norm.weight, norm.epsilon)

@@ -1,0 +1,52 @@
+"""Products with quantized weights, in torch. These define what `products` and `folded` compute."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.kernels.reference.elementwise import add_norm, silu_multiply
+from engine.kernels.types import Fold, Int4Matrix, Matrix
+
+FP8_LARGEST = 448.0
+_SLICE_OUTPUTS = 4096
+
+
+def product(inputs: Tensor, matrix: Matrix) -> Tensor:
+    """[tokens, inputs] to [tokens, outputs]. FP8 weights meet inputs that are rounded to FP8 too."""
+    if matrix.scales is None:
+        return functional.linear(inputs, matrix.weight, matrix.bias)
+    runs = inputs.float().unflatten(1, (matrix.scales.shape[-1], -1))
+    scales = runs.abs().amax(-1, keepdim=True).clamp_min(1e-10) / FP8_LARGEST
+    rounded = (runs / scales).to(torch.float8_e4m3fn).float() * scales
+    output = (rounded.flatten(1) @ matrix.dequantized().T).to(inputs.dtype)
+    return output if matrix.bias is None else output + matrix.bias
+
+
+def folded_product(inputs: Tensor, matrix: Matrix | Int4Matrix, fold: Fold) -> Tensor:
+    """The product with int4 weights, or int8 ones that have a scale for each output, and the steps around it."""
+    if fold.norm:
+        inputs, _ = add_norm(inputs, None, fold.norm)
+    if (
+        isinstance(matrix, Matrix)
+        and matrix.scales is not None
+        and inputs.is_cpu
+        and inputs.shape[1] % 32 == 0
+    ):
+        # Torch has a fast routine for int8, though only in bfloat16 and for whole vectors.
+        ones = torch.ones(len(matrix.weight), dtype=torch.bfloat16)
+        unscaled = torch._weight_int8pack_mm(inputs.bfloat16().contiguous(), matrix.weight, ones)
+        output = unscaled * matrix.scales[:, 0]
+    else:
+        output = torch.cat([inputs.float() @ matrix.rows(part).T for part in _slices(matrix)], 1)
+    if matrix.bias is not None:
+        output += matrix.bias
+    if fold.gated:
+        output = silu_multiply(output)
+    return (output if fold.residual is None else output + fold.residual).to(inputs.dtype)
+
+
+def _slices(matrix: Matrix | Int4Matrix) -> list[slice]:
+    """Of its outputs. An LM head, dequantized whole, would take gigabytes."""
+    return [slice(first, first + _SLICE_OUTPUTS) for first in range(0, len(matrix.weight), _SLICE_OUTPUTS)]

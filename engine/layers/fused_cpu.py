@@ -1,0 +1,98 @@
+"""Faster ways to run dense layers, with the signature and the result of the layers themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from engine.kernels.cpu import abi, ops
+from engine.kernels.cpu.matrix import PackedMatrix
+from engine.kernels.types import Fold
+from engine.layers.decoder_layer import Layer
+from engine.layers.kv_cache import CacheView
+from engine.layers.linear import Linear, QuantizedLinear
+from engine.layers.mlp import Mlp
+
+Stage = Callable[[Tensor, Tensor | None, CacheView], tuple[Tensor, Tensor | None]]
+"""One layer or several in a row."""
+
+_STAGE_BYTES = 128 << 20  # Of weights. A forward reports its progress between stages.
+
+
+def fuse(layers: Sequence[Layer], breaks: Collection[int]) -> dict[int, Stage]:
+    """Stages by their first layer. One starts at each of `breaks`. Only for a model on one rank."""
+    stages: dict[int, Stage] = {}
+    runs: dict[int, list[Layer]] = {}
+    run: list[Layer] = []
+    for index, layer in enumerate(layers):
+        linears = _linears(layer)
+        if linears and isinstance(linears[0], PackedMatrix):
+            size = sum(cast(PackedMatrix, each).data.nbytes for each in linears)
+            if not run or index in breaks or (len(run) + 1) * size > _STAGE_BYTES:
+                run = runs[index] = []
+            run.append(layer)
+        else:
+            run = []
+            stages[index] = (
+                EpilogueLayer(layer) if linears and isinstance(linears[0], QuantizedLinear) else layer
+            )
+    return dict(sorted((stages | {first: CLayers(run) for first, run in runs.items()}).items()))
+
+
+class EpilogueLayer:
+    """A quantized layer whose four GEMMs take on the norms, the activation and the sums."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+        self._linears = cast(list[QuantizedLinear], _linears(layer))
+
+    def __call__(self, update: Tensor, residual: Tensor | None, cache: CacheView) -> tuple[Tensor, None]:
+        layer, (qkv, out, gate_up, down) = self._layer, self._linears
+        stream = update if residual is None else update + residual
+        mixed = layer.attention.mix(qkv(stream, Fold(layer.attention_norm)), cache)
+        stream = out(mixed, Fold(residual=stream))
+        return down(gate_up(stream, Fold(layer.mlp_norm, gated=True)), Fold(residual=stream)), None
+
+
+class CLayers:
+    """Consecutive layers in one call of the C kernels."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self._layers, self._arguments = layers, ops.Arguments()
+        self._backend = cast(PackedMatrix, layers[0].attention.qkv).backend
+        self._structs = (abi.DecoderLayer * len(layers))(*map(self._struct, layers))
+        self._caches = (abi.KvCache * len(layers))()
+        self._cache_owner: object = None
+
+    def __call__(self, update: Tensor, residual: Tensor | None, cache: CacheView) -> tuple[Tensor, Tensor]:
+        if cache.layers is not self._cache_owner:
+            self._caches[:] = [ops.kv_cache(cache.layers[layer.attention.layer]) for layer in self._layers]
+            self._cache_owner = cache.layers
+        stream = torch.zeros((2, *update.shape), dtype=torch.float32)
+        stream[0] = update
+        if residual is not None:
+            stream[1] = residual
+        slots, (new_update, new_residual) = cache.batch.slots.contiguous(), stream
+        layers = self._structs, self._caches, len(self._layers)
+        pointers = slots.data_ptr(), new_update.data_ptr(), new_residual.data_ptr()
+        abi.check(abi.library().tg_decoder_layers(self._backend, *layers, cache.plan.batch, *pointers))
+        return new_update.to(update.dtype), new_residual.to(update.dtype)
+
+    def _struct(self, layer: Layer) -> abi.DecoderLayer:
+        arguments = self._arguments
+        return abi.DecoderLayer(
+            arguments.norm(layer.attention_norm),
+            arguments.norm(layer.mlp_norm),
+            *(cast(PackedMatrix, each).struct for each in _linears(layer)),
+            arguments.rope(layer.attention.rotation),
+            arguments.attention(layer.attention.scoring),
+        )
+
+
+def _linears(layer: Layer) -> list[Linear]:
+    """None for a layer with experts."""
+    attention, mlp = layer.attention, layer.mlp
+    return [attention.qkv, attention.out, mlp.gate_up, mlp.down] if isinstance(mlp, Mlp) else []

@@ -1,0 +1,61 @@
+"""A model's paged KV cache, and attention over it for one batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.kernels.dispatch import Kernels, kernels_for
+from engine.kernels.types import LayerCache, Rotation, Rows, Scoring
+from engine.models.base import Batch, LoadOptions
+
+
+@dataclass(frozen=True)
+class CacheView:
+    """The cache as one forward sees it. A layer stores the whole batch's KV before it attends."""
+
+    batch: Batch
+    layers: list[LayerCache]
+    plan: Any
+    kernels: Kernels
+
+    def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        """Each is [tokens, KV heads, head size]."""
+        self.layers[layer].keys[self.batch.slots] = keys
+        self.layers[layer].values[self.batch.slots] = values
+
+    def rotate_and_store(self, layer: int, qkv: Tensor, rotation: Rotation) -> Tensor:
+        """Store the keys and values of [tokens, heads + 2 * KV heads, head size], and return its queries."""
+        batch = self.batch
+        return self.kernels.rotate_and_store(qkv, rotation, batch.positions, batch.slots, self.layers[layer])
+
+    def attend(self, layer: int, queries: Tensor, scoring: Scoring) -> Tensor:
+        """[tokens, heads, head size] to the same shape."""
+        return self.kernels.attend(queries, self.layers[layer], self.plan, scoring)
+
+
+class PagedCache:
+    def __init__(self, layers: int, heads: int, kv_heads: int, head_size: int, options: LoadOptions) -> None:
+        self.bytes_per_token = 2 * layers * kv_heads * head_size * options.dtype.itemsize
+        self._depth, self._heads, self._kv_heads, self._head_size = layers, heads, kv_heads, head_size
+        self._options = options
+        self._kernels = kernels_for(options.device)
+        self._layers: list[LayerCache] = []
+        self._block_size = 0
+
+    def allocate(self, blocks: int, block_size: int) -> None:
+        self._layers = []  # Both caches may not fit at once.
+        shape = (self._depth, 2, blocks * block_size, self._kv_heads, self._head_size)
+        # The C kernels read one head at a time, which is fastest where its slots lie side by side.
+        order = (0, 1, 3, 2, 4) if self._kernels.pack else (0, 1, 2, 3, 4)
+        memory = torch.empty_permuted(shape, order, dtype=self._options.dtype, device=self._options.device)
+        self._layers = [LayerCache(keys, values) for keys, values in memory]
+        self._block_size = block_size
+
+    def view(self, batch: Batch) -> CacheView:
+        rows = Rows(batch.positions, batch.row_starts, batch.seats, batch.block_table, self._block_size)
+        plan = self._kernels.plan_attention(rows, self._heads, self._kv_heads)
+        return CacheView(batch, self._layers, plan, self._kernels)

@@ -1,0 +1,52 @@
+"""A gated MLP, split over tensor-parallel ranks by its intermediate size."""
+
+from __future__ import annotations
+
+import copy
+from typing import NamedTuple
+
+from torch import Tensor
+
+from engine.config import Quantization
+from engine.kernels.dispatch import kernels_for
+from engine.kernels.types import Matrix
+from engine.layers.linear import linear
+from engine.models.base import LoadOptions
+from engine.models.weights import Weights
+
+
+class MlpMatrices(NamedTuple):
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+class Mlp:
+    def __init__(self, matrices: MlpMatrices, options: LoadOptions) -> None:
+        self._shard, self._kernels = options.shard, kernels_for(options.device)
+        self.gate_up, self.down = linear(matrices[:2], options), linear([matrices.down], options)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self._shard.sum(self.partial(hidden))
+
+    def partial(self, hidden: Tensor) -> Tensor:
+        """This rank's term of the result."""
+        return self.down(self._kernels.silu_multiply(self.gate_up(hidden)))
+
+    def quantized(self, scheme: Quantization) -> Mlp:
+        result = copy.copy(self)
+        result.gate_up, result.down = self.gate_up.quantized(scheme), self.down.quantized(scheme)
+        return result
+
+
+def read_mlp(weights: Weights, module: str, hidden_size: int, intermediate_size: int) -> MlpMatrices:
+    part, shape = intermediate_part(weights, intermediate_size), [intermediate_size, hidden_size]
+    gate, up = (weights.matrix(f"{module}.{name}_proj", shape, part) for name in ("gate", "up"))
+    return MlpMatrices(gate, up, weights.matrix(f"{module}.down_proj", shape[::-1], inputs=part))
+
+
+def intermediate_part(weights: Weights, size: int) -> range:
+    """Cut at round numbers where they exist: kernels like them, and FP8 blocks stay whole."""
+    shard = weights.options.shard
+    units = (unit for unit in (128, 64, 32) if size % unit == 0 and size >= unit * shard.size)
+    return shard.part(size, next(units, 1))

@@ -1,0 +1,131 @@
+"""The families that our own decoder runs, and their shapes as read from a transformers config."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.config import StartupError
+from engine.models.base import LoadOptions
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+
+
+@dataclass(frozen=True)
+class Mixture:
+    experts: int
+    per_token: int
+    inner_width: int
+    renormalize: bool
+    layers: frozenset[int]
+    """The layers that have experts in place of one MLP."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    vocab_size: int
+    width: int
+    inner_width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    epsilon: float
+    windows: tuple[int | None, ...]
+    """One for each layer."""
+    no_rope_layers: frozenset[int]
+    tied: bool
+    mixture: Mixture | None
+
+    @classmethod
+    def from_config(cls, config: Any) -> Architecture:
+        return cls(
+            vocab_size=config.vocab_size,
+            width=config.hidden_size,
+            inner_width=config.intermediate_size,
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads or config.num_attention_heads,
+            head_size=_head_size(config),
+            epsilon=config.rms_norm_eps,
+            windows=_windows(config),
+            no_rope_layers=frozenset(
+                n for n, rope in enumerate(getattr(config, "no_rope_layers", ())) if not rope
+            ),
+            tied=bool(config.tie_word_embeddings),
+            mixture=_mixture(config) if config.model_type == "qwen3_moe" else None,
+        )
+
+
+def check_divisible(config: Any, ranks: int) -> None:
+    """Ranks may share a KV head, but each needs the same number of whole query heads."""
+    heads = getattr(config, "num_attention_heads", None) or 1
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    sizes = [size for size in range(1, heads + 1) if heads % size == 0]
+    sizes = [size for size in sizes if kv_heads % size == 0 or size % kv_heads == 0]
+    if ranks not in sizes:
+        raise StartupError(
+            f"--tensor-parallel-size {ranks} does not divide the model's {heads} attention heads and "
+            f"{kv_heads} KV heads; use one of {', '.join(map(str, sizes))}."
+        )
+
+
+def unsupported(config: Any) -> str | None:
+    """What keeps our decoder from running this model, if anything."""
+    if config.model_type not in FAMILIES:
+        return f"the model type {config.model_type!r}"
+    if config.hidden_act != "silu":
+        return f"the activation {config.hidden_act!r}"
+    if (kind := config.rope_parameters.get("rope_type", "default")) not in _ROPE_TYPES:
+        return f"the RoPE type {kind!r}"
+    if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
+        return "a partial RoPE"
+    return None
+
+
+def is_native(config: Any, options: LoadOptions) -> bool:
+    """Whether our decoder runs this model, and not the Transformers backend."""
+    return options.implementation != "transformers" and unsupported(config) is None
+
+
+def rotary_table(config: Any, options: LoadOptions) -> Tensor:
+    """[positions, head size]: cosines, then sines.
+
+    A scaling that follows the sequence's length is fixed at the longest allowed, as cached keys cannot turn.
+    """
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    kind, size = config.rope_parameters.get("rope_type", "default"), _head_size(config)
+    if kind == "default":
+        exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
+        frequencies, gain = 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+    else:
+        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, seq_len=options.max_model_len)
+    positions = torch.arange(options.max_model_len, dtype=torch.float32, device=options.device)
+    angles = torch.outer(positions, frequencies.to(options.device))
+    return torch.cat([angles.cos(), angles.sin()], -1) * gain
+
+
+def _head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _windows(config: Any) -> tuple[int | None, ...]:
+    window = None if config.model_type == "llama" else getattr(config, "sliding_window", None)
+    if config.model_type in ("qwen2", "qwen3", "smollm3"):
+        return tuple(window if kind == "sliding_attention" else None for kind in config.layer_types)
+    return (window,) * config.num_hidden_layers
+
+
+def _mixture(config: Any) -> Mixture:
+    step = config.decoder_sparse_step
+    layers = frozenset(range(step - 1, config.num_hidden_layers, step)) - set(config.mlp_only_layers or ())
+    return Mixture(
+        experts=config.num_experts,
+        per_token=config.num_experts_per_tok,
+        inner_width=config.moe_intermediate_size,
+        renormalize=config.norm_topk_prob,
+        layers=layers if config.num_experts else frozenset(),
+    )

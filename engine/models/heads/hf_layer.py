@@ -1,0 +1,100 @@
+"""An MTP module's layer as a transformers model of depth one, run as the general backend runs any other.
+
+Its tensors are only renamed to those of a first layer, so transformers converts them as it does the target's.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import MODEL_MAPPING
+
+from engine.checkpoint import Checkpoint
+from engine.models.base import Batch
+from engine.models.heads.native_layer import Normalize
+from engine.models.hf.backbone import Body, fix_rotary_scaling
+from engine.models.hf.loader import read_network, reporting
+from engine.models.hf.probe import SAMPLE_TOKENS, choose_stack
+from engine.models.weights import Weights
+
+
+class GeneralBlock:
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, layer: str, norm: str, streams: int) -> None:
+        """With more residual streams than one, `run` takes them side by side, and returns them after the state."""
+        self._weights, options = weights, weights.options
+        with reporting(f"the MTP head of {checkpoint.name!r}"):
+            tensors = _read_as_first_layer(checkpoint, layer, norm)
+            config = _one_layer(checkpoint.config, routed=any(".experts." in name for name in tensors))
+            tensors["embed_tokens.weight"] = torch.zeros(config.vocab_size, config.hidden_size)
+            module = read_network(MODEL_MAPPING[type(config)], config, options, tensors)
+            fix_rotary_scaling(module, options)
+            chance = torch.Generator().manual_seed(0)
+            sample = torch.randn(SAMPLE_TOKENS, streams * config.hidden_size, generator=chance)
+            body = _StreamBody(module) if streams > 1 else Body(module)
+            self._stack, self.traits = choose_stack(body, sample.to(options.device, options.dtype), options)
+            self._norm = module.norm
+
+    def read_norm(self, module: str) -> Normalize:
+        norm = copy.deepcopy(self._norm)
+        norm.weight.copy_(self._weights.tensor(f"{module}.weight", norm.weight.shape))
+        return lambda hidden: norm(hidden).to(hidden.dtype)
+
+    def allocate_cache(self, blocks: int, block_size: int) -> None:
+        self._stack.allocate_cache(blocks, block_size)
+
+    def run(self, batch: Batch, inputs: Tensor) -> Tensor:
+        return self._stack.run(batch, inputs)
+
+    def release(self, seat: int) -> None:
+        self._stack.release(seat)
+
+
+class _StreamBody(Body):
+    """transformers starts every residual stream from one embedding. Here each has its own start."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.taps = (1,)
+
+    def __call__(self, inputs: Tensor, positions: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
+        streams = inputs.unflatten(-1, (-1, self.config.hidden_size))
+        with self.layers[0].register_forward_pre_hook(lambda _, given: (streams[None], *given[1:])):
+            return super().__call__(streams[:, 0], positions, **arguments)
+
+
+def _read_as_first_layer(checkpoint: Checkpoint, layer: str, norm: str) -> dict[str, Tensor]:
+    """As stored: routers and scales must keep their float32. What the model has no place for is ignored."""
+    # The first prefix that fits counts. DeepSeek-V4 mixes its streams down with the hc_head tensors.
+    renamings = {f"{norm}.": "norm.", f"{layer}.hc_head": "hc_head", f"{layer}.": "layers.0."}
+    tensors = {}
+    for path in sorted(checkpoint.folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118  (not a dictionary)
+                if prefix := next(filter(name.startswith, renamings), None):
+                    tensors[renamings[prefix] + name.removeprefix(prefix)] = file.get_tensor(name)
+    return tensors
+
+
+def _one_layer(whole: Any, routed: bool) -> Any:
+    """The layer attends as the target's last does, but is never recurrent or compressed."""
+    config = copy.deepcopy(whole.get_text_config(decoder=True))
+    if quantization := getattr(whole, "quantization_config", None):
+        config.quantization_config = quantization
+    config.num_hidden_layers, config.vocab_size = 1, 1
+    config.pad_token_id = config.bos_token_id = config.eos_token_id = None
+    if kinds := getattr(config, "layer_types", None):
+        plain = {"linear_attention": "full_attention"}.get(kinds[-1], kinds[-1])
+        config.layer_types = ["sliding_attention" if "compressed" in plain else plain]
+    if kinds := getattr(config, "mlp_layer_types", None):
+        config.mlp_layer_types = [kinds[-1].removeprefix("hash_") if routed else "dense"]
+    if kinds := getattr(config, "indexer_types", None):
+        config.indexer_types = kinds[:1]
+    if hasattr(config, "first_k_dense_replace"):
+        config.first_k_dense_replace = 0 if routed else 1
+    if hasattr(config, "mlp_only_layers"):
+        config.mlp_only_layers, config.decoder_sparse_step = [] if routed else [0], 1
+    return config

@@ -1,0 +1,63 @@
+"""The middle of an MTP module: one decoder layer of the target's family, and the norm after it.
+
+It is our own layer where we have one for that family, and otherwise a transformers model of depth one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from engine.kernels.dispatch import kernels_for
+from engine.layers.decoder_layer import Layer
+from engine.layers.kv_cache import PagedCache
+from engine.models.base import Batch, ModelTraits
+from engine.models.config import Architecture, rotary_table
+from engine.models.weights import Weights
+
+Normalize = Callable[[Tensor], Tensor]
+
+
+class Block(Protocol):
+    traits: ModelTraits
+
+    def read_norm(self, module: str) -> Normalize:
+        """Another norm of the family's kind, over [tokens, hidden]."""
+
+    def allocate_cache(self, blocks: int, block_size: int) -> None: ...
+
+    def run(self, batch: Batch, inputs: Tensor) -> Tensor: ...
+
+    def release(self, seat: int) -> None: ...
+
+
+class OwnBlock:
+    def __init__(self, weights: Weights, layer: str, norm: str, config: Any) -> None:
+        options, shape = weights.options, Architecture.from_config(config)
+        routed = shape.mixture if f"{layer}.mlp.gate.weight" in weights else None
+        self._shape = shape = replace(
+            shape, windows=shape.windows[-1:], mixture=routed and replace(routed, layers=frozenset([0]))
+        )
+        self._weights, self._kernels = weights, kernels_for(options.device)
+        self._layer = Layer(weights, layer, shape, rotary_table(config, options), 0)
+        self._norm = weights.norm(norm, shape.width, shape.epsilon)
+        self._cache = PagedCache(1, shape.heads, shape.kv_heads, shape.head_size, options)
+        description = f"thinkgate's {config.model_type} layer"
+        self.traits = ModelTraits(description, shape.vocab_size, self._cache.bytes_per_token)
+
+    def read_norm(self, module: str) -> Normalize:
+        norm = self._weights.norm(module, self._shape.width, self._shape.epsilon)
+        return lambda hidden: self._kernels.add_norm(hidden.contiguous(), None, norm)[0]
+
+    def allocate_cache(self, blocks: int, block_size: int) -> None:
+        self._cache.allocate(blocks, block_size)
+
+    def run(self, batch: Batch, inputs: Tensor) -> Tensor:
+        update, residual = self._layer(inputs, None, self._cache.view(batch))
+        return self._kernels.add_norm(update, residual, self._norm)[0]
+
+    def release(self, seat: int) -> None:
+        """All state is in the paged cache."""

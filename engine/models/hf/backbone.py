@@ -1,0 +1,113 @@
+"""A transformers model cut in two: the body, which makes hidden states, and the tail, which makes logits.
+
+Nothing here knows a family. Where the cut lies is found by watching one forward pass.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from engine.models.base import LoadOptions
+
+_CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
+
+
+class Body:
+    """Runs one packed line of tokens, or of embeddings, and reads the residual stream where asked."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.config = module.config.get_text_config(decoder=True)
+        self.taps: Sequence[int] = ()
+        parameters = inspect.signature(module.forward).parameters
+        self.cache_keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), None)
+        self.takes_positions = "position_ids" in parameters
+        depth = getattr(self.config, "num_hidden_layers", None)
+        lists = (part for part in module.get_decoder().modules() if isinstance(part, nn.ModuleList))
+        self.layers: Sequence[nn.Module] = next((list(part) for part in lists if len(part) == depth), [])
+
+    def __call__(self, inputs: Tensor, positions: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
+        """Ids [tokens] or embeddings [tokens, hidden] to [tokens, hidden + taps], and the cache after it."""
+        if inputs.is_floating_point():
+            arguments["inputs_embeds"] = inputs[None]
+        else:
+            arguments["input_ids"] = inputs[None].long()
+        if self.takes_positions:
+            arguments["position_ids"] = positions[None].long()
+        streams: dict[int, Tensor] = {}
+        with ExitStack() as hooks:
+            for layer in set(self.taps):
+                hooks.enter_context(self._watch(layer, streams))
+            output = self.module(**arguments, return_dict=True)
+        hidden = output[0][0]
+        if self.taps:
+            hidden = torch.cat([hidden, *(streams[layer][0].flatten(1) for layer in self.taps)], -1)
+        return hidden, getattr(output, self.cache_keyword or "", None)
+
+    def _watch(self, layer: int, streams: dict[int, Tensor]) -> Any:
+        def entering(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            streams[layer] = arguments[0] if arguments else keywords["hidden_states"]
+
+        def leaving(_: nn.Module, __: Any, output: Any) -> None:
+            streams[layer] = output if isinstance(output, Tensor) else output[0]
+
+        if layer == len(self.layers):
+            return self.layers[-1].register_forward_hook(leaving)
+        return self.layers[layer].register_forward_pre_hook(entering, with_kwargs=True)
+
+
+class Tail:
+    """Hidden states to logits, with whatever scaling or capping the family puts around its output matrix."""
+
+    def __init__(self, network: Any, body: Any, output: Any, vocab_size: int) -> None:
+        self._network = network
+        self._body = body
+        self._output = output
+        self.width: int = output[0].shape[-1]
+        self.vocab_size = vocab_size
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """Runs the whole network, with the body made to return `hidden` [samples, width] at once."""
+        output = copy.copy(self._output)
+        output[next(iter(output))] = hidden[None]
+        tokens = hidden.new_zeros((1, len(hidden)), dtype=torch.long)
+        self._body.forward = lambda *_, **__: output
+        try:
+            return self._network(input_ids=tokens, use_cache=False, return_dict=True).logits[0]
+        finally:
+            del self._body.forward
+
+
+def split(network: Any, device: torch.device) -> tuple[Body, Tail]:
+    """The body is the outermost model that the network calls, and so the last to return."""
+    returned: list[tuple[Any, Any]] = []
+    with ExitStack() as hooks:
+        for part in network.modules():
+            if isinstance(part, PreTrainedModel) and part is not network:
+                hook = part.register_forward_hook(lambda part, _, output: returned.append((part, output)))
+                hooks.enter_context(hook)
+        tokens = torch.zeros((1, 2), dtype=torch.long, device=device)
+        logits = network(input_ids=tokens, use_cache=False, return_dict=True).logits
+    if not returned:
+        raise ValueError("its hidden states cannot be told from its logits")
+    return Body(returned[-1][0]), Tail(network, *returned[-1], logits.shape[-1])
+
+
+def fix_rotary_scaling(network: Any, options: LoadOptions) -> None:
+    """A scaling that follows the sequence's length is fixed at the longest allowed.
+
+    Cached keys cannot turn, and one row must not change another's positions.
+    """
+    last = torch.tensor([[options.max_model_len - 1]], device=options.device)
+    for part in network.modules():
+        if hasattr(part, "inv_freq") and getattr(part, "rope_type", None) in ("dynamic", "longrope"):
+            part(last.to(options.dtype), last)
+            part.rope_type = "default"

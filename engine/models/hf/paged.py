@@ -1,0 +1,128 @@
+"""Runs a body on a whole batch at once, with our paged attention in transformers' attention interface.
+
+The model sees one long sequence with no cache and no mask. Attention is the only step that mixes tokens, and
+it is ours, so it keeps the rows apart.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from transformers import AttentionInterface
+
+from engine.kernels.types import Scoring
+from engine.layers.kv_cache import PagedCache
+from engine.models.base import Batch, LoadOptions
+from engine.models.hf.backbone import Body
+
+_IMPLEMENTATION = "thinkgate"
+_HARMLESS_TENSORS = ("position_ids", "cache_position", "input_ids", "s_aux")
+
+Shape = tuple[int, int, int]
+"""Heads, KV heads and head size."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of attention in a forward pass."""
+
+    shape: Shape
+    layer: int
+    """Among the layers of that shape in the cache."""
+    stores: bool
+    """False if it reads the keys and values of an earlier site."""
+    scoring: Scoring
+
+
+class PagedStack:
+    def __init__(self, body: Body, sites: Sequence[Site], options: LoadOptions) -> None:
+        self._body = body
+        self._sites = sites
+        depths = Counter(site.shape for site in sites if site.stores)
+        self._caches = {shape: PagedCache(depth, *shape, options) for shape, depth in depths.items()}
+        self.bytes_per_token = sum(cache.bytes_per_token for cache in self._caches.values())
+
+    def allocate_cache(self, blocks: int, block_size: int) -> None:
+        for cache in self._caches.values():
+            cache.allocate(blocks, block_size)
+
+    def release(self, seat: int) -> None:
+        """All state is in the paged cache."""
+
+    def run(self, batch: Batch, inputs: Tensor) -> Tensor:
+        views = {shape: cache.view(batch) for shape, cache in self._caches.items()}
+        sites = iter(self._sites)
+
+        def attend(queries: Tensor, keys: Tensor, values: Tensor, _: dict[str, Any]) -> Tensor:
+            site = next(sites)
+            view = views[site.shape]
+            if site.stores:
+                view.store(site.layer, _by_token(keys), _by_token(values))
+            return view.attend(site.layer, _by_token(queries).contiguous(), site.scoring)[None]
+
+        return _run_with(attend, self._body, inputs, batch.positions)
+
+
+def find_sites(body: Body, inputs: Tensor, positions: Tensor) -> list[Site]:
+    """Watch a pass in which attention does nothing. ValueError if it asks for more than ours can do."""
+    sites: list[Site] = []
+    stored: list[tuple[Tensor, Tensor, Site]] = []
+
+    def record(queries: Tensor, keys: Tensor, values: Tensor, settings: dict[str, Any]) -> Tensor:
+        tensors = {name for name, value in settings.items() if isinstance(value, Tensor)}
+        if (
+            keys.shape != values.shape
+            or keys.shape[2] != len(inputs)
+            or tensors.difference(_HARMLESS_TENSORS)
+        ):
+            raise ValueError("This attention takes more than queries, keys and values of one size.")
+        shape = (queries.shape[1], keys.shape[1], keys.shape[3])
+        scale = settings.get("scaling") or shape[2] ** -0.5
+        scoring = Scoring(
+            scale, settings.get("sliding_window"), settings.get("softcap"), settings.get("s_aux")
+        )
+        shared = [
+            site.layer for its_keys, its_values, site in stored if its_keys is keys and its_values is values
+        ]
+        layer = shared[0] if shared else sum(site.shape == shape for *_, site in stored)
+        sites.append(Site(shape, layer, not shared, scoring))
+        if not shared:
+            stored.append((keys, values, sites[-1]))
+        return queries.transpose(1, 2).contiguous()
+
+    _run_with(record, body, inputs, positions)
+    return sites
+
+
+def _run_with(attend: Callable[..., Tensor], body: Body, inputs: Tensor, positions: Tensor) -> Tensor:
+    with _our_attention(body.config):
+        return body(inputs, positions, use_cache=False, thinkgate_attend=attend)[0]
+
+
+@contextmanager
+def _our_attention(config: Any) -> Iterator[None]:
+    usual, config._attn_implementation = config._attn_implementation, _IMPLEMENTATION
+    try:
+        yield
+    finally:
+        config._attn_implementation = usual
+
+
+def _dispatch(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **settings: Any
+) -> tuple[Tensor, None]:
+    """transformers hands a forward's unknown keywords down to here, so no state need be global."""
+    return settings["thinkgate_attend"](query, key, value, settings | {"mask": attention_mask}), None
+
+
+def _by_token(heads: Tensor) -> Tensor:
+    """[1, heads, tokens, head size] to [tokens, heads, head size]."""
+    return heads[0].transpose(0, 1)
+
+
+AttentionInterface.register(_IMPLEMENTATION, _dispatch)

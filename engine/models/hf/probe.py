@@ -1,0 +1,203 @@
+"""Chooses how to run a body by trying it: the fastest way that gives what a plain, whole pass gives.
+
+There is no list of families, so a model that transformers adds tomorrow takes the right path too.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.cache_utils import DynamicCache
+
+from engine.checkpoint import first_line
+from engine.models.base import Batch, LoadOptions, ModelTraits
+from engine.models.hf.backbone import Body
+from engine.models.hf.caches import Snapshot, holds_only_keys_and_values, weigh, windows
+from engine.models.hf.paged import PagedStack, find_sites
+from engine.models.hf.per_request import SNAPSHOTS, Rollback, Seat, SeatRules, SeatStack
+
+SAMPLE_TOKENS = 256
+"""Half of this spans the longest period at which a known cache grows (DeepSeek-V4's)."""
+_TRIAL_LENGTH = 8
+_TRIAL = (
+    ((0, 0, 3), (1, 0, 2)),
+    ((1, 2, 5), (0, 3, 4)),
+    ((0, 4, 7), (1, 5, 8)),
+)
+"""Batches of rows, each (seat, start, end)."""
+
+logger = logging.getLogger(__name__)
+
+
+class Stack(Protocol):
+    """A body and its caches."""
+
+    def allocate_cache(self, blocks: int, block_size: int) -> None: ...
+
+    def run(self, batch: Batch, inputs: Tensor) -> Tensor:
+        """`inputs` are the batch's tokens, or what stands for their embeddings."""
+
+    def release(self, seat: int) -> None: ...
+
+
+def choose_stack(body: Body, sample: Tensor, options: LoadOptions) -> tuple[Stack, ModelTraits]:
+    """`sample` is SAMPLE_TOKENS arbitrary inputs. ValueError if no way works.
+
+    One token a pass is what transformers' `generate` does, so its error is that of rounding alone. A faster
+    way is taken if it does about as well.
+    """
+    trial, inputs = _Trial(body, sample, options), sample[:2]
+    rules, cache = _stepwise_rules(body, inputs)
+    rounding = trial.error(lambda: SeatStack(body, rules))
+    most = 1e-3 if options.dtype == torch.float32 else 0.2
+    if not rounding < most:
+        rules, reason = (
+            SeatRules(Rollback.RECOMPUTE),
+            trial.failure or f"Its result is off by {rounding:.2g}.",
+        )
+        logger.warning(
+            "This model's own cache does not work, so each step reads the whole sequence. %s", reason
+        )
+        if not trial.error(lambda: SeatStack(body, rules)) < most:
+            raise ValueError("its output for a token depends on later tokens, or is not finite in this dtype")
+    if rules.rollback is Rollback.RECOMPUTE:
+        return _seated(body, sample[: options.max_model_len], rules)
+    tolerance = max(3 * rounding, 4 * torch.finfo(options.dtype).eps, 1e-3)
+    paged = functools.cache(lambda: _paged(body, inputs, cache, options))
+    if rules.rollback is Rollback.CROP:
+        if (error := trial.error(lambda: paged()[0])) < tolerance:
+            return paged()
+        reason = trial.failure if error == math.inf else f"Its result is off by {error:.2g}."
+        logger.warning("Paged attention does not suit this model, so requests run one at a time. %s", reason)
+    in_runs = replace(rules, continues_in_runs=True)
+    if trial.error(lambda: SeatStack(body, in_runs)) < tolerance:
+        rules = in_runs
+    return _seated(body, sample[: options.max_model_len], rules)
+
+
+class _Trial:
+    """Two short texts, cut into batches as a server would cut them."""
+
+    def __init__(self, body: Body, sample: Tensor, options: LoadOptions) -> None:
+        self.failure = ""
+        """Why the last way that could not run did not."""
+        self._texts = sample[: 2 * _TRIAL_LENGTH].chunk(2)
+        positions = torch.arange(_TRIAL_LENGTH, device=options.device)
+        self._expected = [body(text, positions, use_cache=False)[0].float() for text in self._texts]
+
+    def error(self, build: Callable[[], Stack]) -> float:
+        """Relative, and of the median token, as rounding may send a few to another expert."""
+        try:
+            stack = build()
+            stack.allocate_cache(1 + len(self._texts), _TRIAL_LENGTH)
+            errors = [self._errors(stack, rows) for rows in _TRIAL]
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # A model that does not suit a way fails as it pleases.
+            self.failure = f"{type(error).__name__}: {first_line(error)}"
+            logger.debug("A way to run the model does not suit it.", exc_info=True)
+            return math.inf
+        stack.allocate_cache(1, _TRIAL_LENGTH)
+        return float(torch.cat(errors[1:]).median())
+
+    def _errors(self, stack: Stack, rows: tuple[tuple[int, int, int], ...]) -> Tensor:
+        inputs = torch.cat([self._texts[seat][start:end] for seat, start, end in rows])
+        expected = torch.cat([self._expected[seat][start:end] for seat, start, end in rows])
+        found = stack.run(_trial_batch(rows, inputs.device), inputs)
+        return (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
+def _stepwise_rules(body: Body, inputs: Tensor) -> tuple[SeatRules, Any]:
+    """And the cache after `inputs`."""
+    _, cache = body(inputs, torch.arange(len(inputs), device=inputs.device), use_cache=True)
+    if cache is None:
+        return SeatRules(Rollback.RECOMPUTE), None
+    rules, seat = SeatRules(Rollback.SNAPSHOT, type(cache) is DynamicCache, continues_in_runs=False), Seat()
+    SeatStack(body, rules).run_row(seat, 0, inputs)
+    if holds_only_keys_and_values(seat.cache):
+        rules = replace(rules, rollback=Rollback.CROP)
+    return rules, seat.cache
+
+
+def _paged(body: Body, inputs: Tensor, cache: Any, options: LoadOptions) -> tuple[Stack, ModelTraits]:
+    positions = torch.arange(len(inputs), device=options.device)
+    with _HostWatch() as watch:
+        sites = find_sites(body, inputs, positions)
+    stack = PagedStack(body, sites, options)
+    if stack.bytes_per_token * len(inputs) != weigh(cache):
+        raise ValueError("Attention does not read what the cache holds, as with MLA's latents.")
+    # A short trial would not show a window that only the mask applies.
+    if [site.scoring.window for site in sites if site.stores] != windows(cache):
+        raise ValueError("Attention is not told of its windows.")
+    description = f"transformers' {body.config.model_type}, paged attention"
+    return stack, ModelTraits(
+        description, body.config.vocab_size, stack.bytes_per_token, True, not watch.waited
+    )
+
+
+def _seated(body: Body, sample: Tensor, rules: SeatRules) -> tuple[Stack, ModelTraits]:
+    """Its memory is weighed at two lengths."""
+    stack, step = SeatStack(body, rules), max(len(sample) // 2, 1)
+    sizes = []
+    for length in (step, 2 * step):
+        seat = Seat()
+        stack.run_row(seat, 0, sample[:length])
+        snapshot = Snapshot(seat.cache, length) if rules.rollback is Rollback.SNAPSHOT else None
+        sizes.append(weigh(seat) + SNAPSHOTS * weigh(snapshot))
+    per_token = math.ceil((sizes[1] - sizes[0]) / step)
+    stride = "" if rules.continues_in_runs else ", one token a pass"
+    return stack, ModelTraits(
+        f"transformers' {body.config.model_type}, {rules.rollback.value}{stride}",
+        body.config.vocab_size,
+        per_token,
+        paged=False,
+        graphable=False,
+        bytes_per_seat=max(sizes[0] - per_token * step, 0),
+    )
+
+
+def _trial_batch(rows: tuple[tuple[int, int, int], ...], device: torch.device) -> Batch:
+    places = [(seat, position) for seat, start, end in rows for position in range(start, end)]
+    fields = (
+        [0] * len(places),
+        [position for _, position in places],
+        [(1 + seat) * _TRIAL_LENGTH + position for seat, position in places],
+        [0, *itertools.accumulate(end - start for _, start, end in rows)],
+        [seat for seat, _, _ in rows],
+        [[1 + seat] for seat in range(len(rows))],
+    )
+    return Batch(*(torch.tensor(field, dtype=torch.int32, device=device) for field in fields))
+
+
+class _HostWatch(TorchDispatchMode):
+    """Notes an operation that a CUDA graph could not hold: one that moves a value to or from the host."""
+
+    waited = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        name = func.overloadpacket.__name__
+        if name in ("index", "index_put", "index_put_"):
+            self.waited |= any(index is not None and index.dtype == torch.bool for index in args[1])
+        elif name in ("_to_copy", "copy_"):
+            self.waited |= result.device != args[name == "copy_"].device
+        elif "grouped_mm" in name:
+            # Only Hopper's bfloat16 kernel leaves the groups' sizes on the device.
+            native = name == "_grouped_mm" and result.is_cuda and result.dtype == torch.bfloat16
+            self.waited |= not (native and torch.cuda.get_device_capability(result.device)[0] in (9, 10))
+        elif name == "lift_fresh":
+            self.waited |= result.ndim > 0 or not result.is_cpu
+        else:
+            self.waited |= bool(
+                {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags}
+            )
+        return result

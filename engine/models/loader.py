@@ -1,0 +1,35 @@
+"""Loads a checkpoint into our own decoder where there is one for it, and into transformers' otherwise."""
+
+from __future__ import annotations
+
+import torch
+
+from engine.checkpoint import Checkpoint
+from engine.config import StartupError
+from engine.models.base import LoadOptions, Model
+from engine.models.config import FAMILIES, is_native, unsupported
+from engine.models.llama import Decoder
+
+
+def load_model(checkpoint: Checkpoint, options: LoadOptions) -> Model:
+    try:
+        return _load(checkpoint, options)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"The weights of {checkpoint.name!r} do not fit in the free memory of {options.device}; free "
+            "some, or use a smaller model, an FP8 checkpoint or a larger --tensor-parallel-size."
+        ) from error
+
+
+def _load(checkpoint: Checkpoint, options: LoadOptions) -> Model:
+    if is_native(checkpoint.config, options):
+        return Decoder(checkpoint, options)
+    if options.implementation == "thinkgate":
+        raise StartupError(
+            f"thinkgate's own decoder ({', '.join(FAMILIES)}) cannot run {checkpoint.name!r}, which has "
+            f"{unsupported(checkpoint.config)}; use --model-impl auto."
+        )
+    # Importing transformers' model code takes seconds.
+    from engine.models.hf import load_general
+
+    return load_general(checkpoint, options)

@@ -1,0 +1,113 @@
+"""The engine's process: builds the core, then steps it for as long as the server is there.
+
+Down the socket come the settings, then requests, and the ids of requests to abort. Up go the start-up result,
+then one report for each step that has something to say, and one as a heartbeat when none has. A step that
+takes long has heartbeats too, for as long as its forward pass makes progress.
+"""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+from queue import Empty
+from typing import TYPE_CHECKING, BinaryIO
+
+from engine.config import EngineConfig, StartupError
+from engine.process import ipc as wire
+from engine.protocol import Output, Request, Stats
+
+if TYPE_CHECKING:
+    from engine.core.engine_core import EngineCore
+
+
+def default_build(config: EngineConfig) -> EngineCore:
+    """Stands for `build_core` in the server's process, which never imports torch."""
+    from engine.startup.load import build_core
+
+    return build_core(config)
+
+
+class Worker:
+    def __init__(self, channel: socket.socket, heartbeat_seconds: float) -> None:
+        self._channel = channel
+        self._heartbeat_seconds = heartbeat_seconds
+        self._last_sent = 0.0
+        self._last_stats = Stats()
+        self._sending = threading.Lock()
+        self._core: EngineCore
+
+    def listen(self, stream: BinaryIO) -> None:
+        """On a thread of its own from the start, so that the process never outlives the server."""
+        try:
+            with suppress(EOFError, OSError):
+                while True:
+                    message = wire.read(stream)
+                    requests = self._core.requests
+                    handle = requests.add if isinstance(message, Request) else requests.abort
+                    requests.inbox.put(partial(handle, message))
+        finally:
+            # Its own group, with the ranks in it, and never a group that it was merely started in.
+            with suppress(ProcessLookupError):
+                os.killpg(os.getpid(), signal.SIGKILL)
+            os._exit(1)
+
+    def run(self, core: EngineCore) -> None:
+        self._core = core
+        # What start-up built lives for good. Collections that walked it would stall a step for milliseconds.
+        gc.freeze()
+        self._channel.sendall(wire.encode(core.info))
+        threading.Thread(target=self._report_progress, daemon=True).start()
+        while True:
+            if not core.step(self._send):
+                with suppress(Empty):
+                    core.requests.inbox.get(timeout=self._heartbeat_seconds)()
+            core.requests.drain_inbox()
+
+    def _send(self, outputs: list[Output], stats: Stats) -> None:
+        now = time.monotonic()
+        if outputs or stats != self._last_stats or now - self._last_sent >= self._heartbeat_seconds:
+            with self._sending:
+                self._last_sent = now
+                self._last_stats = Stats(stats.running, stats.waiting, stats.kv_cache_usage)
+                self._channel.sendall(wire.encode_report(outputs, stats))
+
+    def _report_progress(self) -> None:
+        progress = self._core.progress
+        while True:
+            before = progress.count
+            time.sleep(self._heartbeat_seconds)
+            with self._sending, suppress(OSError):
+                if progress.count != before and time.monotonic() - self._last_sent >= self._heartbeat_seconds:
+                    self._channel.sendall(wire.encode_report([], self._last_stats))
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel.set_inheritable(False)
+    stream = channel.makefile("rb")
+    build, config = wire.read(stream)
+    worker = Worker(channel, min(config.stall_seconds / 4, 1.0))
+    threading.Thread(target=worker.listen, args=(stream,), daemon=True).start()
+    try:
+        worker.run(build(config))
+    except StartupError as error:
+        channel.sendall(wire.encode(StartupError(str(error))))
+    except BrokenPipeError:
+        pass
+    except Exception:
+        logging.exception("The engine failed.")
+    # Threads and collectives may never wind down, and the supervisor must hear of this at once.
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""Drafts with a smaller model that has the target's tokenizer.
+
+It shares the target's block table and has a computed length of its own. At draft length 0 it rests, prompts
+included, and it works off the backlog in chunks once it is wanted again.
+"""
+
+from __future__ import annotations
+
+from engine.config import SpeculativeConfig
+from engine.core.scheduler import Scheduler
+from engine.core.sequence import Sequence
+from engine.execution.buffers import Tables
+from engine.execution.model_runner import Row, Runner
+from engine.execution.sampler import Sampler
+from engine.spec_decode.autoregressive import NetworkDrafter
+from engine.spec_decode.base import Verified
+
+
+class ModelDrafter(NetworkDrafter):
+    def __init__(
+        self,
+        config: SpeculativeConfig,
+        runner: Runner,
+        sampler: Sampler,
+        tables: Tables,
+        scheduler: Scheduler,
+    ) -> None:
+        super().__init__(config, runner, sampler, tables)
+        self._scheduler = scheduler
+
+    def catch_up(self, rows: list[Verified], length: int) -> bool:
+        budget = self._tables.shape.prefill_tokens
+        launched: dict[Sequence, Row] = {}
+        sampled: dict[Sequence, int] = {}
+        for sequence, start, count, _, samples in rows if length else ():
+            first = sequence.draft_computed
+            tokens = sequence.tokens[first : min(start + count, first + budget)]
+            if tokens:
+                budget -= len(tokens)
+                self._scheduler.advance_draft(sequence, first + len(tokens))
+            if samples and sequence.draft_computed == len(sequence.tokens):
+                tokens += self._tables.samples.references(sequence.seat, 0, samples)
+                sampled[sequence] = samples
+            if tokens:
+                launched[sequence] = Row(sequence.seat, first, tokens)
+        self._launch(launched, sampled)
+        return budget == self._tables.shape.prefill_tokens
+
+    def propose(self, committed: dict[Sequence, int], length: int) -> None:
+        for sequence in committed.keys() & self._first_lines:
+            self._scheduler.advance_draft(sequence, len(sequence.tokens))
+        super().propose(committed, length)

@@ -1,0 +1,42 @@
+"""Drafts with an MTP or EAGLE-3 head, which reads the target's hidden states.
+
+The head runs at the target's own positions, each paired with the token that follows it. Those states exist for
+one step only, so a head keeps up even at draft length 0. The last position of a shared prefix keeps the KV of
+whichever token followed it first, which can cost acceptance and nothing else.
+"""
+
+from __future__ import annotations
+
+from typing import cast
+
+from engine.config import SpeculativeConfig
+from engine.core.sequence import Sequence
+from engine.execution.buffers import Tables
+from engine.execution.model_runner import Row, Runner
+from engine.execution.sampler import Sampler
+from engine.models.base import Head
+from engine.spec_decode.autoregressive import NetworkDrafter
+from engine.spec_decode.base import Verified
+
+
+class HeadDrafter(NetworkDrafter):
+    lag = 1
+
+    def __init__(
+        self, config: SpeculativeConfig, runner: Runner, sampler: Sampler, tables: Tables, target: Runner
+    ) -> None:
+        super().__init__(config, runner, sampler, tables)
+        self._target = target
+
+    def catch_up(self, rows: list[Verified], length: int) -> bool:
+        launched: dict[Sequence, Row] = {}
+        for sequence, start, count, line, samples in rows:
+            tokens = sequence.tokens[start + 1 : start + count + 1]
+            tokens += self._tables.samples.references(sequence.seat, 0, samples)
+            if tokens:
+                launched[sequence] = Row(sequence.seat, start, tokens, range(line, line + len(tokens)))
+        if launched:
+            used = rows[-1].line + rows[-1].length
+            self._runner.hidden[:used] = cast(Head, self._runner.model).project(self._target.hidden[:used])
+        self._launch(launched, {row.sequence: row.sampled for row in rows if row.sampled})
+        return True

@@ -1,0 +1,57 @@
+"""Guesses that the text goes on as it did the last time that its latest tokens occurred."""
+
+from __future__ import annotations
+
+from array import array
+from itertools import cycle, islice
+
+from engine.config import SpeculativeConfig
+from engine.core.sequence import Sequence
+from engine.execution.buffers import Tables
+from engine.protocol import Origin
+from engine.spec_decode.base import FORCING_ROWS, Drafter
+
+_WIDTH = array("i").itemsize
+_REACH = 32_768 * _WIDTH  # How far back to look, so that a step's cost is bounded.
+
+
+class NgramDrafter(Drafter):
+    def __init__(self, config: SpeculativeConfig, tables: Tables) -> None:
+        self._config = config
+        self._tables = tables
+        self._texts: dict[int, tuple[int, bytearray]] = {}
+        """By seat: the attempt, and its committed tokens as bytes, which C searches quickly."""
+
+    def propose(self, committed: dict[Sequence, int], length: int) -> None:
+        masks = self._tables.masks
+        forcing = self._config.forced_tokens and len(committed) <= FORCING_ROWS
+        for sequence in committed if length else ():
+            window, most = sequence.window, min(self._tables.shape.max_drafts, sequence.room)
+            window.asked = length
+            if forcing:
+                window.push_forced(most, masks)
+            for token in self._look_up(sequence, min(length, most - len(window.fed))):
+                if not window.push(token, Origin.DRAFTED, masks):
+                    break
+            if forcing:
+                window.push_forced(most - len(window.fed), masks)
+
+    def release(self, seat: int) -> None:
+        self._texts.pop(seat, None)
+
+    def _look_up(self, sequence: Sequence, count: int) -> list[int]:
+        attempt, text = self._texts.get(sequence.seat, (None, bytearray()))
+        if attempt != sequence.attempt:
+            text = bytearray()
+            self._texts[sequence.seat] = (sequence.attempt, text)
+        text += array("i", sequence.tokens[len(text) // _WIDTH :] + sequence.window.fed)
+        follows = None
+        for size in range(self._config.prompt_lookup_min, self._config.prompt_lookup_max + 1):
+            found = text.rfind(text[-size * _WIDTH :], max(len(text) - _REACH, 0), len(text) - _WIDTH)
+            if found < 0 or found % _WIDTH:
+                break
+            follows = found + size * _WIDTH
+        tokens = array("i", b"" if follows is None else text[follows : follows + count * _WIDTH])
+        del text[len(sequence.tokens) * _WIDTH :]
+        # A match close to the end is a repetition, which is likely to go on.
+        return list(islice(cycle(tokens), count))

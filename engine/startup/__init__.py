@@ -1,0 +1,1 @@
+"""From settings to an engine core that is loaded, sized, warmed up and checked."""

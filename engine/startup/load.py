@@ -1,0 +1,130 @@
+"""Start-up, first half: from settings and checkpoints to loaded models."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from engine.checkpoint import Checkpoint
+from engine.config import EngineConfig, StartupError
+from engine.core.engine_core import EngineCore
+from engine.distributed.driver import Leader
+from engine.execution.platform import Platform, platform_for
+from engine.kernels.cpu.abi import library_path
+from engine.kernels.dispatch import kernels_for
+from engine.models.base import LoadOptions, Model
+from engine.models.loader import load_model
+from engine.models.self_draft import SelfDraft
+from engine.startup.assemble import Networks, assemble
+from engine.startup.devices import choose_device
+from engine.startup.memory import check_fit
+from grammar.compiler import Compiler
+
+logger = logging.getLogger(__name__)
+_UNSTATED_CONTEXT = 8192
+
+
+def build_core(config: EngineConfig, platform: Platform | None = None) -> EngineCore:
+    platform = platform or platform_for(choose_device(config.device))
+    device = platform.device
+    checkpoint = Checkpoint.find(config.model, config.revision)
+    dtype, context = _dtype(config, checkpoint, device), _context(config, checkpoint)
+    options = LoadOptions(device, dtype, context, config.model_impl, config.quantization)
+    draft_checkpoint = _find_draft(config, checkpoint)
+    check_fit(config, checkpoint, draft_checkpoint, options, platform)
+    if not platform.asynchronous:
+        # A CPU's launch returns when its work is done, so running ahead would only hold tokens back.
+        config = replace(config, async_scheduling=False)
+        if library_path() is None:
+            logger.warning(
+                "The CPU kernels were not built, so this is several times slower, in twice the memory; "
+                "install a C compiler, then thinkgate again."
+            )
+    vocabulary = checkpoint.vocabulary(config.reasoning)
+    compiler = Compiler(vocabulary, config.grammar)
+    try:
+        ranks = config.tensor_parallel_size
+        target = Leader(checkpoint, options, ranks) if ranks > 1 else load_model(checkpoint, options)
+        draft = _load_draft(config, draft_checkpoint, target, options)
+        core = assemble(config, Networks(target, draft, options, platform), vocabulary, compiler)
+        compiler.warm()
+        kernels_for(device).end_warm_up()
+        return core
+    except BaseException as error:
+        compiler.close()
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            raise StartupError(
+                f"{device} ran out of memory at start-up; lower --gpu-memory-utilization, --max-num-seqs or "
+                "--max-num-batched-tokens, or choose a smaller model."
+            ) from error
+        raise
+
+
+def _dtype(config: EngineConfig, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+    if config.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, config.dtype)
+        return dtype
+    if device.type == "cpu":
+        return torch.float32
+    return torch.float16 if checkpoint.config.dtype == torch.float16 else torch.bfloat16
+
+
+def _context(config: EngineConfig, checkpoint: Checkpoint) -> int:
+    text = checkpoint.config.get_text_config()
+    longest: int | None = getattr(text, "max_position_embeddings", None)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if longest and rope.get("rope_type") in ("yarn", "linear", "dynamic"):
+        trained = rope.get("original_max_position_embeddings") or longest
+        longest = max(longest, int(trained * (rope.get("factor") or 1)))
+    if config.max_model_len and longest and config.max_model_len > longest:
+        raise StartupError(
+            f"--max-model-len {config.max_model_len} is more than the {longest} positions of "
+            f"{checkpoint.name!r}; lower it."
+        )
+    return config.max_model_len or longest or _UNSTATED_CONTEXT
+
+
+def _find_draft(config: EngineConfig, target: Checkpoint) -> Checkpoint | None:
+    """Before any weights are loaded, so that a wrong draft is reported at once."""
+    speculative = config.speculative
+    if speculative is None or speculative.method == "ngram":
+        return None
+    if speculative.method == "self":
+        if config.tensor_parallel_size > 1:
+            raise StartupError(
+                "--draft self runs on one device; drop --tensor-parallel-size, or use a draft model."
+            )
+        if config.quantization in ("int4", scheme := speculative.quantization or "int4"):
+            raise StartupError(
+                f"--draft self makes an {scheme} copy, which is no faster than the model under --quantization "
+                f"{config.quantization}; drop one of the two."
+            )
+        return target
+    if speculative.model is None:
+        if speculative.method == "mtp":
+            return target
+        raise StartupError(f'The speculative method {speculative.method!r} needs a "model".')
+    draft = Checkpoint.find(speculative.model, speculative.revision)
+    if speculative.method == "draft_model" and not draft.shares_tokenizer(target):
+        raise StartupError(
+            f"The draft {draft.name!r} has another tokenizer than {target.name!r}; choose a draft from the same "
+            'family, or {"method": "ngram"}.'
+        )
+    return draft
+
+
+def _load_draft(
+    config: EngineConfig, checkpoint: Checkpoint | None, target: Model, options: LoadOptions
+) -> Model | None:
+    if config.speculative is None or checkpoint is None:
+        return None
+    method, quantization = config.speculative.method, config.speculative.quantization
+    if method == "self":
+        return SelfDraft(target, quantization or "int4")
+    if method == "mtp" or method == "eagle3":
+        from engine.models.heads import load_head
+
+        return load_head(method, checkpoint, target, replace(options, quantization=None))
+    return load_model(checkpoint, replace(options, implementation="auto", quantization=quantization))

@@ -1,0 +1,125 @@
+"""Decides how much memory the KV cache gets, and refuses early what cannot fit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import get_args
+
+from engine.checkpoint import Checkpoint
+from engine.config import EngineConfig, Quantization, StartupError
+from engine.execution.platform import Platform
+from engine.models.base import LoadOptions, Model
+from engine.startup.footprint import Footprint
+
+GIB = 1 << 30
+_CPU_CACHE_BYTES = 4 * GIB
+_DRIVER_BYTES = (
+    GIB // 2
+)  # Left free on a GPU, for what the driver allocates beside torch: graphs and kernels.
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    blocks: int
+    seats: int
+    max_model_len: int
+
+
+def available_bytes(config: EngineConfig, platform: Platform) -> int:
+    """What this process may still take."""
+    memory = platform.memory()
+    if platform.device.type == "cpu":
+        return memory.free
+    return min(
+        memory.free - _DRIVER_BYTES, int(memory.total * config.gpu_memory_utilization) - memory.reserved
+    )
+
+
+def check_fit(
+    config: EngineConfig,
+    target: Checkpoint,
+    draft: Checkpoint | None,
+    options: LoadOptions,
+    platform: Platform,
+) -> None:
+    """Before the long load. What passes here may still fail once a step's scratch memory is known."""
+    available, ranks = available_bytes(config, platform), config.tensor_parallel_size
+    main, speculative = Footprint(target, options), config.speculative
+    weights, per_token, drafting = (
+        main.weight_bytes(config.quantization) // ranks,
+        main.kv_bytes_per_token // ranks,
+        0,
+    )
+    if speculative and speculative.method == "self":
+        drafting = main.copy_bytes(speculative.quantization or "int4")
+    elif speculative and speculative.method == "draft_model" and draft:
+        small = Footprint(draft, replace(options, implementation="auto"))
+        drafting, per_token = (
+            small.weight_bytes(speculative.quantization),
+            per_token + small.kv_bytes_per_token,
+        )
+    if weights + drafting > available:
+        sizes = {
+            f"--quantization {scheme}": main.weight_bytes(scheme) // ranks
+            for scheme in get_args(Quantization)
+        }
+        fitting = next(
+            ((how, size) for how, size in ({"": weights} | sizes).items() if size <= available), None
+        )
+        advice = "choose a smaller model"
+        if fitting:
+            how = " and ".join(filter(None, (fitting[0], "no drafter" if drafting else "")))
+            advice = f"with {how} they would need {_size(fitting[1])}"
+        raise StartupError(
+            f"The weights of {target.name!r}{' and its draft' if drafting else ''} need {_size(weights + drafting)} "
+            f"and {options.device} has {_size(available)} to give; {advice}"
+            + (", or raise --gpu-memory-utilization." if options.device.type != "cpu" else ".")
+        )
+    memory = cache_bytes(config, platform, weights + drafting)
+    _usable_blocks(config, memory, per_token, options.max_model_len)
+
+
+def cache_bytes(config: EngineConfig, platform: Platform, spoken_for: int) -> int:
+    """`spoken_for` is memory that is free now, and that weights or steps will need."""
+    if config.kv_cache_memory_bytes is not None:
+        limit = platform.memory().free - spoken_for
+        if config.kv_cache_memory_bytes > limit:
+            raise StartupError(
+                f"--kv-cache-memory-bytes asks for {_size(config.kv_cache_memory_bytes)} and {platform.device} has "
+                f"{_size(limit)} free beside the model; lower it."
+            )
+        return config.kv_cache_memory_bytes
+    available = available_bytes(config, platform) - spoken_for
+    return min(available // 2, _CPU_CACHE_BYTES) if platform.device.type == "cpu" else available
+
+
+def plan_cache(config: EngineConfig, models: list[Model], memory: int, max_model_len: int) -> CachePlan:
+    """A length that the operator did not set shrinks to what the cache holds."""
+    size, seats = config.block_size, config.max_num_seqs
+    if per_seat := sum(model.traits.bytes_per_seat for model in models):
+        seats = min(seats, max(memory // 2 // per_seat, 1))
+    per_token = sum(model.traits.kv_bytes_per_token for model in models)
+    usable = _usable_blocks(config, memory - seats * per_seat, per_token, max_model_len)
+    # The rest of a small model's memory could never be in use at once.
+    usable = min(usable, 4 * seats * -(-max_model_len // size))
+    return CachePlan(usable + 1, seats, min(max_model_len, usable * size))
+
+
+def _usable_blocks(config: EngineConfig, memory: int, bytes_per_token: int, max_model_len: int) -> int:
+    """All but the one for padding."""
+    per_block, per_sequence = (
+        config.block_size * max(bytes_per_token, 1),
+        -(-max_model_len // config.block_size),
+    )
+    usable = memory // per_block - 1
+    if usable < (per_sequence if config.max_model_len else 1):
+        shorter = f"lower --max-model-len to {usable * config.block_size}, or " if usable > 0 else ""
+        raise StartupError(
+            f"A context of {max_model_len} tokens needs {_size((per_sequence + 1) * per_block)} of KV cache and "
+            f"there is {_size(memory)}; {shorter}raise --kv-cache-memory-bytes or --gpu-memory-utilization."
+        )
+    return usable
+
+
+def _size(count: int) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{max(count, 0) / 2**20:.1f} MiB"

@@ -1,0 +1,127 @@
+"""Before a GPU serves: each kernel against its reference at this model's shapes, and graphs against eager runs.
+
+No card may give garbage just because nobody has tried it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from engine.config import StartupError
+from engine.execution.buffers import Tables
+from engine.execution.model_runner import Row
+from engine.execution.model_worker import ModelWorker
+from engine.execution.platform import Platform
+from engine.execution.sampler import MAX_ROWS
+from engine.kernels.checker import KernelError, difference
+from engine.kernels.dispatch import REFERENCE_KERNELS_VARIABLE, Kernels, kernels_for
+from engine.kernels.reference.penalties import PenaltyRows
+from engine.kernels.reference.sampling import SampleRows
+
+_PROMPT_TOKENS = 300  # Enough for the prefill tiles, and for attention to split a context.
+_WINDOW = 3
+# Temperature, top_k, top_p and min_p: each way through the sampler.
+_FILTERS = [
+    (0, 0, 1, 0),
+    (1, 0, 1, 0),
+    (0.6, 20, 0.95, 0),
+    (1, 0, 0.8, 0),
+    (1.2, 0, 1, 0.05),
+    (2, 300, 0.5, 0.01),
+]
+
+
+@contextmanager
+def checking_kernels(platform: Platform) -> Iterator[None]:
+    """Within this, a kernel that meets new shapes is held to its reference first."""
+    checker = kernels_for(platform.device).checker
+    try:
+        with checker.checking() if checker else nullcontext():
+            yield
+    except KernelError as error:
+        raise StartupError(
+            f"The self-check failed on {platform.name}: {error}. Set {REFERENCE_KERNELS_VARIABLE}={error.kernel} to "
+            "run torch's slower version in its place, or use --device cpu."
+        ) from error
+
+
+def check_kernels(
+    workers: Sequence[ModelWorker], tables: Tables, platform: Platform, vocab_size: int
+) -> None:
+    """A prompt, then a window of drafts. Before the cache is sized, on a small one."""
+    length = min(_PROMPT_TOKENS, tables.shape.prefill_tokens, tables.shape.max_model_len - 1)
+    window = min(_WINDOW, tables.shape.max_model_len - length, length)
+    blocks = -(-(length + window) // tables.shape.block_size)
+    for worker in workers:
+        worker.runner.model.allocate_cache(1 + blocks, tables.shape.block_size)
+    with checking_kernels(platform), _lent_blocks(tables, blocks):
+        for worker in workers:
+            for start, count in ((0, length), (length, window)):
+                _run(worker, start, count)
+                states = worker.runner.hidden[: min(count, 2 * len(_FILTERS))]
+                _sample(kernels_for(platform.device), worker.runner.model.logits(states), vocab_size)
+            worker.runner.model.release(0)
+
+
+def check_graphs(workers: Sequence[ModelWorker], tables: Tables, platform: Platform, blocks: int) -> None:
+    """On the real cache, which has `blocks` blocks and no owner yet. A few sizes stand for all."""
+    shape = tables.shape
+    longest = min(_PROMPT_TOKENS, shape.prefill_tokens, shape.max_model_len, (blocks - 1) * shape.block_size)
+    with _lent_blocks(tables, -(-longest // shape.block_size)):
+        for worker in filter(lambda worker: worker.launching.graphs, workers):
+            for count in sorted({1, min(21, longest), longest}):
+                replayed, eager = (_outputs(worker, count, eager) for eager in (False, True))
+                for part, ours, expected in zip(("forward pass", "sampler"), replayed, eager, strict=True):
+                    if problem := difference(ours, expected, 0.1):
+                        raise StartupError(
+                            f"The self-check failed on {platform.name}: the CUDA graph of the {part} for {count} "
+                            f"tokens differs from an eager run ({problem}). Use --enforce-eager."
+                        )
+
+
+@contextmanager
+def _lent_blocks(tables: Tables, count: int) -> Iterator[None]:
+    tables.blocks.write(0, 0, list(range(count, 0, -1)))
+    yield
+    tables.blocks.write(0, 0, [0] * count)
+
+
+def _run(worker: ModelWorker, start: int, count: int, eager: bool = False) -> None:
+    """The same arbitrary tokens each time, and for a draft head the same arbitrary states."""
+    runner, generator = worker.runner, torch.Generator().manual_seed(count)
+    runner.hidden[:count] = torch.randn(count, runner.hidden.shape[1], generator=generator).to(runner.hidden)
+    tokens = torch.randint(runner.model.traits.vocab_size, (count,), generator=generator).tolist()
+    runner.forward([Row(0, start, tokens, range(count))], eager=eager)
+
+
+def _outputs(worker: ModelWorker, count: int, eager: bool) -> tuple[Tensor, Tensor]:
+    _run(worker, 0, count, eager)
+    tokens = worker.sampler.sample_rows(min(count, MAX_ROWS), eager=eager)
+    return worker.runner.hidden[:count].to("cpu", copy=True), tokens.to("cpu", copy=True)
+
+
+def _sample(kernels: Kernels, logits: Tensor, vocab_size: int) -> None:
+    """Rows with and without penalties and masks, under every filter."""
+    count, generator = len(logits), torch.Generator().manual_seed(0)
+
+    def integers(low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=generator, dtype=torch.int32).to(logits.device)
+
+    def floats(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=generator).to(logits.device)
+
+    numbers = torch.arange(count, dtype=torch.int32, device=logits.device)
+    tables = integers(0, 4, 2, vocab_size).short(), floats(2, vocab_size)
+    weights = 1 + floats(count), floats(count), floats(count)
+    drafts, saved = integers(-1, vocab_size, 2, count), numbers - 1
+    penalties = PenaltyRows(numbers % 3 - 1, drafts, *weights, *tables, saved, floats(count, vocab_size))
+    filters = torch.tensor((_FILTERS * 2)[:count], dtype=torch.float32, device=logits.device)
+    temperature, top_k, top_p, min_p = filters.T.contiguous()
+    keys, masks = integers(-(2**31), 2**31, 2, count), integers(-(2**31), 2**31, 1, -(-vocab_size // 32))
+    masked = numbers // len(_FILTERS) - 1
+    rows = SampleRows(keys[0], keys[1], numbers, top_k.int(), masked, temperature, top_p, min_p, masks)
+    kernels.sample(kernels.apply_penalties(logits, penalties), rows)

@@ -1,0 +1,1 @@
+"""From a constraint to the grammar IR."""

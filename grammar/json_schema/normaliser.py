@@ -1,0 +1,239 @@
+"""Multiplies references and combinators out into shapes.
+
+The shapes of a subschema admit just the values that it does, or else more, and then `relaxed` names the
+keyword that is to blame.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import combinations, islice
+from typing import Any
+
+from grammar.ir.regex_lowering import are_disjoint, pattern
+from grammar.json_schema.assertions import CONDITION, own_shapes, value_shapes
+from grammar.json_schema.document import FALSE, REFERENCES, TRUE, Document, Node, in_place
+from grammar.json_schema.negation import Negation
+from grammar.json_schema.normal_form import (
+    EVERYTHING,
+    Array,
+    Facet,
+    Goal,
+    Literals,
+    Object,
+    Shape,
+    String,
+    goal,
+    identity,
+    meet,
+)
+from grammar.json_schema.string_formats import REGEX_FORMAT
+
+MOST_SHAPES = 32
+"""Combinators multiply. One that would pass this, and the sum of its factors, is checked afterwards."""
+_MOST_OVERLAPS = 10
+_LOOKAHEAD = 3
+"""How many levels of required members are searched for a contradiction."""
+_TOO_MANY = "it multiplies into too many alternatives"
+
+
+class Normaliser:
+    def __init__(self, document: Document) -> None:
+        self.relaxed: dict[tuple[str, str], str] = {}
+        """The reason, by keyword and path."""
+        self._document = document
+        self._shapes: dict[Goal, list[Shape]] = {(): list(EVERYTHING)}
+        self._unfinished: set[Goal] = set()
+        self._negations: dict[tuple[str, str], Negation] = {}
+
+    def relax(self, node: Node, keyword: str, reason: str) -> None:
+        self.relaxed.setdefault((node.origin or keyword, node.path), reason)
+
+    def shapes(self, wanted: Goal) -> list[Shape]:
+        if wanted not in self._shapes:
+            self._unfinished.add(wanted)
+            if len(wanted) == 1:
+                self._shapes[wanted] = self._expand(wanted[0])
+            else:
+                keyword = next((keyword for keyword, _ in in_place(wanted[-1])), "enum")
+                self._shapes[wanted] = self._narrow(
+                    self.shapes(wanted[:-1]), self.of(wanted[-1]), wanted[-1], keyword
+                )
+            self._unfinished.discard(wanted)
+        return self._shapes[wanted]
+
+    def of(self, node: Node) -> list[Shape]:
+        return self.shapes(goal([node]))
+
+    def is_impossible(self, shape: Shape, depth: int = _LOOKAHEAD) -> bool:
+        """True only where no value fits. False may mean that the search was not deep enough."""
+        if isinstance(shape, String):
+            return len(shape.patterns) > 1 and are_disjoint(shape.patterns)
+        needed: Iterable[Goal] = ()
+        if isinstance(shape, Object):
+            needed = map(shape.value, shape.required)
+        elif isinstance(shape, Array):
+            needed = map(shape.item, range(min(shape.least, len(shape.prefix) + 1)))
+        return any(
+            inner == (FALSE,)
+            or (
+                depth > 0
+                and not self._is_unfinished(inner)
+                and all(self.is_impossible(option, depth - 1) for option in self.shapes(inner))
+            )
+            for inner in needed
+        )
+
+    def _is_unfinished(self, wanted: Goal) -> bool:
+        """Its shapes depend on some that are being worked out right now."""
+        if wanted in self._shapes:
+            return False
+        parts = [wanted[:-1], wanted[-1:]] if wanted[1:] else [(inner,) for _, inner in in_place(wanted[0])]
+        return wanted in self._unfinished or any(map(self._is_unfinished, parts))
+
+    def _expand(self, node: Node) -> list[Shape]:
+        keywords, own = node.keywords, own_shapes(node)
+        # Properties keep the order in which they were written, so the node's own come in at their place.
+        shapes, pending = (list(EVERYTHING), own) if "properties" in keywords else (own, None)
+        for keyword, value in keywords.items():
+            if keyword == "properties" and pending is not None:
+                shapes = self._narrow(shapes, pending, node, keyword)
+            for factor in self._factors(node, keyword, value, own):
+                shapes = self._narrow(shapes, factor, node, keyword)
+        self._note_unmasked(node)
+        return [self._with_unevaluated(shape, node) for shape in shapes]
+
+    def _factors(self, node: Node, keyword: str, value: Any, own: list[Shape]) -> list[list[Shape]]:
+        """Lists of shapes, each of which the keyword asks a value to fit."""
+        match keyword:
+            case "const" | "enum":
+                return [value_shapes([value] if keyword == "const" else value, node.path)]
+            case "$dynamicRef" | "$recursiveRef" if self._document.has_inner_resources:
+                self.relax(node, keyword, "its target depends on the way to it")
+            case "$ref" | "$dynamicRef" | "$recursiveRef":
+                return [self.of(value)]
+            case "allOf":
+                return [self.of(inner) for inner in value]
+            case "anyOf":
+                return [_union(self.of(inner) for inner in value)]
+            case "oneOf":
+                return [self._one_of(node, value, own)]
+            case "not":
+                return [self.of(self._negation(node, keyword).failures(value))]
+            case "if" if "then" in node.keywords or "else" in node.keywords:
+                negation = self._negation(node, keyword)
+                met = negation.make({"allOf": [value, node.keywords.get("then", TRUE)]})
+                unmet = negation.make({"allOf": [negation.of(value), node.keywords.get("else", TRUE)]})
+                return [_union([self.of(met), self.of(unmet)])]
+            case "dependencies" | "dependentRequired" | "dependentSchemas":
+                return [self._dependency(node, keyword, key, need) for key, need in value.items()]
+        return []
+
+    def _negation(self, node: Node, keyword: str) -> Negation:
+        place = (node.origin or keyword, node.path)
+        if place not in self._negations:
+            reason = "it rules out values that no mask can describe"
+            self._negations[place] = Negation(*place, lambda: self.relax(node, keyword, reason))
+        return self._negations[place]
+
+    def _dependency(self, node: Node, keyword: str, key: str, need: Node | list[str]) -> list[Shape]:
+        absent = Node({"properties": {key: FALSE}, CONDITION: True}, node.path, keyword)
+        also = {"required": [key, *need]} if isinstance(need, list) else {"required": [key], "allOf": [need]}
+        return _union([self.of(absent), self.of(Node({"type": ["object"], **also}, node.path, keyword))])
+
+    def _one_of(self, node: Node, branches: list[Node], own: list[Shape]) -> list[Shape]:
+        """Branches that can hold together are kept apart, each by the other's opposite."""
+        options = [self.of(branch) for branch in branches]
+        within = [self._product(own, option) for option in options]
+        pairs = combinations(range(len(branches)), 2)
+        overlapping = (pair for pair in pairs if self._product(within[pair[0]], within[pair[1]], 0))
+        overlaps = list(islice(overlapping, _MOST_OVERLAPS + 1))
+        negation, apart = self._negation(node, "oneOf"), list(options)
+        if len(overlaps) > _MOST_OVERLAPS:
+            self.relax(node, "oneOf", _TOO_MANY)
+            return _union(options)
+        for kept, other in (ordered for pair in overlaps for ordered in (pair, pair[::-1])):
+            apart[kept] = self._narrow(apart[kept], self.of(negation.of(branches[other])), node, "oneOf")
+            if sum(map(len, apart)) > MOST_SHAPES + sum(map(len, options)):
+                self.relax(node, "oneOf", _TOO_MANY)
+                return _union(options)
+        return _union(apart)
+
+    def _narrow(self, shapes: list[Shape], factor: list[Shape], node: Node, keyword: str) -> list[Shape]:
+        most = max(MOST_SHAPES, len(shapes) + len(factor))
+        product = self._product(shapes, factor, most)
+        if len(product) > most:
+            self.relax(node, keyword, _TOO_MANY)
+            return shapes
+        return product
+
+    def _product(
+        self, first: Sequence[Shape], second: Sequence[Shape], most: int | None = None
+    ) -> list[Shape]:
+        found: dict[int | Shape, Shape] = {}
+        for one in first:
+            for other in second:
+                shape = meet(one, other)
+                if shape is not None and (shape in (one, other) or not self.is_impossible(shape)):
+                    found.setdefault(len(found) if isinstance(shape, Literals) else shape, shape)
+            if most is not None and len(found) > most:
+                break
+        return list(found.values())
+
+    def _note_unmasked(self, node: Node) -> None:
+        keywords = node.keywords
+        if "contains" in keywords:
+            for keyword in {"contains", "minContains", "maxContains"}.intersection(keywords):
+                self.relax(node, keyword, "masks do not count items")
+        if keywords.get("format") == REGEX_FORMAT:
+            self.relax(node, "format", "regular expressions are no regular language")
+        sources = [("pattern", keywords["pattern"])] if "pattern" in keywords else []
+        for keyword, source in sources + [
+            ("patternProperties", key) for key in keywords.get("patternProperties", ())
+        ]:
+            if not pattern(source).narrow.exact:
+                self.relax(node, keyword, "it looks behind, at word boundaries or at an earlier group")
+
+    def _with_unevaluated(self, shape: Shape, node: Node) -> Shape:
+        keyword = "unevaluatedProperties" if isinstance(shape, Object) else "unevaluatedItems"
+        rest = node.keywords.get(keyword)
+        if rest is None or not isinstance(shape, Object | Array):
+            return shape
+        sources = _unconditional(node)
+        if sources is None:
+            self.relax(node, keyword, "what counts as evaluated depends on the value")
+            return shape
+        covering = ("additionalProperties" if isinstance(shape, Object) else "items", keyword)
+        if covering[0] in node.keywords or any(
+            name in inner.keywords for inner in sources[1:] for name in covering
+        ):
+            return shape
+        if isinstance(shape, Array):
+            evaluated = max(len(inner.keywords.get("prefixItems", ())) for inner in sources)
+            return meet(shape, Array(((),) * evaluated, goal([rest]))) or shape
+        names = {key: TRUE for inner in sources for key in inner.keywords.get("properties", ())}
+        patterns = [
+            (pattern(key), TRUE) for inner in sources for key in inner.keywords.get("patternProperties", ())
+        ]
+        return replace(shape, facets=(*shape.facets, Facet(names, tuple(patterns), rest)))
+
+
+def _unconditional(node: Node) -> list[Node] | None:
+    """`node` and the subschemas that apply with it, or None if some only may."""
+    found = [node]
+    for source in found:
+        if "contains" in source.keywords:
+            return None
+        for keyword, inner in in_place(source):
+            if keyword not in (REFERENCES[0], "allOf"):
+                return None
+            found += [inner] * (inner not in found)
+    return found
+
+
+def _union(options: Iterable[list[Shape]]) -> list[Shape]:
+    shapes = [shape for option in options for shape in option]
+    values = {identity(v): v for shape in shapes if isinstance(shape, Literals) for v in shape.values}
+    others: list[Shape] = list(dict.fromkeys(shape for shape in shapes if not isinstance(shape, Literals)))
+    return [*others, Literals(tuple(values.values()))] if values else others

@@ -1,0 +1,1 @@
+"""Final validation of a finished answer."""

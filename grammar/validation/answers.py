@@ -1,0 +1,81 @@
+"""Checks a finished answer against its constraint as the client sent it. Runs in a worker process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from grammar.constraints import Choice, Constraint, JsonSchema, Regex, StructuralTag, ToolUse
+from grammar.frontend.lowering import plan, whole_pattern
+from grammar.ir.emit import to_lark
+from grammar.ir.emptiness import captures
+from grammar.json_schema.document import Document, load
+from grammar.json_schema.findings import show
+from grammar.tools import Call, CallParser, Content
+from grammar.validation.json_schema import Validator
+from grammar.vocabulary import Lexicon
+
+Judge = Callable[[str], str | None]
+"""Says what is wrong with an answer, as a clause, or None."""
+
+
+def judge(constraint: Constraint, lexicon: Lexicon) -> Judge:
+    match constraint:
+        case JsonSchema(source):
+            return Validator(Document(load(source))).fault
+        case Regex(source) if not whole_pattern(source).narrow.exact:
+            matches = whole_pattern(source).matches
+            return lambda answer: None if matches(answer) else f"it does not match {show(source)}"
+        case Choice(options):
+            return lambda answer: None if answer in options else f"{show(answer)} is not one of the choices"
+        case StructuralTag():
+            return _tag_judge(constraint, lexicon)
+        case ToolUse():
+            return _calls_judge(constraint, lexicon)
+    # The masks are the grammar itself. Matching again could only backtrack for ever.
+    return lambda answer: None
+
+
+def _tag_judge(tag: StructuralTag, lexicon: Lexicon) -> Judge:
+    """Parses the answer once more, to learn which parts of it stand for which schema."""
+    planned, validators = plan(tag, lexicon), {}
+    for index, (rule, document) in enumerate(planned.embedded.items()):
+        rule.capture = str(index)
+        validators[rule.capture] = Validator(document)
+    lark = to_lark(planned.start)
+
+    def fault(answer: str) -> str | None:
+        found = captures(lark, answer.encode()) if validators else []
+        if found is None:
+            return "it does not fit the structural tag"
+        # Where alternatives overlap, a text is captured for each. It must pass all: any may be the one taken.
+        faults = (validators[name].fault(value.decode()) for name, value in found if name in validators)
+        return next(filter(None, faults), None)
+
+    return fault
+
+
+def _calls_judge(use: ToolUse, lexicon: Lexicon) -> Judge:
+    schemas = {tool.name: tool.parameters for tool in use.tools}
+    judges: dict[str, Judge] = {}
+    plain = judge(use.answer, lexicon) if use.answer is not None else None
+    if use.choice == "none" or not use.tools:
+        return plain or (lambda answer: None)
+
+    def fault(answer: str) -> str | None:
+        parser = CallParser(use)
+        events = parser.feed(answer.encode()) + parser.finish()
+        if parser.fault:
+            return parser.fault
+        calls = [event for event in events if isinstance(event, Call)]
+        for call in calls:
+            if call.name not in schemas:
+                return f"it calls {show(call.name)}, which is not among the tools"
+            if call.name not in judges:
+                judges[call.name] = judge(JsonSchema(schemas[call.name]), lexicon)
+            if problem := judges[call.name](call.arguments):
+                return f"in the arguments of {show(call.name)}, {problem}"
+        if calls or plain is None:
+            return None if calls or use.choice == "auto" else "it calls no tool"
+        return plain(b"".join(event.data for event in events if isinstance(event, Content)).decode())
+
+    return fault

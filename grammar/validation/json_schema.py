@@ -1,0 +1,131 @@
+"""The last word on a finished answer: strict JSON, then jsonschema.
+
+jsonschema is told three things: patterns are ECMA-262's, known formats are asserted, and `multipleOf` is
+decimal arithmetic. Nothing here bounds time; the worker process that runs it does.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import jsonschema
+import referencing
+from jsonschema import ValidationError
+
+from grammar.ir.regex_lowering import pattern
+from grammar.ir.regex_parser import PatternError, parse
+from grammar.json_schema.assertions import format_pattern
+from grammar.json_schema.dialects import DRAFTS, Draft
+from grammar.json_schema.document import Document
+from grammar.json_schema.findings import pointer, shorten, show
+from grammar.json_schema.normal_form import exact
+from grammar.json_schema.string_formats import FORMATS, REGEX_FORMAT
+
+Errors = Iterator[ValidationError]
+
+
+def strict_json(text: str) -> Any:
+    """Raises ValueError for duplicate keys, numbers that are not finite and lone surrogates."""
+    value = json.loads(text, object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite)
+    try:
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ValueError("a string has half of a surrogate pair") from None
+    return value
+
+
+class Validator:
+    def __init__(self, document: Document) -> None:
+        kind = _validator_class(document.draft, document.keywords, document.lone_reference)
+        self._validator = kind(document.schema, registry=referencing.Registry())
+
+    def fault(self, text: str) -> str | None:
+        try:
+            value = strict_json(text)
+        except ValueError as error:
+            return f"it is not strict JSON: {shorten(str(error), 200)}"
+        failure = next(self._validator.iter_errors(value), None)
+        if failure is None:
+            return None
+        place = shorten(pointer("#", *failure.absolute_path), 200)
+        return f"the value at {place} fails `{failure.validator or 'false'}`: {shorten(failure.message, 200)}"
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"the key {show(key)} appears twice")
+            seen.add(key)
+    return members
+
+
+def _finite(spelling: str) -> float:
+    number = float(spelling)
+    if not math.isfinite(number):
+        raise ValueError(f"{shorten(spelling)} is not a finite number")
+    return number
+
+
+@cache
+def _validator_class(draft: Draft, keywords: frozenset[str], lone_reference: bool) -> Any:
+    checks = {**DRAFTS["07"].validator.VALIDATORS, **draft.validator.VALIDATORS}
+    checks = {keyword: check for keyword, check in checks.items() if keyword in keywords}
+    checks |= {"pattern": _pattern, "format": _format, "multipleOf": _multiple_of}
+    checks |= {"patternProperties": _pattern_properties, "additionalProperties": _additional_properties}
+
+    def applicable(schema: Any) -> Any:
+        return [("$ref", schema["$ref"])] if lone_reference and "$ref" in schema else schema.items()
+
+    stock = draft.validator
+    return jsonschema.validators.create(
+        stock.META_SCHEMA,
+        checks,
+        type_checker=stock.TYPE_CHECKER,
+        id_of=stock.ID_OF,
+        applicable_validators=applicable,
+    )
+
+
+def _pattern(validator: Any, source: str, value: Any, schema: Any) -> Errors:
+    if isinstance(value, str) and not pattern(source).matches(value):
+        yield ValidationError(f"{show(value)} does not match {show(source)}")
+
+
+def _format(validator: Any, name: str, value: Any, schema: Any) -> Errors:
+    if isinstance(value, str) and name in FORMATS and not format_pattern(name).matches(value):
+        yield ValidationError(f"{show(value)} is not a {name}")
+    if isinstance(value, str) and name == REGEX_FORMAT:
+        try:
+            parse(value)
+        except PatternError as error:
+            yield ValidationError(f"{show(value)} is not a regular expression: {error}")
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Errors:
+    if validator.is_type(value, "number") and exact(value) % exact(step):
+        yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+def _pattern_properties(validator: Any, schemas: dict[str, Any], value: Any, schema: Any) -> Errors:
+    for key in value if isinstance(value, dict) else ():
+        for source, inner in schemas.items():
+            if pattern(source).matches(key):
+                yield from validator.descend(value[key], inner, path=key, schema_path=source)
+
+
+def _additional_properties(validator: Any, inner: Any, value: Any, schema: Any) -> Errors:
+    named, sources = schema.get("properties", ()), schema.get("patternProperties", ())
+    for key in value if isinstance(value, dict) else ():
+        if key in named or any(pattern(source).matches(key) for source in sources):
+            continue
+        if inner is False:
+            yield ValidationError(f"the property {show(key)} is not allowed")
+        else:
+            yield from validator.descend(value[key], inner, path=key)

@@ -1,0 +1,92 @@
+"""What a worker process does: prove that a constraint compiles, and judge finished answers."""
+
+from __future__ import annotations
+
+import json
+import time
+from contextlib import suppress
+from functools import lru_cache
+from typing import Literal
+
+from llguidance.gbnf_to_lark import is_lark_syntax
+
+from grammar.backends.guidance import Guidance
+from grammar.backends.time_limit import SLOW_SECONDS
+from grammar.backends.xgrammar import XGrammar
+from grammar.constraints import Constraint, ConstraintError, Ebnf, GrammarSettings, JsonSchema
+from grammar.frontend.lowering import as_lark, plan
+from grammar.ir.emit import NotExpressible, to_ebnf, to_lark
+from grammar.json_schema.findings import Findings, SchemaError
+from grammar.matcher import MatcherError
+from grammar.validation.answers import judge
+from grammar.vocabulary import Lexicon
+from grammar.workers.protocol import Compiled, Report
+
+_MOST_JUDGES = 256
+
+
+class Jobs:
+    def __init__(self, lexicon: Lexicon, settings: GrammarSettings) -> None:
+        self._lexicon, self._settings = lexicon, settings
+        self._guidance, self.xgrammar = Guidance(lexicon), XGrammar(lexicon)
+        self._judge = lru_cache(_MOST_JUDGES)(lambda constraint: judge(constraint, lexicon))
+
+    def warm(self) -> None:
+        """Fill the tables that most schemas need, so that every worker starts with them."""
+        properties = {name: {"format": name} for name in ("date", "date-time", "email", "uri", "uuid")}
+        properties["text"] = {"pattern": r"^\d\w\s.$"}
+        sample = JsonSchema(json.dumps({"type": "object", "properties": properties}))
+        self.compile(sample)
+        self.check(sample, b"{}")
+
+    def compile(self, constraint: Constraint) -> Compiled:
+        return self._compile(constraint)[0]
+
+    def report(self, schema: JsonSchema) -> Report:
+        start = time.perf_counter()
+        try:
+            compiled, findings = self._compile(schema)
+        except ConstraintError as error:
+            refused = (error.finding,) if isinstance(error, SchemaError) else ()
+            return Report(time.perf_counter() - start, error=str(error), refused=refused)
+        return Report(time.perf_counter() - start, compiled.backend, findings)
+
+    def check(self, constraint: Constraint, answer: bytes) -> str | None:
+        try:
+            return self._judge(constraint)(answer.decode())
+        except UnicodeDecodeError as error:
+            return f"it is not UTF-8 at byte {error.start}"
+        except RecursionError:
+            return "it is nested too deeply to be validated"
+
+    def _compile(self, constraint: Constraint) -> tuple[Compiled, Findings]:
+        if isinstance(constraint, Ebnf):
+            return self._grammar(constraint.text), Findings()
+        planned = plan(constraint, self._lexicon, self._settings.any_whitespace)
+        backend: Literal["guidance", "xgrammar"] = "guidance"
+        if self._settings.backend == "xgrammar":
+            with suppress(NotExpressible):
+                source = self._fast_xgrammar(to_ebnf(planned.start))
+                backend = "xgrammar"
+        if backend == "guidance":
+            source = to_lark(planned.start)
+            self._guidance.load(source)
+        return Compiled(backend, source, planned.checked_afterwards, planned.has_open_keys), planned.findings
+
+    def _grammar(self, text: str) -> Compiled:
+        """GBNF has no lexer, and llguidance's would change what some grammars mean."""
+        if self._settings.backend != "guidance" and not is_lark_syntax(text):
+            with suppress(NotExpressible):
+                return Compiled("xgrammar", self._fast_xgrammar(text))
+        source = as_lark(text) + '\n%llguidance {"no_forcing": true}\n'
+        self._guidance.load(source)
+        return Compiled("guidance", source)
+
+    def _fast_xgrammar(self, ebnf: str) -> str:
+        masks = self.xgrammar.compile(ebnf)
+        try:
+            if masks.slowest_mask() > SLOW_SECONDS:
+                raise NotExpressible
+        except MatcherError as error:
+            raise ConstraintError(str(error)) from error
+        return masks.serialize()

@@ -1,0 +1,112 @@
+"""What will become of each keyword of a schema, for `POST /v1/schemas/check` and `thinkgate check`.
+
+The report comes from the worker that compiles for serving, under the same limits, so the two agree.
+"""
+
+from __future__ import annotations
+
+import json
+import threading
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
+from grammar.workers.protocol import Report
+
+if TYPE_CHECKING:
+    from grammar.workers.pool import Workers
+    from reasoning.vocabulary import Vocabulary
+
+
+class Checker:
+    def __init__(self, vocabulary: Vocabulary | None, settings: GrammarSettings) -> None:
+        """Without a vocabulary, schemas are compiled for single bytes: only the time differs."""
+        self._vocabulary, self._settings = vocabulary, settings
+        self._lock = threading.Lock()
+        self._workers: Workers | None = None
+
+    def report(self, body: bytes) -> dict[str, Any]:
+        """Blocks. Raises ValueError if `body` holds no schema; a schema that is refused is a report too."""
+        report = self._started().submit("report", (JsonSchema(read_schema(body)),), _as_report).result()
+        return {
+            "served": report.error is None,
+            "error": report.error,
+            "backend": report.backend,
+            "compile_ms": round(report.seconds * 1000, 1),
+            "masked": _listed(report.findings.masked),
+            "checked_afterwards": _listed(report.findings.checked_afterwards),
+            "refused": _listed(report.refused),
+            "annotations": _listed(report.findings.annotations),
+        }
+
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
+
+    def _started(self) -> Workers:
+        from grammar.vocabulary import Lexicon
+        from grammar.workers.pool import Workers
+
+        with self._lock:
+            if self._workers is None:
+                lexicon = Lexicon.of(self._vocabulary) if self._vocabulary else Lexicon.of_bytes()
+                self._workers = Workers(lexicon, self._settings)
+            return self._workers
+
+
+def read_schema(body: bytes) -> str:
+    """The schema in a file as people save it: in UTF-8, -16 or -32, alone or inside a request."""
+    try:
+        document = json.loads(body)
+        # A schema that was saved from a string field is encoded twice.
+        document = json.loads(document) if isinstance(document, str) else document
+        schema = _unwrapped(document)
+        return schema if isinstance(schema, str) else json.dumps(schema)
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at") if body.strip() else "it is empty"
+        raise ValueError(f"This is not JSON: {cause} at line {error.lineno}, column {error.colno}.") from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"This is not UTF-8 at byte {error.start}; save it as UTF-8.") from None
+    except RecursionError:
+        raise ValueError("This JSON is nested too deeply to be read.") from None
+
+
+def _unwrapped(document: Any) -> Any:
+    match document:
+        case {"response_format": dict(inner)} | {"text": {"format": dict(inner)}}:
+            return _unwrapped(inner)
+        case {"type": "json_schema", "json_schema": dict(inner)} if "schema" in inner:
+            return inner["schema"]
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"structured_outputs": {"json": schema}} | {"type": "json_schema", "schema": schema}:
+            return schema
+        case {"type": "function", "function": dict(inner)} | {"tools": [dict(inner)]}:
+            return _unwrapped({"name": "", "parameters": {}} | inner.get("function", inner))
+        case {"name": str(), "schema": schema} | {"name": str(), "parameters": schema} if (
+            "properties" not in document
+        ):
+            return schema
+        case (
+            {"messages": list()}
+            | {"tools": list()}
+            | {"model": str(), "input": _}
+            | {"type": "structural_tag" | "text"}
+        ):
+            raise ValueError(
+                "This holds no single JSON schema; give a schema, a response_format or one tool."
+            )
+    return document
+
+
+def _as_report(outcome: Report | ConstraintError) -> Report:
+    from grammar.workers.pool import as_refusal
+
+    return outcome if isinstance(outcome, Report) else Report(0, error=str(as_refusal(outcome)))
+
+
+def _listed(findings: tuple[Any, ...]) -> list[dict[str, Any]]:
+    def encodable(text: str | None) -> str | None:
+        return text and text.encode(errors="backslashreplace").decode()
+
+    return [{name: encodable(text) for name, text in asdict(finding).items()} for finding in findings]

@@ -1,0 +1,1 @@
+"""The `thinkgate` command: flags, settings and the subcommands."""

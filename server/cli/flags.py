@@ -1,0 +1,221 @@
+"""The flags of `thinkgate serve`. Where vLLM has a flag for the same thing, ours is spelled the same."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, get_args
+
+from engine.config import EngineConfig, Quantization
+from grammar.constraints import GrammarSettings
+from server.cli.parser import MergeJson, Parser, names, number, respell, whole
+from server.settings import Limits
+
+DESCRIPTION = (
+    "Serve a model over OpenAI's API. Flags may be written with underscores, and a JSON flag's keys one by "
+    "one, as in --speculative-config.method ngram."
+)
+
+_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+_JSON: dict[str, Any] = {"action": MergeJson, "metavar": "JSON"}
+_COUNT: dict[str, Any] = {"type": whole(1), "metavar": "N"}
+_COUNT_OR_ZERO: dict[str, Any] = {"type": whole(0), "metavar": "N"}
+_SECONDS: dict[str, Any] = {"type": number(lambda value: value > 0, "above 0"), "metavar": "SECONDS"}
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def parse_serve(words: Sequence[str]) -> argparse.Namespace:
+    """Parse what follows `thinkgate serve`."""
+    parser = Parser(prog="thinkgate serve", description=DESCRIPTION)
+    add_flags(parser)
+    return parser.parse_args(respell(words))
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    sections = {
+        "model": _model,
+        "reasoning, tools and schemas": _replies,
+        "speculation": _speculation,
+        "engine": _engine,
+        "network and access": _network,
+        "limits": _limits,
+        "supervision and logs": _supervision,
+        "accepted so that a vLLM command carries over": _carried_over,
+    }
+    for title, section in sections.items():
+        section(partial(_add, parser.add_argument_group(title)))
+
+
+def _add(group: Any, spellings: str, text: str, **options: Any) -> None:
+    shown = "" if options.get("default") in (None, False) else " (default: %(default)s)"
+    group.add_argument(*spellings.split(), help=text + shown, **options)
+
+
+def _model(add: Any) -> None:
+    add("model_tag", "a Hugging Face name or a folder", nargs="?", metavar="MODEL")
+    add("--model", "the same, as a flag")
+    add("--config", "a YAML file of flags; the command line wins", metavar="FILE")
+    add("--revision", "the hub branch, tag or commit")
+    add("--served-model-name", "what requests call it", nargs="+", action="extend", metavar="NAME")
+    add("--chat-template", "a Jinja file, or the template itself", metavar="FILE")
+    add("--default-chat-template-kwargs", "template variables that a request may override", **_JSON)
+    add(
+        "--generation-config",
+        "where sampling defaults come from: auto (the model), none or vllm (neutral), or a folder",
+        default="auto",
+        metavar="SOURCE",
+    )
+    add("--seed", "fixes the series of seeds for requests that send none", type=int)
+    add("--override-generation-config", "sampling defaults that win over those", **_JSON)
+
+
+def _replies(add: Any) -> None:
+    add(
+        "--reasoning-parser",
+        "the reasoning format, or none; read from the template if absent",
+        metavar="NAME",
+    )
+    add("--reasoning-config", "your own reasoning_start_str and reasoning_end_str", **_JSON)
+    add(
+        "--reasoning-field",
+        "the field that returns reasoning",
+        choices=("reasoning", "reasoning_content", "both"),
+        default="reasoning",
+    )
+    add(
+        "--answer-reserve",
+        "tokens that reasoning leaves for a constrained answer; 0 is off",
+        **_COUNT_OR_ZERO,
+    )
+    add("--tool-call-parser", "the format of tool calls; read from the template if absent", metavar="NAME")
+    add("--structured-outputs-config", "backend, reasoning_parser, disable_any_whitespace", **_JSON)
+    add("--show-schema", "put the answer's schema in the prompt", default=False, **_SWITCH)
+    add("--stop-loops", "end a constrained answer that repeats without end", default=False, **_SWITCH)
+    add(
+        "--max-redraws",
+        "new draws of an answer that fails",
+        default=EngineConfig.max_redraws,
+        **_COUNT_OR_ZERO,
+    )
+
+
+def _speculation(add: Any) -> None:
+    add("--speculative-config -sc", "method, model, num_speculative_tokens and more", **_JSON)
+    add(
+        "--draft --spec-model",
+        "a draft model or head, or self for a 4-bit copy of the model",
+        metavar="MODEL",
+    )
+    add("--spec-method", "draft_model, self, ngram, mtp or eagle3", metavar="METHOD")
+    add("--spec-tokens", "the most drafts in a step", **_COUNT)
+
+
+def _engine(add: Any) -> None:
+    add("--device", "auto, cpu, cuda or cuda:N", default=EngineConfig.device)
+    add(
+        "--dtype",
+        "of weights and activations",
+        type=lambda text: _DTYPE_ALIASES.get(text, text),
+        choices=("auto", "float32", "bfloat16", "float16"),
+        default=EngineConfig.dtype,
+    )
+    add("--quantization -q", "round the model's weights as they are loaded", choices=get_args(Quantization))
+    add(
+        "--model-impl",
+        "our own decoder, or transformers",
+        type=lambda text: "thinkgate" if text == "vllm" else text,
+        choices=("auto", "thinkgate", "transformers"),
+        default=EngineConfig.model_impl,
+    )
+    add("--max-model-len", "tokens of prompt plus reply; auto is the model's", type=_length, metavar="N")
+    add("--max-num-seqs", "sequences in a step", default=EngineConfig.max_num_seqs, **_COUNT)
+    add("--max-num-batched-tokens", "tokens in a step", default=EngineConfig.max_num_batched_tokens, **_COUNT)
+    add(
+        "--gpu-memory-utilization",
+        "the share of GPU memory to use",
+        type=number(lambda value: 0 < value <= 1, "above 0 and at most 1"),
+        default=EngineConfig.gpu_memory_utilization,
+        metavar="SHARE",
+    )
+    add("--kv-cache-memory-bytes", "the KV cache's size, such as 8G, in place of that share", **_COUNT)
+    add("--block-size", "tokens in a KV block", type=int, choices=(8, 16, 32, 64, 128), default=16)
+    add("--enable-prefix-caching", "reuse the KV of a shared prefix", default=True, **_SWITCH)
+    add("--enforce-eager", "use no CUDA graphs", default=False, **_SWITCH)
+    add("--async-scheduling", "overlap host work with the device's", default=True, **_SWITCH)
+    add("--tensor-parallel-size -tp", "devices that share the model", default=1, **_COUNT)
+
+
+def _length(text: str) -> int | None:
+    return None if text in ("auto", "-1") else whole(2)(text)
+
+
+def _network(add: Any) -> None:
+    add("--host", "the address to listen on", default="127.0.0.1")
+    add("--port", "0 takes a free one", type=whole(0, 65535), default=8000)
+    add("--api-key", "require this key; or set THINKGATE_API_KEY", nargs="+", action="extend", metavar="KEY")
+    add("--allowed-origins", "web origins that may call the API", type=names, action="extend", metavar="LIST")
+
+
+def _limits(add: Any) -> None:
+    add("--max-body-bytes", "of a request", default=Limits.max_body_bytes, **_COUNT)
+    add("--max-json-depth", "of a request", default=Limits.max_json_depth, type=whole(8, 800), metavar="N")
+    add("--max-n", "choices in a request", default=Limits.max_n, **_COUNT)
+    add("--max-logprobs", "alternatives for each token", default=Limits.max_logprobs, **_COUNT_OR_ZERO)
+    add(
+        "--max-queued-requests",
+        "sequences that may wait beyond --max-num-seqs",
+        default=Limits.max_queued_requests,
+        **_COUNT_OR_ZERO,
+    )
+    add("--max-stream-backlog", "tokens kept for a slow reader", default=Limits.max_stream_backlog, **_COUNT)
+    add(
+        "--client-timeout",
+        "how long an upload or a write may take",
+        default=Limits.client_timeout,
+        **_SECONDS,
+    )
+    add(
+        "--grammar-compile-timeout", "for one constraint", default=GrammarSettings.compile_seconds, **_SECONDS
+    )
+    add("--grammar-cache-bytes", "for compiled constraints", default=GrammarSettings.cache_bytes, **_COUNT)
+
+
+def _supervision(add: Any) -> None:
+    add(
+        "--stall-timeout",
+        "this long with no progress restarts the engine",
+        default=EngineConfig.stall_seconds,
+        **_SECONDS,
+    )
+    add(
+        "--max-restarts", "failures in a row before exit", default=EngineConfig.max_restarts, **_COUNT_OR_ZERO
+    )
+    add(
+        "--shutdown-timeout",
+        "how long SIGTERM waits for open requests",
+        type=number(lambda value: value >= 0, "of at least 0"),
+        default=30.0,
+        metavar="SECONDS",
+    )
+    add(
+        "--log-level --uvicorn-log-level",
+        "the least severe lines to show",
+        type=str.lower,
+        choices=("debug", "info", "warning", "error", "critical"),
+        default="info",
+    )
+    add("--disable-log-requests --disable-uvicorn-access-log", "log no line for a request", **_SWITCH)
+
+
+def _carried_over(add: Any) -> None:
+    add("--enable-auto-tool-choice", "always on", action="store_true")
+    add("--enable-chunked-prefill", "always on", action="store_true")
+    add("--enable-prompt-tokens-details", "always on", action="store_true")
+    add("--disable-log-stats", "statistics go to /metrics alone", **_SWITCH)
+    add("--trust-remote-code", "ignored: a checkpoint's code is never run", **_SWITCH)
+    add("--kv-cache-dtype", "the KV cache has the model's dtype", choices=("auto",))
+    add("--load-format", "weights are read from safetensors", choices=("auto", "safetensors"))
+    add("--tokenizer-mode", "the tokenizer is the checkpoint's own", choices=("auto",))
+    add("--pipeline-parallel-size -pp", "there is no pipeline parallelism", choices=("1",))
+    add("--data-parallel-size -dp", "replicas run on Ray Serve", choices=("1",))

@@ -1,0 +1,54 @@
+"""The `thinkgate` command. Nothing heavy is imported before a subcommand runs, so `--help` is instant."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from engine.config import StartupError
+from server import bench
+from server.cli import check, flags
+from server.cli.parser import Parser, respell
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if words[:1] == ["serve"]:
+            words[1:] = respell(words[1:])
+        args = _parser().parse_args(words)
+        return int(args.run(args) or 0)
+    except StartupError as error:
+        print(f"thinkgate: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="thinkgate", description="Free thinking, then JSON or a tool call you can trust.")
+    parser.add_argument("--version", action="version", version=f"thinkgate {_version()}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    serve = subparsers.add_parser(
+        "serve", help="serve a model", usage="%(prog)s MODEL [FLAG ...]", description=flags.DESCRIPTION
+    )
+    flags.add_flags(serve)
+    serve.set_defaults(run=_serve)
+    check.add_parser(subparsers)
+    bench.add_parser(subparsers)
+    return parser
+
+
+def _serve(args: argparse.Namespace) -> int:
+    from server.cli.serve import run
+
+    return run(args)
+
+
+def _version() -> str:
+    try:
+        return metadata.version("thinkgate")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"

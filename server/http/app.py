@@ -1,0 +1,136 @@
+"""The ASGI app: every route, behind the guards. `thinkgate serve` and Ray Serve both run this."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+
+from server import playground
+from server.api import chat, completions
+from server.api.responses import request as responses
+from server.errors import ApiError, Json
+from server.http.body import parse_json, read_body
+from server.http.handler import Endpoint
+from server.http.middleware import CLIENT_LEFT, RequestLog, RequireKey, record_of
+from server.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        await service.start()
+        try:
+            yield
+        finally:
+            await service.stop()
+
+    # FastAPI's documentation pages load scripts from a CDN, so they are off.
+    app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
+    app.add_route("/v1/chat/completions", Endpoint(service, chat.prepare), ["POST"])  # type: ignore[arg-type]
+    app.add_route("/v1/completions", Endpoint(service, completions.prepare), ["POST"])  # type: ignore[arg-type]
+    app.add_route("/v1/responses", Endpoint(service, responses.prepare), ["POST"])  # type: ignore[arg-type]
+    app.include_router(_model_routes(service))
+    app.include_router(_operator_routes(service))
+    app.include_router(playground.router)
+    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _error_response)
+    # The last added runs first. A browser's preflight carries no key, so CORS stands before that check.
+    settings = service.settings
+    if settings.api_keys:
+        app.add_middleware(RequireKey, keys=settings.api_keys)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            expose_headers=("x-request-id", "retry-after"),
+        )
+    app.add_middleware(RequestLog, enabled=settings.log_requests)
+    return app
+
+
+def _model_routes(service: Service) -> APIRouter:
+    router, created = APIRouter(), int(time.time())
+
+    def card(name: str) -> Json:
+        length = service.model.max_model_len
+        return {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "thinkgate",
+            "max_model_len": length,
+        }
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [card(name) for name in service.settings.names]})
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        service.model.check_name(name or "/")
+        return JSONResponse(card(name))
+
+    @router.post("/v1/schemas/check")
+    async def check_schema(request: Request) -> Response:
+        limits = service.settings.limits
+        with service.places(1):
+            body = await read_body(request, limits)
+            await service.off_loop(len(body), lambda: parse_json(body, limits))
+            try:
+                # This waits for a compiler, so it has threads that no other work needs.
+                return JSONResponse(await run_in_threadpool(service.checker.report, body))
+            except ValueError as error:
+                raise ApiError(str(error)) from None
+
+    return router
+
+
+def _operator_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.api_route("/health", methods=["GET", "HEAD"])
+    @router.api_route("/health/ready", methods=["GET", "HEAD"])
+    async def ready() -> Response:
+        service.check_ready()
+        return JSONResponse({"status": "ready"})
+
+    @router.api_route("/health/live", methods=["GET", "HEAD"])
+    async def live() -> Response:
+        if not service.alive:
+            raise ApiError("The engine kept failing and was given up.", status=503, code="unavailable")
+        return JSONResponse({"status": "alive"})
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        service.refresh_metrics()
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    headers = {}
+    if isinstance(error, HTTPException):
+        headers, code = dict(error.headers or {}), error.detail.lower().replace(" ", "_")
+        error = ApiError(
+            f"{error.detail}: {request.method} {request.url.path}", None, error.status_code, code
+        )
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError("The client left.", None, CLIENT_LEFT, "client_left")
+    elif not isinstance(error, ApiError):
+        error = ApiError("The server failed; its log has the cause.", None, 500, "internal_error")
+    record_of(request.scope).notes["error"] = error.code
+    response = error.response()
+    response.headers.update(headers)
+    return response

@@ -1,0 +1,196 @@
+"""One generating request, from its body to its last byte, for any route.
+
+However it ends (an answer, an error, a client that leaves or stops reading), its sequences are freed, and a
+client that is still there is told why. Headers wait until the engine has admitted the request.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import aclosing, closing
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from sse_starlette.sse import EventSourceResponse
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from engine.protocol import RequestError
+from server.api.writer import Writer, to_json
+from server.errors import ApiError, Json
+from server.http.body import parse_object, read_body
+from server.http.middleware import record_of
+from server.inputs.served_model import ServedModel
+from server.outputs.events import Delta
+from server.outputs.processor import Job, Reply
+from server.service import Service
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Prepare = Callable[[Json, ServedModel], Writer]
+
+# Proxies cut a silent stream, and hidden reasoning or a held-back answer is silent for long.
+_PING_SECONDS = 15
+
+
+@dataclass(frozen=True, eq=False)
+class Endpoint:
+    """A route as a plain ASGI app, so that one scope holds the request's sequences until its last byte."""
+
+    service: Service
+    prepare: Prepare
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _Exchange(self.service, Request(scope, receive), send).run(self.prepare)
+
+
+async def _unless(lost: Coroutine[Any, Any, None], work: Coroutine[Any, Any, T]) -> T:
+    """The result of `work`, unless the client is `lost` first."""
+    working, leaving = asyncio.create_task(work), asyncio.create_task(lost)
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+        await asyncio.gather(working, leaving, return_exceptions=True)
+
+
+class _Writes:
+    """One timer for all of a stream's writes, since sse-starlette's sets and cancels one for every chunk."""
+
+    def __init__(self, send: Send, timeout: float) -> None:
+        self._send = send
+        self._timeout = timeout
+        self._started: float | None = None
+
+    async def send(self, message: Message) -> None:
+        self._started = self._started or time.monotonic()
+        await self._send(message)
+        self._started = None
+
+    async def until_blocked(self) -> None:
+        blocked = 0.0
+        while blocked < self._timeout:
+            await asyncio.sleep(self._timeout - blocked)
+            blocked = time.monotonic() - self._started if self._started else 0.0
+
+
+class _Exchange:
+    def __init__(self, service: Service, request: Request, send: Send) -> None:
+        self._service = service
+        self._limits = service.settings.limits
+        self._request = request
+        self._send = send
+        self._record = record_of(request.scope)
+        self._arrival = time.monotonic()
+        self._job: Job | None = None
+        self._stream_ended = False
+
+    async def run(self, prepare: Prepare) -> None:
+        try:
+            with self._service.places(1):
+                writer = await self._prepare(prepare)
+            job = self._job = writer.job
+            reply = Reply(self._service, job, self._arrival)
+            with self._service.places(len(job.requests)), closing(reply):
+                try:
+                    await (self._stream if job.requests[0].streamed else self._whole)(reply, writer)
+                finally:
+                    self._note(reply, writer)
+        except ClientDisconnect:
+            self._count_failure("client_left")
+        except Exception as error:
+            await self._respond(self._failure(error).response())
+
+    async def _prepare(self, prepare: Prepare) -> Writer:
+        limits, model = self._limits, self._service.model
+        body = await read_body(self._request, limits)
+        return await self._service.off_loop(len(body), lambda: prepare(parse_object(body, limits), model))
+
+    async def _stream(self, reply: Reply, writer: Writer) -> None:
+        await _unless(self._until_disconnect(), reply.admit())
+        response = EventSourceResponse(
+            self._events(reply, writer),
+            ping=_PING_SECONDS,
+            sep="\n",
+            # At SIGTERM it would end the stream without a word. Stopping the service ends it with an error.
+            shutdown_grace_period=math.inf,
+        )
+        writes = _Writes(self._send, self._limits.client_timeout)
+        await _unless(
+            writes.until_blocked(), response(self._request.scope, self._request.receive, writes.send)
+        )
+        if not self._stream_ended:
+            raise ClientDisconnect
+
+    async def _events(self, reply: Reply, writer: Writer) -> AsyncIterator[bytes]:
+        """One write for each step. Bytes go out as they are, so one write can hold several events."""
+        try:
+            if opening := writer.opening():
+                yield opening.encode()
+            async with aclosing(reply.deltas()) as deltas:
+                async for delta in deltas:
+                    if events := writer.step(delta):
+                        yield events.encode()
+            last = writer.closing(reply.usage())
+        except Exception as error:
+            last = writer.failure(self._failure(error))
+        self._stream_ended = True
+        yield last.encode()
+
+    async def _whole(self, reply: Reply, writer: Writer) -> None:
+        choices = await _unless(self._until_disconnect(), self._collect(reply, len(writer.job.requests)))
+
+        def encode() -> str:
+            return to_json(writer.whole([Delta.join(choice) for choice in choices], reply.usage()))
+
+        # With logprobs a reply can run to many megabytes.
+        is_large = writer.job.requests[0].sampling.logprobs is not None
+        text = await asyncio.to_thread(encode) if is_large else encode()
+        await self._respond(Response(text, media_type="application/json"))
+
+    async def _collect(self, reply: Reply, count: int) -> list[list[Delta]]:
+        await reply.admit()
+        choices: list[list[Delta]] = [[] for _ in range(count)]
+        async with aclosing(reply.deltas()) as deltas:
+            async for delta in deltas:
+                choices[delta.index].append(delta)
+        return choices
+
+    async def _until_disconnect(self) -> None:
+        while (await self._request.receive())["type"] != "http.disconnect":
+            pass
+
+    async def _respond(self, response: Response) -> None:
+        await response(self._request.scope, self._request.receive, self._send)
+
+    def _failure(self, error: Exception) -> ApiError:
+        """What the client is told of `error`."""
+        if isinstance(error, ApiError):
+            told = error
+        elif isinstance(error, RequestError) and self._job:
+            told = ApiError.from_engine(error, self._job.blame(error.message))
+        else:
+            logger.error("id=%s failed", self._record.id, exc_info=error)
+            message = f"The server failed; its log has the cause, under {self._record.id}."
+            told = ApiError(message, None, 500, "internal_error")
+        self._count_failure(told.code)
+        return told
+
+    def _count_failure(self, code: str) -> None:
+        self._record.notes["error"] = code
+        self._service.metrics.failures[code].inc()
+
+    def _note(self, reply: Reply, writer: Writer) -> None:
+        usage, notes = reply.usage(), self._record.notes
+        notes.update(reply=writer.id, prompt=usage.prompt, cached=usage.cached, completion=usage.completion)
+        notes.update(reasoning=usage.reasoning, finish=",".join(sorted(set(reply.finishes))) or "-")

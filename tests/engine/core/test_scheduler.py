@@ -1,0 +1,87 @@
+"""Random arrivals and departures through a small cache, with its invariants checked after every step."""
+
+import random
+import zlib
+from collections import Counter
+
+import pytest
+
+from engine.config import SpeculativeConfig
+from engine.protocol import Request, Sampling
+from tests.support.scripted import generate, scripted_core
+from tests.support.tokenizer import build_vocabulary
+
+VOCABULARY = build_vocabulary()
+
+
+def checksum(context):
+    """Each token depends on the whole context, so any wrong slot of the cache changes the text."""
+    return zlib.crc32(bytes(context)) % 200
+
+
+def mostly_right(context):
+    return checksum(context) if len(context) % 4 else 0
+
+
+def check_invariants(core):
+    scheduler, pool = core.scheduler, core.scheduler.pool
+    owners = Counter(block for sequence in scheduler.running for block in sequence.blocks)
+    assert 0 not in owners and pool.free == pool.capacity - len(owners)
+    assert len({sequence.seat for sequence in scheduler.running}) == len(scheduler.running)
+    assert not any(sequence.blocks or sequence.window.fed for sequence in scheduler.waiting)
+    for sequence in scheduler.running:
+        assert core.tables.blocks.host[sequence.seat, : len(sequence.blocks)].tolist() == sequence.blocks
+        assert all(owners[block] == 1 for block in sequence.blocks[len(sequence.block_hashes) :])
+        cached = core.target.model.cache[sequence.blocks].reshape(-1)
+        assert cached[: sequence.computed].tolist() == sequence.tokens[: sequence.computed]
+
+
+@pytest.mark.parametrize("method", [None, "ngram", "draft_model"])
+@pytest.mark.parametrize("seed", range(3))
+def test_every_reply_is_right_and_every_block_comes_back(method, seed):
+    chance = random.Random(seed)
+    core = scripted_core(
+        VOCABULARY,
+        checksum,
+        mostly_right if method == "draft_model" else None,
+        speculative=method and SpeculativeConfig(method, num_speculative_tokens=3, prompt_lookup_min=1),
+        max_model_len=80,
+        max_num_seqs=5,
+        max_num_batched_tokens=11,
+        block_size=4,
+        kv_cache_memory_bytes=4 * 130 * (2 if method == "draft_model" else 1),
+        padded=seed == 1,
+    )
+    stems = [chance.choices(range(200), k=30) for _ in range(3)]
+
+    def request(name):
+        prompt = chance.choice(stems)[: chance.randrange(1, 31)]
+        return Request(name, prompt, chance.randrange(1, 81 - len(prompt)), Sampling(temperature=0))
+
+    strays = []
+
+    def disturb():
+        check_invariants(core)
+        if chance.random() < 0.1:
+            strays.append(f"stray {len(strays)}")
+            core.requests.add(request(strays[-1]))
+        if strays and chance.random() < 0.2:
+            core.requests.abort(chance.choice(strays[-4:]))
+
+    requests, stats = [request(str(number)) for number in range(25)], []
+    for sent, reply in zip(requests, generate(core, requests, stats, disturb), strict=True):
+        tokens = list(sent.prompt)
+        for _ in range(sent.max_tokens):
+            tokens.append(checksum(tokens))
+        assert (sent.prompt + reply.ids, reply.finish) == (tokens, "length")
+    for name in strays:
+        core.requests.abort(name)
+    assert core.scheduler.pool.free == core.scheduler.pool.capacity
+    assert sum(report.preemptions for report in stats) and sum(report.prefix_cache_hits for report in stats)
+
+
+def test_choices_of_one_prompt_share_its_prefill_within_a_step():
+    core = scripted_core(VOCABULARY, checksum)
+    replies = generate(core, [Request(str(n), list(range(50)), 3, Sampling(temperature=0)) for n in range(3)])
+    assert [reply.last.cached_tokens for reply in replies] == [0, 48, 48]
+    assert replies[0].ids == replies[1].ids == replies[2].ids

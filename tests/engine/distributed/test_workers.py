@@ -1,0 +1,96 @@
+"""Two ranks behind the supervisor: on GPUs, with NCCL and CUDA graphs, where there are two."""
+
+import asyncio
+import ipaddress
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from engine.async_engine import AsyncEngine
+from engine.config import EngineConfig, SpeculativeConfig
+from engine.protocol import Request, Sampling
+from engine.startup.load import build_core
+from grammar.constraints import JsonSchema
+from tests.support.checkpoints import save_pair
+from tests.support.scripted import generate
+
+SCHEMA = JsonSchema(json.dumps({"type": "array", "items": {"type": "boolean"}, "minItems": 3, "maxItems": 5}))
+REQUESTS = [
+    Request("greedy", list(range(5, 45)), 30, Sampling(temperature=0), ignore_eos=True),
+    Request("sampled", [9, 8, 7], 30, Sampling(seed=3, top_k=20, top_p=0.9), ignore_eos=True),
+    Request("schema", [20, 21], 60, Sampling(seed=4), SCHEMA),
+]
+
+
+async def replies(engine):
+    generations = [engine.submit(request) for request in REQUESTS]
+    return [[token.id async for output in each for token in output.tokens] for each in generations]
+
+
+async def until(condition):
+    async with asyncio.timeout(120):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+def is_dead(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def listening_addresses(*processes):
+    sockets = [each for process in processes for each in process.net_connections("tcp")]
+    return [ipaddress.ip_address(each.laddr.ip) for each in sockets if each.status == psutil.CONN_LISTEN]
+
+
+def test_two_ranks_reply_as_one_does_and_come_back_together_when_one_dies(tmp_path):
+    save_pair(tmp_path)
+    config = EngineConfig(
+        str(tmp_path / "target"),
+        device="cuda" if torch.cuda.device_count() >= 2 else "cpu",
+        dtype="float32",
+        max_num_seqs=4,
+        max_num_batched_tokens=32,
+        speculative=SpeculativeConfig("draft_model", str(tmp_path / "draft"), adaptive=False),
+    )
+    core = build_core(config)
+    expected = [reply.ids for reply in generate(core, REQUESTS)]
+    core.requests.close()
+
+    async def scenario():
+        engine = AsyncEngine(replace(config, tensor_parallel_size=2))
+        await engine.start()
+        try:
+            assert await replies(engine) == expected
+            leader = psutil.Process(engine.pid)
+            [follower] = [
+                child for child in leader.children() if "engine.distributed.worker" in child.cmdline()
+            ]
+            addresses = listening_addresses(leader, follower)
+            assert addresses and all(address.is_loopback for address in addresses)
+
+            follower.kill()  # While idle, when no collective would notice.
+            await until(lambda: engine.restarts == 1 and engine.ready)
+            assert is_dead(leader)
+            assert await replies(engine) == expected
+        finally:
+            await engine.stop()
+
+    asyncio.run(scenario())
+
+
+def test_a_follower_ends_with_rank_0_even_if_no_one_signals_it():
+    script = "from engine.distributed.worker_process import Rank; Rank(1); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[3], **pipes) as leader:
+        leader.stdout.readline()
+        [follower] = psutil.Process(leader.pid).children()
+        leader.kill()
+    asyncio.run(until(lambda: is_dead(follower)))

@@ -1,0 +1,80 @@
+import random
+
+import pytest
+import torch
+
+from engine.kernels.dispatch import TWINS
+from engine.kernels.types import LayerCache, Rotation, Rows, Scoring
+from tests.support.decoders import SEATS
+from tests.support.kernels import DEVICE, DTYPES, TRITON, assert_close, normal
+from tests.support.operands import attend, filled_cache, paged, scoring_for
+
+
+@pytest.mark.parametrize("kind", ["plain", "window", "sinks and softcap"])
+def test_the_twin_matches_attention_written_out_token_by_token(kind):
+    runs, scoring = [(300, 1), (10, 290), (0, 1), (520, 5)], scoring_for(kind, 4)
+    rows, contexts = paged(runs)
+    cache, queries = filled_cache(contexts, 2, 8, torch.float32), normal(297, 4, 8)
+    seen = [
+        slots[: first + 1 + i] for (first, n), slots in zip(runs, contexts, strict=True) for i in range(n)
+    ]
+    expected = []
+    for query, slots in zip(queries, seen, strict=True):
+        slots = slots[-(scoring.window or len(slots)) :]
+        keys, values = (each[slots].repeat_interleave(2, 1) for each in (cache.keys, cache.values))
+        scores = torch.einsum("hd,khd->hk", query, keys) * scoring.scale
+        if scoring.softcap:
+            scores = torch.cat([(scores / 1.5).tanh() * 1.5, scoring.sinks[:, None]], 1)
+        expected.append(torch.einsum("hk,khd->hd", scores.softmax(-1)[:, : len(slots)], values))
+    assert_close(attend(TWINS, queries, cache, rows, scoring), torch.stack(expected))
+
+
+@pytest.mark.parametrize(
+    ("runs", "heads", "kv_heads", "size", "kind"),
+    [
+        pytest.param([(600, 1)], 4, 1, 32, "plain", id="one long decode"),
+        pytest.param([(190, 5), (0, 1), (63, 2)], 6, 2, 24, "window", id="verify"),
+        pytest.param([(100, 23), (3, 1)], 7, 1, 16, "plain", id="a chunk beside a decode"),
+        pytest.param([(250, 2), (0, 4)], 2, 2, 8, "sinks and softcap", id="sinks and softcap"),
+    ],
+)
+def test_the_kernel_matches_its_twin(runs, heads, kv_heads, size, kind):
+    rows, contexts = paged(runs, padding=2)
+    plan, scoring = TRITON.plan_attention(rows, heads, kv_heads), scoring_for(kind, heads)
+    for dtype in DTYPES:
+        cache = filled_cache(contexts, kv_heads, size, dtype)
+        queries = normal(len(rows.positions), heads, size, dtype=dtype)
+        assert_close(
+            TRITON.attend(queries, cache, plan, scoring), attend(TWINS, queries, cache, rows, scoring)
+        )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_plan_covers_each_token_within_bounds_that_follow_from_shapes(seed):
+    chance = random.Random(seed)
+    runs = [(chance.choice([0, 70, 590]), chance.choice([1, 5, 17])) for _ in range(chance.randint(1, SEATS))]
+    rows, _ = paged(runs, padding=seed)
+    plan = TRITON.plan_attention(rows, 128, 32)
+    splits_run = [[] for _ in rows.positions]
+    for count, first, position, _, split, splits, partial, _ in plan.tasks.tolist():
+        assert count == 0 or position == rows.positions[first]
+        assert count == 0 or splits == 1 or partial < plan.partials
+        for token in range(first, first + count):
+            splits_run[token].append(split)
+    assert splits_run == [list(range(splits)) for splits in plan.merges[:, 0].tolist()]
+    assert sum(map(bool, splits_run)) == sum(count for _, count in runs)
+
+
+def test_slots_past_two_billion_values_are_reached():
+    slot, size = 2**31 // 16 + 5, 16
+    try:  # Pages that are never touched cost a CPU nothing.
+        memory = torch.empty(slot + 1, 1, size, dtype=torch.float16, device=DEVICE)
+    except RuntimeError:
+        pytest.skip("needs 4 GiB of address space")
+    cache, qkv = LayerCache(memory, memory), normal(1, 1, size, dtype=torch.float16).repeat(1, 3, 1)
+    zero, slots, block = torch.tensor([[0], [slot], [slot]], dtype=torch.int32, device=DEVICE)
+    no_turn = Rotation(torch.tensor([[1.0] * 8 + [0.0] * 8], device=DEVICE))
+    queries = TRITON.rotate_and_store(qkv, no_turn, zero, slots, cache)
+    rows = Rows(zero, torch.arange(2, dtype=torch.int32, device=DEVICE), zero, block[None], 1)
+    assert_close(memory[slot], qkv[0, :1])
+    assert_close(attend(TRITON, queries, cache, rows, Scoring(1.0)), qkv[:, :1])

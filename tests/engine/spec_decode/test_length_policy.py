@@ -1,0 +1,42 @@
+import pytest
+
+from engine.spec_decode.length_policy import LengthPolicy
+from tests.support.length_simulation import share_of_best
+
+CHEAP_DRAFTS = [0.006 + 0.0005 * length for length in range(7)]
+DEAR_DRAFTS = [0.016 + 0.015 * length for length in range(7)]
+DEAR_FIRST_DRAFT = [0.006, *(0.010 + 0.0003 * length for length in range(6))]
+
+
+def settle(policy, costs, sequences, accepted, steps=600):
+    """The length that is chosen most often in the second half."""
+    chosen = []
+    for _ in range(steps):
+        chosen.append(length := policy.choose(sequences))
+        policy.record_windows([(length, min(length, accepted))] * sequences if length else [])
+        policy.record_step(costs[length], ordinary=True)
+    late = chosen[steps // 2 :]
+    return max(set(late), key=late.count)
+
+
+@pytest.mark.parametrize("costs", [CHEAP_DRAFTS, DEAR_DRAFTS, DEAR_FIRST_DRAFT])
+@pytest.mark.parametrize("acceptance", [0.3, 0.6, 0.9])
+def test_the_chosen_length_is_nearly_as_fast_as_the_best_fixed_one(costs, acceptance):
+    assert share_of_best(costs, 8, acceptance, steps=1500) > 0.95
+
+
+def test_drafting_stops_when_nothing_is_accepted_and_resumes_when_it_pays_again():
+    policy = LengthPolicy(6)
+    assert settle(policy, CHEAP_DRAFTS, 16, accepted=0) == 0
+    assert settle(policy, CHEAP_DRAFTS, 16, accepted=6, steps=3000) == 6
+
+
+def test_each_batch_size_has_its_own_length():
+    policy = LengthPolicy(6)
+    assert settle(policy, CHEAP_DRAFTS, 1, accepted=3, steps=3000) == 3
+    assert settle(policy, [cost**2 for cost in DEAR_DRAFTS], 128, accepted=3, steps=3000) == 0
+    assert settle(policy, CHEAP_DRAFTS, 1, accepted=3, steps=20) >= 3
+
+
+def test_a_fixed_length_ignores_what_is_measured():
+    assert settle(LengthPolicy(4, adaptive=False), DEAR_DRAFTS, 8, accepted=0) == 4

@@ -1,0 +1,181 @@
+"""Speculation, batching, padding and preemption change the speed and nothing else. The oracle has none of them."""
+
+import json
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine.checkpoint import Checkpoint
+from engine.config import SpeculativeConfig
+from engine.models.base import LoadOptions
+from engine.models.loader import load_model
+from engine.models.self_draft import SelfDraft
+from engine.protocol import Origin, Request, Sampling
+from grammar.constraints import JsonSchema
+from reasoning.formats import Phase, find_format
+from tests.support.checkpoints import save_pair
+from tests.support.scripted import generate, scripted_core
+from tests.support.tokenizer import build_vocabulary
+
+VOCABULARY = build_vocabulary()
+FIELDS = {"name": {"type": "string", "maxLength": 4}, "character_age": {"enum": [7, 19, None]}}
+SCHEMA = JsonSchema(json.dumps({"type": "object", "properties": FIELDS, "required": list(FIELDS)}), False)
+OPTIONS = [
+    Sampling(temperature=0),
+    Sampling(seed=1, temperature=0.6, top_k=20, top_p=0.95, logprobs=3),
+    Sampling(seed=2, temperature=1.1, min_p=0.05, logit_bias=((40, 3.0), (41, 3.0))),
+    Sampling(seed=3, temperature=0.4, repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.4),
+]
+
+
+def build_requests():
+    chance = random.Random(0)
+    shared = chance.choices(range(256), k=20)
+    return [
+        Request(
+            f"{number} {bool(constraint)}",
+            shared + chance.choices(range(256), k=chance.randrange(1, 20)),
+            70 if constraint else 37,
+            sampling,
+            constraint,
+            Phase.REASONING,
+            thinking_budget=11 + number,
+        )
+        for number, sampling in enumerate(OPTIONS)
+        for constraint in (None, SCHEMA)
+    ]
+
+
+REQUESTS = build_requests()
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pair")
+    return folder, save_pair(folder)
+
+
+@pytest.fixture(scope="module")
+def build(pair):
+    def load(role, implementation="auto"):
+        options = LoadOptions(torch.device("cpu"), torch.float32, 128, implementation)
+        return load_model(Checkpoint.find(str(pair[0] / role)), options)
+
+    def build(drafter=None, length=5, adaptive=False, implementation="auto", **settings):
+        if drafter:
+            method = drafter if drafter in ("ngram", "self") else "draft_model"
+            settings["speculative"] = SpeculativeConfig(
+                method, None, None, length, adaptive, prompt_lookup_min=1
+            )
+        target = load("target", implementation)
+        draft = load(drafter) if drafter in ("draft", "target") else None
+        draft = SelfDraft(target, "int4") if drafter == "self" else draft
+        settings = {"max_model_len": 128, "block_size": 4, "reasoning": find_format("qwen3")} | settings
+        return scripted_core(VOCABULARY, target, draft, **settings)
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def expected(build):
+    core = build(async_scheduling=False, enable_prefix_caching=False)
+    return [generate(core, [request])[0] for request in REQUESTS]
+
+
+def assert_same(replies, expected, tolerance=0):
+    for reply, oracle in zip(replies, expected, strict=True):
+        assert (reply.ids, reply.finish, reply.answer) == (oracle.ids, oracle.finish, oracle.answer)
+        for token, other in zip(reply.tokens, oracle.tokens, strict=True):
+            assert token.phase == other.phase
+            if other.logprobs:
+                assert token.logprobs.chosen == pytest.approx(other.logprobs.chosen, abs=tolerance)
+
+
+def test_greedy_tokens_and_logprobs_are_those_of_transformers(pair, build):
+    prompt = REQUESTS[0].prompt
+    options = {
+        "max_new_tokens": 20,
+        "do_sample": False,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    reference = pair[1].generate(torch.tensor([prompt]), repetition_penalty=1.3, **options)
+    sampling = Sampling(temperature=0, repetition_penalty=1.3, logprobs=2)
+    (reply,) = generate(build("draft"), [Request("r", prompt, 20, sampling)])
+    assert reply.ids == reference.sequences[0, len(prompt) :].tolist()
+    for token, logits in zip(reply.tokens, reference.logits, strict=True):
+        values = logits[0].log_softmax(-1)
+        assert token.logprobs.chosen == pytest.approx(values[token.id].item(), abs=1e-3)
+        assert [other for other, _ in token.logprobs.top] == values.topk(2).indices.tolist()
+
+
+def test_the_oracle_thinks_and_then_gives_valid_answers(expected):
+    assert all(reply.reasoning for reply in expected)
+    assert all(set(json.loads(reply.answer)) == set(FIELDS) for reply in expected[1::2])
+
+
+@pytest.mark.parametrize("length", [1, 2, 5, 10])
+@pytest.mark.parametrize("drafter", ["ngram", "draft", "target", "self"])
+def test_tokens_are_the_same_with_any_drafter_and_length(build, expected, drafter, length):
+    replies = generate(build(drafter, length), REQUESTS)
+    assert_same(replies, expected)
+    assert {token.origin for reply in replies for token in reply.tokens} == set(Origin)
+
+
+@pytest.mark.parametrize("padded", [False, True], ids=["exact", "padded"])
+@pytest.mark.parametrize("drafter", [None, "ngram", "draft", "target", "self"])
+def test_tokens_are_the_same_under_preemption_and_chunked_prefill(build, expected, drafter, padded):
+    bytes_per_token = 512 * (2 if drafter in ("draft", "target") else 1)
+    core = build(
+        drafter, padded=padded, kv_cache_memory_bytes=170 * bytes_per_token, max_num_batched_tokens=16
+    )
+    stats = []
+    assert_same(generate(core, REQUESTS, stats), expected)
+    assert sum(report.preemptions for report in stats) > 0
+    assert core.scheduler.pool.free == core.scheduler.pool.capacity
+
+
+def test_a_transformers_model_drafts_with_its_own_copy_too(build, expected):
+    replies = generate(build("self", implementation="transformers"), REQUESTS)
+    assert_same(replies, expected, tolerance=1e-3)
+    assert sum(token.origin is Origin.DRAFTED for reply in replies for token in reply.tokens) > 50
+
+
+def test_the_self_draft_leaves_none_of_its_own_kv_in_the_prefix_cache(build):
+    sampling, followers = Sampling(seed=5, logprobs=0), []
+    for drafter in (None, "self"):
+        core = build(drafter)
+        (first,) = generate(core, [Request("first", REQUESTS[0].prompt, 50, sampling, ignore_eos=True)])
+        followers += generate(
+            core, [Request("next", REQUESTS[0].prompt + first.ids, 5, sampling, ignore_eos=True)]
+        )
+        assert followers[-1].last.cached_tokens > len(REQUESTS[0].prompt) + 40
+    assert_same(followers[1:], followers[:1])
+
+
+@pytest.mark.parametrize("drafter", ["draft", "self"])
+def test_tokens_are_the_same_while_the_draft_length_changes(build, expected, drafter):
+    core, chance = build(drafter, max_num_batched_tokens=12), random.Random(0)
+    core.policy.choose = lambda sequences: chance.choice([0, 0, 0, 1, 5])
+    assert_same(generate(core, REQUESTS), expected)
+
+
+@pytest.mark.parametrize("lengths", [[5], [0, 0, 0, 0, 0, 3]], ids=["steady", "resting"])
+def test_the_target_as_its_own_draft_is_always_right_since_they_share_their_noise(build, lengths):
+    core, chance, stats = build("target", max_num_batched_tokens=12), random.Random(0), []
+    core.policy.choose = lambda sequences: chance.choice(lengths)
+    for seed in range(3):  # From the second on, with a prefix that is cached.
+        sampling = Sampling(seed=seed, temperature=1.5)
+        generate(core, [Request(str(seed), REQUESTS[0].prompt, 60, sampling, ignore_eos=True)], stats)
+    windows = [window for report in stats for window in report.windows]
+    assert windows and all(drafts == accepted for _, drafts, accepted in windows)
+
+
+def test_a_shared_prefix_is_reused_unless_the_salts_differ(build):
+    core, request = build("draft"), REQUESTS[0]
+    again = [replace(request, id="same"), replace(request, id="other", cache_salt="tenant")]
+    first, same, other = (generate(core, [each])[0] for each in (request, *again))
+    assert first.ids == same.ids == other.ids
+    assert [r.last.cached_tokens for r in (first, same, other)] == [0, (len(request.prompt) - 1) // 4 * 4, 0]

@@ -1,0 +1,99 @@
+import pytest
+
+from grammar.constraints import JsonSchema
+from grammar.tools import CALL_FORMATS, Call, CallParser, Content, find_call_format
+from server.inputs.tool_prompt import write_calls
+from tests.support.calls import awkward_calls, bytewise, parse, use_of
+from tests.support.random_calls import fuzz_once
+
+every_format = pytest.mark.parametrize("form", CALL_FORMATS, ids=lambda form: form.name)
+HERMES, XML = find_call_format("hermes"), find_call_format("qwen3_xml")
+
+
+@every_format
+def test_a_cut_call_is_neither_a_call_nor_content(form):
+    calls = awkward_calls(form)
+    data = write_calls(form, calls).encode()
+    ends = [len(write_calls(form, calls[: n + 1]).removesuffix(form.end).encode()) for n in range(len(calls))]
+    for size in range(len(data)):
+        content, found, _ = parse(use_of(form), [b"Hm.\n\n", data[:size]], cut=True)
+        assert (content.rstrip(), found) == (b"Hm.", calls[: sum(end <= size for end in ends)]), size
+
+
+@every_format
+def test_whitespace_around_calls_is_not_content(form):
+    calls = awkward_calls(form)
+    section = write_calls(form, calls).encode()
+    assert parse(use_of(form), bytewise(b"\n\n" + section + b"\n")) == (b"", calls, None)
+    assert parse(use_of(form), bytewise(b"One  moment. \n" + section)) == (b"One  moment.", calls, None)
+
+
+@every_format
+def test_a_false_start_of_a_call_stays_text(form):
+    text = "".join(f"{trigger[:-1]}? \n" for trigger in form.triggers(["note"])).encode() + b"1 <"
+    assert parse(use_of(form), bytewise(text)) == (text, [], None)
+
+
+@every_format
+def test_a_constrained_answer_may_quote_a_call(form):
+    use = use_of(form, answer=JsonSchema("{}"))
+    calls = awkward_calls(form)
+    section = write_calls(form, calls).encode()
+    answer = b'{"name": "notes", "text": "' + section + b'"}'
+    assert parse(use, bytewise(answer)) == (answer, [], None)
+    assert parse(use, bytewise(section)) == (b"", calls, None)
+    assert parse(use, [section[:5]], cut=True)[:2] == (b"", [])
+
+
+def test_text_is_released_as_it_comes_and_a_call_when_it_is_whole():
+    parser = CallParser(use_of(HERMES))
+    assert parser.feed(b"Let me look. <tool") == [Content(b"Let me look.")]
+    assert parser.feed(b'_call>\n{"name": "note", "arguments": {"text": "a"}}\n</tool_call') == []
+    assert parser.feed(b">") == [Call("note", '{"text": "a"}')]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "12", "12"),
+        ({"type": "string"}, "  indented\n", "  indented\n"),
+        ({"type": "string"}, '"quoted"', '"quoted"'),
+        ({"type": "string"}, "a </parameter> b", "a </parameter> b"),
+        ({"type": "array"}, '["</parameter>\\n</function>"]', ["</parameter>\n</function>"]),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "1.5", "1.5"),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "15", 15),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["true", 1]}, "true", "true"),
+        ({"enum": ["a", "b"]}, " a ", "a"),
+        ({"allOf": [{"$ref": "#/$defs/Text"}]}, "true", "true"),
+        ({"anyOf": [{"$ref": "#/properties/value"}, {"type": "boolean"}]}, "true", True),
+        ({}, '{"a": 1}', {"a": 1}),
+        ({}, "NaN", "NaN"),
+        ({}, "[NaN]", "[NaN]"),
+    ],
+)
+def test_the_schema_says_what_a_bare_value_is(schema, text, value):
+    parameters = {"$defs": {"Text": {"type": "string"}}, "properties": {"value": schema}}
+    data = write_calls(XML, [("f", {"value": text})]).encode()
+    assert parse(use_of(XML, {"f": parameters}), bytewise(data)) == (b"", [("f", {"value": value})], None)
+
+
+def test_duplicate_keys_and_the_spelling_of_numbers_reach_the_last_check():
+    parameter = b"<parameter=count>\n1e999\n</parameter>\n"
+    data = b"<tool_call>\n<function=note>\n" + 2 * parameter + b"</function>\n</tool_call>"
+    assert CallParser(use_of(XML)).feed(data) == [Call("note", '{"count": 1e999, "count": 1e999}')]
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [b'"other", "arguments": {}}', b'"note", "arguments": []}', b'"note", "arguments": {"text": "\xff"}}'],
+)
+def test_a_malformed_call_is_a_fault(rest):
+    content, calls, fault = parse(use_of(HERMES), [b'<tool_call>\n{"name": ' + rest + b"\n</tool_call>"])
+    assert (content, calls) == (b"", []) and fault
+
+
+def test_random_calls_parse_to_what_was_written_and_damaged_ones_the_same_however_they_are_cut():
+    for seed in range(600):
+        fuzz_once(seed)

@@ -1,0 +1,103 @@
+import random
+from dataclasses import replace
+from itertools import takewhile
+
+import jsonschema
+import numpy as np
+import pytest
+
+from grammar.compiler import Compiler
+from grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
+from grammar.tools import CALL_FORMATS, call_tag, find_call_format
+from grammar.tools.formats import GEMMA_QUOTE, MARKUPS
+from server.inputs.tool_prompt import write_calls
+from tests.support.calls import SCHEMAS, awkward_calls, parse, use_of
+from tests.support.tokenizer import build_vocabulary
+
+every_format = pytest.mark.parametrize("form", CALL_FORMATS, ids=lambda form: form.name)
+VOCABULARY = build_vocabulary(control=("<|channel|>", "<|message|>", "<|tool_call>", '<|"|>', "[TOOL_CALLS]"))
+STOP = VOCABULARY.end_of_turn[0]
+CALL = [("note", {"text": "a"})]
+OLMO = find_call_format("olmo3")
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    compiler = Compiler(VOCABULARY, GrammarSettings(compile_seconds=120))
+    yield compiler
+    compiler.close()
+
+
+def accepts(compiler, use, text):
+    matcher = compiler.compile(use).result().matcher()
+    return all(map(matcher.accept, [*VOCABULARY.encode(text), STOP]))
+
+
+@every_format
+def test_auto_takes_text_or_calls_and_ends_after_the_calls(compiler, form):
+    # An opener may be a control token, which no string may hold.
+    use, section = use_of(form), write_calls(form, awkward_calls(replace(form, opener="")))
+    assert all(accepts(compiler, use, text) for text in ("No need. 1 < 2", section, f"Sure.\n\n{section}"))
+    wrong = (section + " Done.", section + "\n" * 20, write_calls(form, [("note", {"count": 1})]))
+    assert not any(accepts(compiler, use, text) for text in wrong)
+
+
+@every_format
+def test_none_required_and_parallel_are_enforced(compiler, form):
+    one, two = write_calls(form, CALL), write_calls(form, CALL * 2)
+    texts = ("No need.", one, f"Sure. {one}", two)
+    single, none = use_of(form, choice="required", parallel=False), use_of(form, choice="none")
+    assert [accepts(compiler, single, text) for text in texts] == [False, True, False, False]
+    assert [accepts(compiler, none, text) for text in texts] == [True, False, False, False]
+
+
+@every_format
+def test_with_a_schema_for_the_answer_a_reply_is_that_or_calls(compiler, form):
+    use = use_of(form, answer=JsonSchema('{"const": {"name": "Ada"}}'))
+    texts = ('{"name": "Ada"}', write_calls(form, CALL), "No need.")
+    assert [accepts(compiler, use, text) for text in texts] == [True, True, False]
+
+
+def random_answer(matcher, form, rng):
+    """A walk through the masks, from inside a call."""
+    mask, markup = np.zeros(len(VOCABULARY) // 32, np.int32), MARKUPS.get(form.style)
+    # A bare string ends only with its whole closing tag, which chance would never spell.
+    closers = [markup.padding + markup.value_end if markup else GEMMA_QUOTE, '"', "}", "]", "<|im_end|>"]
+    tokens = VOCABULARY.encode(write_calls(form, CALL).partition("note")[0] + "note")
+    assert all(map(matcher.accept, tokens))
+    while tokens[-1] not in VOCABULARY.end_of_turn:
+        assert len(tokens) < 10_000, VOCABULARY.tokenizer.decode(tokens, skip_special_tokens=False)
+        matcher.fill_mask(mask)
+        allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+        step = VOCABULARY.encode(rng.choice(closers)) if rng.random() < 0.3 else [int(rng.choice(allowed))]
+        tokens += takewhile(matcher.accept, step)
+    return b"".join(VOCABULARY.pieces[token] for token in tokens[:-1])
+
+
+@every_format
+def test_whatever_the_masks_allow_parses_to_valid_calls(compiler, form):
+    use, rng = use_of(form, choice="required"), random.Random(0)
+    for _ in range(10):
+        data = random_answer(compiler.compile(use).result().matcher(), form, rng)
+        content, calls, fault = parse(use, [data])
+        assert (content, fault) == (b"", None) and calls, data
+        for name, arguments in calls:
+            jsonschema.validate(arguments, SCHEMAS[name])
+
+
+@pytest.mark.parametrize("required", [[], ["a"], ["b"], ["a", "c"]])
+def test_keyword_arguments_come_in_order_with_every_required_one(compiler, required):
+    schema = {"properties": {key: {"type": "integer"} for key in "abc"}, "required": required}
+    use = use_of(OLMO, {"f": schema}, choice="required")
+    for keys in ("", "a", "b", "c", "ab", "ac", "bc", "abc"):
+        text = write_calls(OLMO, [("f", dict.fromkeys(keys, 1))])
+        assert accepts(compiler, use, text) == (set(required) <= set(keys)), keys
+
+
+@pytest.mark.parametrize(
+    ("schemas", "words"),
+    [({'a"b': {}}, "cannot be written"), ({"f": {"type": "array"}}, "of type 'object'"), ({}, "no tools")],
+)
+def test_a_tool_that_cannot_be_called_is_refused_with_the_cause(schemas, words):
+    with pytest.raises(ConstraintError, match=words):
+        call_tag(use_of(OLMO, schemas, choice="required"))
