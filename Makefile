@@ -2,6 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 DEVICE ?= cuda
 BIN := .venv/bin
+FOLDERS := server engine grammar reasoning
 C_SOURCES := $(wildcard engine/kernels/cpu/csrc/*)
 ALL_C := $(C_SOURCES) $(wildcard tests/engine/kernels/cpu/*.c benchmarks/*.c)
 
@@ -23,7 +24,8 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(ALL_C)
 	$(BIN)/lint-imports
-	$(BIN)/mypy
+	mkdir -p build/mypy/thinkgate && ln -sf $(FOLDERS:%=../../../%) build/mypy/thinkgate
+	cd build/mypy && ../../$(BIN)/mypy --config-file ../../pyproject.toml
 
 format: .venv/.installed-dev
 	$(BIN)/ruff format .

@@ -1,13 +1,14 @@
-"""Builds the CPU kernels. Where that fails, as with no C compiler, the install goes on without them."""
+"""Installs the top-level folders under one namespace, and builds the CPU kernels if there is a C compiler."""
 
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
+FOLDERS = ("server", "engine", "grammar", "reasoning")
 SOURCES = "engine/kernels/cpu/csrc"
 
 kernels = Extension(
-    "engine.kernels.cpu._kernels",
+    "thinkgate.engine.kernels.cpu._kernels",
     sources=sorted(glob(f"{SOURCES}/*.c")),
     depends=sorted(glob(f"{SOURCES}/*.h")),
     libraries=["m", "pthread"],
@@ -25,4 +26,13 @@ kernels = Extension(
     py_limited_api=True,
 )
 
-setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+packages = find_packages(include=[f"{folder}*" for folder in FOLDERS])
+
+setup(
+    # A bare `server` holds only the released entry points.
+    packages=[*(f"thinkgate.{package}" for package in packages), "server", "server.replicas"],
+    package_dir={f"thinkgate.{folder}": folder for folder in FOLDERS} | {"server": "compat/server"},
+    package_data={"thinkgate.server.playground": ["*.html"]},
+    ext_modules=[kernels],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -10,8 +10,8 @@ import argparse
 import asyncio
 
 from benchmarks.model_server import serving
-from server.bench.load import Target, sweep
-from server.bench.workload import Workload
+from thinkgate.server.bench.load import Target, sweep
+from thinkgate.server.bench.workload import Workload
 
 SCHEMA = Workload().schema
 TAG = {"type": "structural_tag", "format": {"type": "json_schema", "json_schema": SCHEMA}}

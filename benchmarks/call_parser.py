@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import time
 
-from grammar.constraints import Tool, ToolUse
-from grammar.tools import CALL_FORMATS, CallParser
-from server.inputs.tool_prompt import write_calls
+from thinkgate.grammar.constraints import Tool, ToolUse
+from thinkgate.grammar.tools import CALL_FORMATS, CallParser
+from thinkgate.server.inputs.tool_prompt import write_calls
 
 LENGTHS = (2_000, 64_000)
 

@@ -3,10 +3,10 @@
 import tempfile
 from pathlib import Path
 
-from engine.config import EngineConfig, SpeculativeConfig, StartupError
 from tests.support.cards import ARCHITECTURES, CARDS, QWEN3_06B, QWEN3_8B
 from tests.support.compile_kernels import compiled
 from tests.support.fake_cuda import FakeGpu, save_hollow
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
 
 KERNELS = {"Attention": "_attend", "Experts and FP8": "_product", "int8 and int4": "_folded_product"}
 

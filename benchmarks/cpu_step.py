@@ -16,10 +16,10 @@ from pathlib import Path
 import torch
 
 from benchmarks.fidelity import run
-from engine.config import EngineConfig
-from engine.kernels.cpu.matrix import PackedMatrix
-from engine.protocol import Request, Sampling
-from engine.startup.load import build_core
+from thinkgate.engine.config import EngineConfig
+from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
+from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.startup.load import build_core
 
 PROMPT_TOKENS = 300
 

@@ -10,9 +10,9 @@ import time
 
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from engine.config import EngineConfig, SpeculativeConfig
-from engine.protocol import Request, Sampling
-from engine.startup.load import build_core
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig
+from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.startup.load import build_core
 
 WARM_UP, STEPS = 20, 50
 

@@ -15,8 +15,8 @@ import sys
 import time
 from pathlib import Path
 
-from engine.spec_decode.length_policy import LengthPolicy
 from tests.support.length_simulation import share_of_best
+from thinkgate.engine.spec_decode.length_policy import LengthPolicy
 
 MOST = 6
 SEQUENCES = (1, 2, 8, 32, 64, 128, 256)
@@ -26,9 +26,9 @@ COSTS = Path(__file__).parent / "data"
 
 def measure(model, draft):
     """The median step of sequences that are reasoning, at each fixed length."""
-    from engine.config import EngineConfig, SpeculativeConfig
-    from engine.protocol import Request, Sampling
-    from engine.startup.load import build_core
+    from thinkgate.engine.config import EngineConfig, SpeculativeConfig
+    from thinkgate.engine.protocol import Request, Sampling
+    from thinkgate.engine.startup.load import build_core
 
     speculative = SpeculativeConfig("draft_model", draft, num_speculative_tokens=MOST, adaptive=False)
     core = build_core(EngineConfig(model, max_model_len=1024, speculative=speculative))

@@ -11,16 +11,16 @@ import gc
 import torch
 from transformers import AutoModelForCausalLM
 
-from engine.checkpoint import Checkpoint
-from engine.config import EngineConfig
-from engine.kernels.dispatch import kernels_for
-from engine.kernels.reference.sampling import SampleRows
-from engine.models.base import LoadOptions
-from engine.models.loader import load_model
-from engine.protocol import Request, Sampling
-from engine.startup.load import build_core
 from tests.support.decoders import SEATS, make_batch
 from tests.support.scripted import generate
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import EngineConfig
+from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.models.loader import load_model
+from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.startup.load import build_core
 
 QUESTIONS = [
     "Why is the sky blue?",

@@ -11,10 +11,10 @@ import sys
 import time
 import traceback
 
-from grammar.workers.fork_server import RECURSION_LIMIT
 from tests.support import random_schemas as laws
 from tests.support.tokenizer import build_vocabulary
 from tests.support.walks import Bench
+from thinkgate.grammar.workers.fork_server import RECURSION_LIMIT
 
 
 def main():

@@ -7,11 +7,11 @@ import argparse
 import time
 from itertools import cycle, islice
 
-from engine.checkpoint import Checkpoint
-from engine.core.sequence_factory import Gates
-from engine.protocol import Request
-from grammar.constraints import JsonSchema, Tool, ToolUse
-from reasoning.formats import Phase, ReasoningFormat
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.core.sequence_factory import Gates
+from thinkgate.engine.protocol import Request
+from thinkgate.grammar.constraints import JsonSchema, Tool, ToolUse
+from thinkgate.reasoning.formats import Phase, ReasoningFormat
 
 THOUGHT = (
     "Step 4: if a < b, the sum is 12, so the <b>second</b> case holds. Let me check that again, since the "

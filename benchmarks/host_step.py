@@ -17,18 +17,18 @@ from unittest.mock import patch
 
 import torch
 
-from engine.checkpoint import Checkpoint
-from engine.config import EngineConfig, SpeculativeConfig
-from engine.execution.model_runner import Runner
-from engine.execution.platform import Platform
-from engine.execution.sampler import Sampler
-from engine.models.base import LoadOptions, ModelTraits
-from engine.process.ipc import encode_report
-from engine.protocol import Request, Sampling
-from engine.startup.assemble import Networks, assemble
-from grammar.compiler import Compiler
-from grammar.constraints import JsonSchema, StructuralTag
-from reasoning.formats import Phase, find_format
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig
+from thinkgate.engine.execution.model_runner import Runner
+from thinkgate.engine.execution.platform import Platform
+from thinkgate.engine.execution.sampler import Sampler
+from thinkgate.engine.models.base import LoadOptions, ModelTraits
+from thinkgate.engine.process.ipc import encode_report
+from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.startup.assemble import Networks, assemble
+from thinkgate.grammar.compiler import Compiler
+from thinkgate.grammar.constraints import JsonSchema, StructuralTag
+from thinkgate.reasoning.formats import Phase, find_format
 
 ITEM = {"line": 1, "description": "Blue widget, large", "quantity": 12, "unit_price": 4.5, "taxable": True}
 TYPES = {int: "integer", str: "string", float: "number", bool: "boolean"}
@@ -101,7 +101,7 @@ def step_milliseconds(vocabulary, compiler, sequences, job, profile=None):
     model = FreeModel(len(vocabulary))
     compiler.compile(constraint).result()
     with (
-        patch("engine.execution.sampler.kernels_for", lambda device: kernels),
+        patch("thinkgate.engine.execution.sampler.kernels_for", lambda device: kernels),
         patch.object(Runner, "_run", clock.timed(Runner._run)),
         patch.object(Sampler, "_run", clock.timed(Sampler._run)),
     ):

@@ -16,10 +16,10 @@ from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import logging
 
-from engine.checkpoint import first_line
-from engine.config import StartupError
 from tests.support.decoders import load, random_texts, reference_logits, served_logits
 from tests.support.families import FAMILIES, LATENT, RECURRENT, ROUTED, tiny_config, unsettle
+from thinkgate.engine.checkpoint import first_line
+from thinkgate.engine.config import StartupError
 
 MOST_PARAMETERS = 10_000_000
 TEXTS = random_texts([30, 9])

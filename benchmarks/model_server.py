@@ -15,7 +15,7 @@ def serving(model, *flags, speculative=None):
     """Yields the server's URL once it is ready, and stops it afterwards."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "server", "serve", str(model), "--port", str(port), *flags]
+    command = [sys.executable, "-m", "thinkgate.server", "serve", str(model), "--port", str(port), *flags]
     command += [
         "--disable-log-requests",
         *(["--speculative-config", json.dumps(speculative)] if speculative else []),

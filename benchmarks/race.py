@@ -23,7 +23,7 @@ import jsonschema
 import psutil
 
 from benchmarks.model_server import serving
-from server.bench.load import stream_reply
+from thinkgate.server.bench.load import stream_reply
 
 SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0, "max_tokens": 288}
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}

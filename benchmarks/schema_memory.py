@@ -9,10 +9,10 @@ from contextlib import suppress
 
 import psutil
 
-from engine.checkpoint import Checkpoint
-from grammar.compiler import Compiler
-from grammar.constraints import GrammarSettings, JsonSchema
 from tests.support.walks import takes
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.grammar.compiler import Compiler
+from thinkgate.grammar.constraints import GrammarSettings, JsonSchema
 
 
 def example(index):

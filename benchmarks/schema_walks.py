@@ -12,9 +12,9 @@ import sys
 from collections import Counter
 
 from benchmarks.schemas import read_entries
-from engine.checkpoint import Checkpoint
-from grammar.constraints import ConstraintError
 from tests.support.walks import Bench, Walker, oracle, strict_parse
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.grammar.constraints import ConstraintError
 
 
 def outcome(grammar, schema, answer):

@@ -17,17 +17,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from engine.checkpoint import Checkpoint
-from grammar.backends.guidance import Guidance
-from grammar.backends.xgrammar import XGrammar
-from grammar.compiler import Compiler
-from grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
-from grammar.json_schema.document import Document
-from grammar.json_schema.normal_form import Array, Object, admits
-from grammar.json_schema.normaliser import Normaliser
-from grammar.matcher import MatcherError
-from grammar.vocabulary import Lexicon
 from tests.support.walks import new_row
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.grammar.backends.guidance import Guidance
+from thinkgate.grammar.backends.xgrammar import XGrammar
+from thinkgate.grammar.compiler import Compiler
+from thinkgate.grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
+from thinkgate.grammar.json_schema.document import Document
+from thinkgate.grammar.json_schema.normal_form import Array, Object, admits
+from thinkgate.grammar.json_schema.normaliser import Normaliser
+from thinkgate.grammar.matcher import MatcherError
+from thinkgate.grammar.vocabulary import Lexicon
 
 LIBRARY_SECONDS = 5
 """Processor time after which a library alone has failed on a schema."""

@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 
 from benchmarks.model_server import serving
-from server.bench.load import Target, sweep
-from server.bench.results import plot, table
-from server.bench.workload import Workload
+from thinkgate.server.bench.load import Target, sweep
+from thinkgate.server.bench.results import plot, table
+from thinkgate.server.bench.workload import Workload
 
 
 def closed(**fields):

@@ -117,7 +117,9 @@ async def soak(url, server, requests, clients):
     async def attend(session, number):
         async with attending:
             await until_ready(session)
-            engine = next(child for child in server.children() if "engine.process.main" in child.cmdline())
+            engine = next(
+                child for child in server.children() if "thinkgate.engine.process.main" in child.cmdline()
+            )
             if number in samples:
                 memory.append([process.memory_info().rss / 1e6 for process in (server, engine)])
                 return

@@ -22,7 +22,7 @@ from torch import nn
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine.checkpoint import Checkpoint
+from thinkgate.engine.checkpoint import Checkpoint
 
 TOPICS = ["tides", "bread", "chess", "bridges", "owls", "glass", "maps", "rain", "trains", "salt", "clocks"]
 REQUESTS = [

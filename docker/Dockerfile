@@ -18,6 +18,7 @@ COPY reasoning reasoning
 COPY grammar grammar
 COPY engine engine
 COPY server server
+COPY compat compat
 RUN pip install --no-cache-dir .
 
 # A new volume takes its owner from this directory.

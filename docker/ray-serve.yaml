@@ -8,7 +8,7 @@ http_options:
 applications:
   - name: thinkgate
     route_prefix: /
-    import_path: server.replicas.deploy:build
+    import_path: thinkgate.server.replicas.deploy:build
     args:
       # What would follow `thinkgate serve`. Each replica reserves --tensor-parallel-size GPUs.
       flags: Qwen/Qwen3-8B --draft Qwen/Qwen3-0.6B --max-model-len 8192

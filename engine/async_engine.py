@@ -18,15 +18,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from engine.config import EngineConfig, StartupError
-from engine.process import ipc as wire
-from engine.process.children import child_command, child_environment
-from engine.process.main import default_build
-from engine.process.output_stream import Generation
-from engine.protocol import EngineInfo, Fault, Output, Request, RequestError, Stats
+from thinkgate.engine.config import EngineConfig, StartupError
+from thinkgate.engine.process import ipc as wire
+from thinkgate.engine.process.children import child_command, child_environment
+from thinkgate.engine.process.main import default_build
+from thinkgate.engine.process.output_stream import Generation
+from thinkgate.engine.protocol import EngineInfo, Fault, Output, Request, RequestError, Stats
 
 if TYPE_CHECKING:
-    from engine.core.engine_core import EngineCore
+    from thinkgate.engine.core.engine_core import EngineCore
 
 logger = logging.getLogger(__name__)
 _FIRST_BACKOFF_SECONDS = 0.25
@@ -46,7 +46,7 @@ class _Child:
         with theirs:
             # In a session of its own, Ctrl-C reaches only the server, and one signal ends all that it starts.
             process = await asyncio.create_subprocess_exec(
-                *child_command("engine.process.main", theirs),
+                *child_command("thinkgate.engine.process.main", theirs),
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,

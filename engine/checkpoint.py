@@ -12,9 +12,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from engine.config import StartupError
-from reasoning.formats import ReasoningFormat
-from reasoning.vocabulary import Vocabulary
+from thinkgate.engine.config import StartupError
+from thinkgate.reasoning.formats import ReasoningFormat
+from thinkgate.reasoning.vocabulary import Vocabulary
 
 _DOCUMENTS = ["*.json", "*.jinja", "*.txt", "*.model"]
 # Families that ship their own code for what transformers has under another name.

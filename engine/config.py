@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from grammar.constraints import GrammarSettings
-from reasoning.formats import ReasoningFormat
+from thinkgate.grammar.constraints import GrammarSettings
+from thinkgate.reasoning.formats import ReasoningFormat
 
 Quantization = Literal["int8", "int4"]
 

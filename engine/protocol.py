@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from typing import Literal, NamedTuple
 
-from grammar.constraints import Constraint
-from reasoning.formats import Phase
+from thinkgate.grammar.constraints import Constraint
+from thinkgate.reasoning.formats import Phase
 
 
 @dataclass(frozen=True)

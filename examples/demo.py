@@ -60,7 +60,7 @@ def main():
     words = ["serve", *([*sys.argv[1:], "--draft", "self"] if sys.argv[1:] else small), "--port", str(port)]
     print("thinkgate", *words, flush=True)
     with (
-        subprocess.Popen([sys.executable, "-m", "server", *words]) as server,
+        subprocess.Popen([sys.executable, "-m", "thinkgate.server", *words]) as server,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client,
     ):
         try:

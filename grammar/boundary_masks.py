@@ -7,9 +7,9 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from grammar.matcher import Mask
-from reasoning.markers import Alphabet
-from reasoning.tracker import WHITESPACE
+from thinkgate.grammar.matcher import Mask
+from thinkgate.reasoning.markers import Alphabet
+from thinkgate.reasoning.tracker import WHITESPACE
 
 Flags = NDArray[np.bool_]
 """A mask with one element for each bit."""

@@ -13,15 +13,15 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Protocol
 
-from grammar.backends.guidance import Guidance
-from grammar.backends.unique_keys import KeyTokens, UniqueKeys
-from grammar.backends.xgrammar import XGrammar
-from grammar.constraints import Constraint, ConstraintError, GrammarSettings
-from grammar.matcher import Grammar, Matcher
-from grammar.vocabulary import Lexicon
-from grammar.workers.pool import WorkerLost, Workers, as_refusal
-from grammar.workers.protocol import Compiled
-from reasoning.vocabulary import Vocabulary
+from thinkgate.grammar.backends.guidance import Guidance
+from thinkgate.grammar.backends.unique_keys import KeyTokens, UniqueKeys
+from thinkgate.grammar.backends.xgrammar import XGrammar
+from thinkgate.grammar.constraints import Constraint, ConstraintError, GrammarSettings
+from thinkgate.grammar.matcher import Grammar, Matcher
+from thinkgate.grammar.vocabulary import Lexicon
+from thinkgate.grammar.workers.pool import WorkerLost, Workers, as_refusal
+from thinkgate.grammar.workers.protocol import Compiled
+from thinkgate.reasoning.vocabulary import Vocabulary
 
 _ENTRY_BYTES = 10_000
 

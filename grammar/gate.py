@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from grammar.boundary_masks import Boundary, Flags
-from grammar.matcher import Grammar, Mask, Matcher, MatcherError
-from reasoning.tracker import ANSWERING, CLOSING, DONE, GAP, OPENING, THINKING, Step, Tracker
+from thinkgate.grammar.boundary_masks import Boundary, Flags
+from thinkgate.grammar.matcher import Grammar, Mask, Matcher, MatcherError
+from thinkgate.reasoning.tracker import ANSWERING, CLOSING, DONE, GAP, OPENING, THINKING, Step, Tracker
 
 
 class Gate:

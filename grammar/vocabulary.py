@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from grammar.ir.expressions import Control, Expression, sequence, text
-from reasoning.vocabulary import Vocabulary
+from thinkgate.grammar.ir.expressions import Control, Expression, sequence, text
+from thinkgate.reasoning.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, eq=False)

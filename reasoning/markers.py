@@ -12,7 +12,7 @@ from functools import cache, lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from reasoning.vocabulary import Vocabulary
+from thinkgate.reasoning.vocabulary import Vocabulary
 
 Symbols = tuple[int, ...]
 _ADDED = 256  # The symbol of added token t is _ADDED + t.

@@ -16,8 +16,8 @@ from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
-from reasoning.formats import Phase, ReasoningFormat
-from reasoning.markers import Alphabet, Scanner, Symbols
+from thinkgate.reasoning.formats import Phase, ReasoningFormat
+from thinkgate.reasoning.markers import Alphabet, Scanner, Symbols
 
 MAX_GAP = 8
 """Bytes of whitespace that may stand before the answer. They are not returned."""

@@ -1,8 +1,8 @@
-"""`python -m server` is the `thinkgate` command."""
+"""`python -m thinkgate.server` is the `thinkgate` command."""
 
 import sys
 
-from server.cli.main import main
+from thinkgate.server.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from engine.protocol import Fault, RequestError
+from thinkgate.engine.protocol import Fault, RequestError
 
 Json = dict[str, Any]
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from engine.protocol import Stats
-from reasoning.formats import Phase
+from thinkgate.engine.protocol import Stats
+from thinkgate.reasoning.formats import Phase
 
 if TYPE_CHECKING:
-    from server.outputs.events import Delta
+    from thinkgate.server.outputs.events import Delta
 
 _SHORT = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _LONG = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)

@@ -10,15 +10,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from engine.async_engine import AsyncEngine
-from engine.config import StartupError
-from server.api.schema_check import Checker
-from server.errors import ApiError
-from server.metrics import Metrics
-from server.settings import Settings
+from thinkgate.engine.async_engine import AsyncEngine
+from thinkgate.engine.config import StartupError
+from thinkgate.server.api.schema_check import Checker
+from thinkgate.server.errors import ApiError
+from thinkgate.server.metrics import Metrics
+from thinkgate.server.settings import Settings
 
 if TYPE_CHECKING:
-    from server.inputs.served_model import ServedModel
+    from thinkgate.server.inputs.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Service:
         logger.info("%s", info.summary)
 
     def _load_model(self) -> ServedModel:
-        from server.inputs.served_model import ServedModel
+        from thinkgate.server.inputs.served_model import ServedModel
 
         try:
             return ServedModel.load(self.settings)

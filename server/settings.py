@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from engine.config import EngineConfig
+from thinkgate.engine.config import EngineConfig
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ def model(run):
     import triton
 
     from benchmarks.gpu_report.random_model import save_random_pair
-    from engine.execution.platform import platform_for
-    from engine.startup.devices import choose_device
+    from thinkgate.engine.execution.platform import platform_for
+    from thinkgate.engine.startup.devices import choose_device
 
     name = platform_for(choose_device(run.device)).name
     if run.random:
@@ -53,7 +53,7 @@ def tests(run):
 
 def small_config(run, method):
     """With little memory, since other parts run beside this."""
-    from engine.config import EngineConfig, SpeculativeConfig
+    from thinkgate.engine.config import EngineConfig, SpeculativeConfig
 
     draft = run.draft if method == "draft_model" else None
     speculative = method and SpeculativeConfig(method, draft, num_speculative_tokens=3, adaptive=False)
@@ -68,9 +68,9 @@ def small_config(run, method):
 
 def self_check(run):
     """Twice, as the first start also compiles. A CPU takes the platform on which the tests rehearse."""
-    from engine.startup import assemble as assembly
-    from engine.startup.load import build_core
     from tests.support.lazy_platform import LazyPlatform
+    from thinkgate.engine.startup import assemble as assembly
+    from thinkgate.engine.startup.load import build_core
 
     def timed(check):
         def run_timed(*arguments):
@@ -85,7 +85,9 @@ def self_check(run):
         for name in ("check_kernels", "check_graphs"):
             patches.enter_context(patch.object(assembly, name, timed(getattr(assembly, name))))
         if platform:
-            patches.enter_context(patch("engine.kernels.dispatch.cpu_kernels", lambda name: platform.kernels))
+            patches.enter_context(
+                patch("thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name: platform.kernels)
+            )
         for _ in range(2):
             seconds.append(0.0)
             build_core(small_config(run, None), platform).requests.close()
@@ -98,9 +100,9 @@ def self_check(run):
 
 def equality(run):
     """Of each drafter's tokens with those of none, up to each reply's first difference."""
-    from engine.protocol import Request, Sampling
-    from engine.startup.load import build_core
     from tests.support.scripted import generate
+    from thinkgate.engine.protocol import Request, Sampling
+    from thinkgate.engine.startup.load import build_core
 
     requests = [Request(str(n), [70 + n] * 24, 96, Sampling(seed=n), ignore_eos=True) for n in range(8)]
     replies = {}

@@ -6,10 +6,10 @@ those that the target agrees with. An exception from the gate is kept here, to f
 
 from __future__ import annotations
 
-from engine.execution.buffers import NO_MASK, MaskTable
-from engine.protocol import Origin
-from grammar.gate import Gate
-from reasoning.tracker import Step
+from thinkgate.engine.execution.buffers import NO_MASK, MaskTable
+from thinkgate.engine.protocol import Origin
+from thinkgate.grammar.gate import Gate
+from thinkgate.reasoning.tracker import Step
 
 
 class Window:

@@ -11,19 +11,19 @@ from dataclasses import dataclass
 
 import torch
 
-from engine.core.draft_window import Window
-from engine.core.prefill_pacer import PrefillPacer
-from engine.core.request_manager import Lifecycle
-from engine.core.scheduler import Planned, Scheduler
-from engine.core.sequence import NO_SEAT, Sequence
-from engine.execution.buffers import Tables
-from engine.execution.model_runner import Row, Runner
-from engine.execution.sampler import Draw, Sampler, Samples
-from engine.models.progress import Progress
-from engine.protocol import EngineInfo, Output, Stats
-from engine.spec_decode.base import Drafter, Verified
-from engine.spec_decode.length_policy import LengthPolicy
-from reasoning.formats import Phase
+from thinkgate.engine.core.draft_window import Window
+from thinkgate.engine.core.prefill_pacer import PrefillPacer
+from thinkgate.engine.core.request_manager import Lifecycle
+from thinkgate.engine.core.scheduler import Planned, Scheduler
+from thinkgate.engine.core.sequence import NO_SEAT, Sequence
+from thinkgate.engine.execution.buffers import Tables
+from thinkgate.engine.execution.model_runner import Row, Runner
+from thinkgate.engine.execution.sampler import Draw, Sampler, Samples
+from thinkgate.engine.models.progress import Progress
+from thinkgate.engine.protocol import EngineInfo, Output, Stats
+from thinkgate.engine.spec_decode.base import Drafter, Verified
+from thinkgate.engine.spec_decode.length_policy import LengthPolicy
+from thinkgate.reasoning.formats import Phase
 
 Send = Callable[[list[Output], Stats], None]
 

@@ -14,17 +14,17 @@ from itertools import repeat
 from queue import SimpleQueue
 from typing import Any, Literal
 
-from engine.config import EngineConfig
-from engine.core.draft_window import Window
-from engine.core.loop_detection import is_looping
-from engine.core.scheduler import Scheduler
-from engine.core.sequence import Sequence
-from engine.core.sequence_factory import Gates
-from engine.protocol import Fault, Logprobs, Origin, Output, Request, RequestError, Stats, Token
-from grammar.compiler import Compiler
-from grammar.constraints import Constraint, ConstraintError
-from grammar.matcher import Grammar, MatcherError
-from reasoning.tracker import DONE, GAP, Step
+from thinkgate.engine.config import EngineConfig
+from thinkgate.engine.core.draft_window import Window
+from thinkgate.engine.core.loop_detection import is_looping
+from thinkgate.engine.core.scheduler import Scheduler
+from thinkgate.engine.core.sequence import Sequence
+from thinkgate.engine.core.sequence_factory import Gates
+from thinkgate.engine.protocol import Fault, Logprobs, Origin, Output, Request, RequestError, Stats, Token
+from thinkgate.grammar.compiler import Compiler
+from thinkgate.grammar.constraints import Constraint, ConstraintError
+from thinkgate.grammar.matcher import Grammar, MatcherError
+from thinkgate.reasoning.tracker import DONE, GAP, Step
 
 logger = logging.getLogger(__name__)
 _TARGET = Origin.TARGET

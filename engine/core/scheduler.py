@@ -12,10 +12,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from engine.core.block_pool import BlockPool, hash_block, hash_salt
-from engine.core.sequence import NO_SEAT, Sequence
-from engine.execution.buffers import Tables
-from engine.protocol import Stats
+from thinkgate.engine.core.block_pool import BlockPool, hash_block, hash_salt
+from thinkgate.engine.core.sequence import NO_SEAT, Sequence
+from thinkgate.engine.execution.buffers import Tables
+from thinkgate.engine.protocol import Stats
 
 
 class Planned(NamedTuple):

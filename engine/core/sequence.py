@@ -7,10 +7,10 @@ import math
 import struct
 import time
 
-from engine.core.draft_window import Window
-from engine.protocol import Request, Token
-from grammar.gate import Gate
-from grammar.matcher import Grammar
+from thinkgate.engine.core.draft_window import Window
+from thinkgate.engine.protocol import Request, Token
+from thinkgate.grammar.gate import Gate
+from thinkgate.grammar.matcher import Grammar
 
 SETTINGS = struct.Struct("=8s2i6f")
 """What the sampler reads for each row: the noise key, top_k, the closer, temperature, top_p, min_p and penalties."""

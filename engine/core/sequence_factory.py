@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from functools import cache
 
-from engine.core.sequence import Sequence
-from engine.protocol import Request
-from grammar.boundary_masks import Boundary
-from grammar.constraints import ToolUse
-from grammar.gate import Gate
-from grammar.tools import find_call_format
-from reasoning.formats import ReasoningFormat
-from reasoning.markers import Alphabet
-from reasoning.tracker import UNLIMITED, Markers, Tracker
-from reasoning.vocabulary import Vocabulary
+from thinkgate.engine.core.sequence import Sequence
+from thinkgate.engine.protocol import Request
+from thinkgate.grammar.boundary_masks import Boundary
+from thinkgate.grammar.constraints import ToolUse
+from thinkgate.grammar.gate import Gate
+from thinkgate.grammar.tools import find_call_format
+from thinkgate.reasoning.formats import ReasoningFormat
+from thinkgate.reasoning.markers import Alphabet
+from thinkgate.reasoning.tracker import UNLIMITED, Markers, Tracker
+from thinkgate.reasoning.vocabulary import Vocabulary
 
 
 class Gates:

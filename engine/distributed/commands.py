@@ -12,8 +12,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, distributed
 
-from engine.checkpoint import Checkpoint
-from engine.models.base import Batch, LoadOptions
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.models.base import Batch, LoadOptions
 
 
 @dataclass(frozen=True)

@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor, distributed
 
-from engine.checkpoint import Checkpoint
-from engine.config import StartupError
-from engine.distributed.commands import Apply, Capture, Configure, Forward, Join, Replay, send_batch
-from engine.distributed.group import join_group, open_store
-from engine.distributed.shard import Shard
-from engine.distributed.worker_process import Rank
-from engine.execution.platform import platform_for
-from engine.models.base import Batch, LoadOptions
-from engine.models.config import check_divisible
-from engine.models.loader import load_model
-from engine.process import ipc as wire
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.distributed.commands import Apply, Capture, Configure, Forward, Join, Replay, send_batch
+from thinkgate.engine.distributed.group import join_group, open_store
+from thinkgate.engine.distributed.shard import Shard
+from thinkgate.engine.distributed.worker_process import Rank
+from thinkgate.engine.execution.platform import platform_for
+from thinkgate.engine.models.base import Batch, LoadOptions
+from thinkgate.engine.models.config import check_divisible
+from thinkgate.engine.models.loader import load_model
+from thinkgate.engine.process import ipc as wire
 
 if TYPE_CHECKING:
-    from engine.models.heads.target import Target
+    from thinkgate.engine.models.heads.target import Target
 
 
 class Leader:

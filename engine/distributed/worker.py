@@ -14,15 +14,23 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor, distributed
 
-from engine.checkpoint import first_line
-from engine.config import StartupError
-from engine.distributed.commands import Apply, Capture, Configure, Forward, Join, Replay, receive_batch
-from engine.distributed.group import find_store, join_group
-from engine.execution.platform import Launch, Platform, platform_for
-from engine.models.base import Model
-from engine.models.loader import load_model
-from engine.process import ipc as wire
-from engine.startup.devices import take_gpu
+from thinkgate.engine.checkpoint import first_line
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.distributed.commands import (
+    Apply,
+    Capture,
+    Configure,
+    Forward,
+    Join,
+    Replay,
+    receive_batch,
+)
+from thinkgate.engine.distributed.group import find_store, join_group
+from thinkgate.engine.execution.platform import Launch, Platform, platform_for
+from thinkgate.engine.models.base import Model
+from thinkgate.engine.models.loader import load_model
+from thinkgate.engine.process import ipc as wire
+from thinkgate.engine.startup.devices import take_gpu
 
 
 class Follower:

@@ -12,9 +12,9 @@ import socket
 import subprocess
 import threading
 
-from engine.config import StartupError
-from engine.process import ipc as wire
-from engine.process.children import child_command, child_environment
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.process import ipc as wire
+from thinkgate.engine.process.children import child_command, child_environment
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Rank:
         self._answers = self._channel.makefile("rb")
         with theirs:
             self._process = subprocess.Popen(
-                child_command("engine.distributed.worker", theirs),
+                child_command("thinkgate.engine.distributed.worker", theirs),
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env=child_environment(),

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from engine.execution.platform import Platform
-from engine.execution.transfer import to_device
-from grammar.matcher import Mask
+from thinkgate.engine.execution.platform import Platform
+from thinkgate.engine.execution.transfer import to_device
+from thinkgate.grammar.matcher import Mask
 
 NO_MASK = -1
 

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.execution.platform import Launch, Platform
-from engine.execution.transfer import upload
+from thinkgate.engine.execution.platform import Launch, Platform
+from thinkgate.engine.execution.transfer import upload
 
 
 @dataclass(frozen=True)

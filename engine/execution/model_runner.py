@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.execution.buffers import Tables
-from engine.execution.cuda_graphs import Launching, Replay
-from engine.models.base import Batch, Model
+from thinkgate.engine.execution.buffers import Tables
+from thinkgate.engine.execution.cuda_graphs import Launching, Replay
+from thinkgate.engine.models.base import Batch, Model
 
 _COLUMNS = 4  # For each token: its id, position, slot and source.
 

@@ -8,11 +8,11 @@ from functools import partial
 
 from tqdm import tqdm
 
-from engine.execution.buffers import Shape
-from engine.execution.cuda_graphs import Launching, bucket_sizes
-from engine.execution.model_runner import Row, Runner
-from engine.execution.platform import Platform
-from engine.execution.sampler import MAX_ROWS, Sampler
+from thinkgate.engine.execution.buffers import Shape
+from thinkgate.engine.execution.cuda_graphs import Launching, bucket_sizes
+from thinkgate.engine.execution.model_runner import Row, Runner
+from thinkgate.engine.execution.platform import Platform
+from thinkgate.engine.execution.sampler import MAX_ROWS, Sampler
 
 
 @dataclass(frozen=True)

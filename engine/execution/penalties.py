@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.core.sequence import Sequence
-from engine.execution.platform import Platform
-from engine.execution.transfer import to_device
-from engine.kernels.reference.penalties import IN_PROMPT, IN_REPLY
+from thinkgate.engine.core.sequence import Sequence
+from thinkgate.engine.execution.platform import Platform
+from thinkgate.engine.execution.transfer import to_device
+from thinkgate.engine.kernels.reference.penalties import IN_PROMPT, IN_REPLY
 
 _MAX_COUNT = np.iinfo(np.int16).max
 

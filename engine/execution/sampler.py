@@ -18,17 +18,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.core.sequence import SETTINGS, Sequence
-from engine.execution.buffers import NO_MASK, Tables
-from engine.execution.cuda_graphs import Launching, Replay
-from engine.execution.model_runner import Runner
-from engine.execution.penalties import Penalties
-from engine.execution.transfer import Download, to_device
-from engine.kernels.dispatch import kernels_for
-from engine.kernels.reference.penalties import PenaltyRows
-from engine.kernels.reference.sampling import SampleRows
-from engine.protocol import Logprobs
-from reasoning.vocabulary import Vocabulary
+from thinkgate.engine.core.sequence import SETTINGS, Sequence
+from thinkgate.engine.execution.buffers import NO_MASK, Tables
+from thinkgate.engine.execution.cuda_graphs import Launching, Replay
+from thinkgate.engine.execution.model_runner import Runner
+from thinkgate.engine.execution.penalties import Penalties
+from thinkgate.engine.execution.transfer import Download, to_device
+from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.kernels.reference.penalties import PenaltyRows
+from thinkgate.engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.protocol import Logprobs
+from thinkgate.reasoning.vocabulary import Vocabulary
 
 MAX_ROWS = 256
 """Samples in one launch. Logits are the largest temporary, and this bounds them."""

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.execution.platform import Platform
+from thinkgate.engine.execution.platform import Platform
 
 
 def upload(values: NDArray[Any], into: Tensor, platform: Platform) -> Tensor:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.checkpoint import first_line
-from engine.kernels.reference import attention as attention_twin
-from engine.kernels.types import LayerCache
+from thinkgate.engine.checkpoint import first_line
+from thinkgate.engine.kernels.reference import attention as attention_twin
+from thinkgate.engine.kernels.types import LayerCache
 
 # Relative, for a token. Wrong code is off by far more, and rounding in 16 bits by far less.
 _TOLERANCE = 0.1

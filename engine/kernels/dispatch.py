@@ -15,20 +15,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.config import StartupError
-from engine.kernels.checker import Checker
-from engine.kernels.cpu import abi, ops
-from engine.kernels.cpu.matrix import PackedMatrix
-from engine.kernels.gpu.cards import Card
-from engine.kernels.reference import attention as attention_twin
-from engine.kernels.reference import elementwise as layers_twin
-from engine.kernels.reference import gemm as products_twin
-from engine.kernels.reference import moe as experts_twin
-from engine.kernels.reference import penalties as penalties_twin
-from engine.kernels.reference import sampling as sampling_twin
-from engine.kernels.reference.penalties import PenaltyRows
-from engine.kernels.reference.sampling import SampleRows
-from engine.kernels.types import (
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.kernels.checker import Checker
+from thinkgate.engine.kernels.cpu import abi, ops
+from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
+from thinkgate.engine.kernels.gpu.cards import Card
+from thinkgate.engine.kernels.reference import attention as attention_twin
+from thinkgate.engine.kernels.reference import elementwise as layers_twin
+from thinkgate.engine.kernels.reference import gemm as products_twin
+from thinkgate.engine.kernels.reference import moe as experts_twin
+from thinkgate.engine.kernels.reference import penalties as penalties_twin
+from thinkgate.engine.kernels.reference import sampling as sampling_twin
+from thinkgate.engine.kernels.reference.penalties import PenaltyRows
+from thinkgate.engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.kernels.types import (
     Experts,
     Fold,
     Int4Matrix,
@@ -123,12 +123,12 @@ def triton_kernels(card: Card, replaced: str = "") -> Kernels:
     # Triton is not installed everywhere that the CPU path runs.
     import triton
 
-    from engine.kernels.gpu import attention, attention_plan, penalties
-    from engine.kernels.gpu import elementwise as layers
-    from engine.kernels.gpu import gemm as products
-    from engine.kernels.gpu import moe as experts
-    from engine.kernels.gpu import quantized_gemm as folded
-    from engine.kernels.gpu import sampling as sampling_search
+    from thinkgate.engine.kernels.gpu import attention, attention_plan, penalties
+    from thinkgate.engine.kernels.gpu import elementwise as layers
+    from thinkgate.engine.kernels.gpu import gemm as products
+    from thinkgate.engine.kernels.gpu import moe as experts
+    from thinkgate.engine.kernels.gpu import quantized_gemm as folded
+    from thinkgate.engine.kernels.gpu import sampling as sampling_search
 
     def warn_of_compilations() -> None:
         triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: logger.warning(

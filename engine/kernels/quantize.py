@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.config import Quantization
-from engine.kernels.types import INT4_GROUP_SIZE, Int4Matrix, Matrix, int4_parameters
+from thinkgate.engine.config import Quantization
+from thinkgate.engine.kernels.types import INT4_GROUP_SIZE, Int4Matrix, Matrix, int4_parameters
 
 _REFITS = 3
 _TINY = 1e-12

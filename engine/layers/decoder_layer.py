@@ -8,15 +8,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from engine.config import Quantization
-from engine.kernels.dispatch import kernels_for
-from engine.kernels.types import Matrix, Rotation, Scoring
-from engine.layers.kv_cache import CacheView
-from engine.layers.linear import linear
-from engine.layers.mlp import Mlp, read_mlp
-from engine.layers.moe import ExpertMlp
-from engine.models.config import Architecture
-from engine.models.weights import Weights
+from thinkgate.engine.config import Quantization
+from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.kernels.types import Matrix, Rotation, Scoring
+from thinkgate.engine.layers.kv_cache import CacheView
+from thinkgate.engine.layers.linear import linear
+from thinkgate.engine.layers.mlp import Mlp, read_mlp
+from thinkgate.engine.layers.moe import ExpertMlp
+from thinkgate.engine.models.config import Architecture
+from thinkgate.engine.models.weights import Weights
 
 
 class Embedding:

@@ -8,13 +8,13 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from engine.kernels.cpu import abi, ops
-from engine.kernels.cpu.matrix import PackedMatrix
-from engine.kernels.types import Fold
-from engine.layers.decoder_layer import Layer
-from engine.layers.kv_cache import CacheView
-from engine.layers.linear import Linear, QuantizedLinear
-from engine.layers.mlp import Mlp
+from thinkgate.engine.kernels.cpu import abi, ops
+from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
+from thinkgate.engine.kernels.types import Fold
+from thinkgate.engine.layers.decoder_layer import Layer
+from thinkgate.engine.layers.kv_cache import CacheView
+from thinkgate.engine.layers.linear import Linear, QuantizedLinear
+from thinkgate.engine.layers.mlp import Mlp
 
 Stage = Callable[[Tensor, Tensor | None, CacheView], tuple[Tensor, Tensor | None]]
 """One layer or several in a row."""

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.kernels.dispatch import Kernels, kernels_for
-from engine.kernels.types import LayerCache, Rotation, Rows, Scoring
-from engine.models.base import Batch, LoadOptions
+from thinkgate.engine.kernels.dispatch import Kernels, kernels_for
+from thinkgate.engine.kernels.types import LayerCache, Rotation, Rows, Scoring
+from thinkgate.engine.models.base import Batch, LoadOptions
 
 
 @dataclass(frozen=True)

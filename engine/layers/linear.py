@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.config import Quantization
-from engine.kernels.dispatch import Kernels, kernels_for
-from engine.kernels.quantize import quantize
-from engine.kernels.types import Fold, Int4Matrix, Matrix, merged_bias
-from engine.models.base import LoadOptions
+from thinkgate.engine.config import Quantization
+from thinkgate.engine.kernels.dispatch import Kernels, kernels_for
+from thinkgate.engine.kernels.quantize import quantize
+from thinkgate.engine.kernels.types import Fold, Int4Matrix, Matrix, merged_bias
+from thinkgate.engine.models.base import LoadOptions
 
 _FEW_TOKENS = range(1, 65)
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from engine.config import Quantization
-from engine.kernels.dispatch import kernels_for
-from engine.kernels.types import Matrix
-from engine.layers.linear import linear
-from engine.models.base import LoadOptions
-from engine.models.weights import Weights
+from thinkgate.engine.config import Quantization
+from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.kernels.types import Matrix
+from thinkgate.engine.layers.linear import linear
+from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.models.weights import Weights
 
 
 class MlpMatrices(NamedTuple):

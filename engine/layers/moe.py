@@ -9,15 +9,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from engine.config import Quantization
-from engine.kernels.dispatch import kernels_for
-from engine.kernels.reference.moe import route
-from engine.kernels.types import Experts, Matrix
-from engine.layers.linear import linear, merge, stays_fp8
-from engine.layers.mlp import Mlp, MlpMatrices, intermediate_part, read_mlp
-from engine.models.base import LoadOptions
-from engine.models.config import Mixture
-from engine.models.weights import Weights
+from thinkgate.engine.config import Quantization
+from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.kernels.reference.moe import route
+from thinkgate.engine.kernels.types import Experts, Matrix
+from thinkgate.engine.layers.linear import linear, merge, stays_fp8
+from thinkgate.engine.layers.mlp import Mlp, MlpMatrices, intermediate_part, read_mlp
+from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.models.config import Mixture
+from thinkgate.engine.models.weights import Weights
 
 
 class ExpertMlp:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from engine.checkpoint import Checkpoint
-from engine.config import StartupError
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import StartupError
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from engine.config import Quantization
-from engine.distributed.shard import WHOLE, Shard
-from engine.models.progress import Progress
+from thinkgate.engine.config import Quantization
+from thinkgate.engine.distributed.shard import WHOLE, Shard
+from thinkgate.engine.models.progress import Progress
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.config import StartupError
-from engine.models.base import LoadOptions
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.models.base import LoadOptions
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from engine.checkpoint import Checkpoint
-from engine.config import Quantization
-from engine.kernels.dispatch import kernels_for
-from engine.layers.decoder_layer import Embedding, Layer
-from engine.layers.fused_cpu import Stage, fuse
-from engine.layers.kv_cache import PagedCache
-from engine.layers.linear import Linear, linear
-from engine.models.base import Batch, LoadOptions, ModelTraits
-from engine.models.config import Architecture, rotary_table
-from engine.models.weights import Weights
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import Quantization
+from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.layers.decoder_layer import Embedding, Layer
+from thinkgate.engine.layers.fused_cpu import Stage, fuse
+from thinkgate.engine.layers.kv_cache import PagedCache
+from thinkgate.engine.layers.linear import Linear, linear
+from thinkgate.engine.models.base import Batch, LoadOptions, ModelTraits
+from thinkgate.engine.models.config import Architecture, rotary_table
+from thinkgate.engine.models.weights import Weights
 
 
 class Decoder:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from engine.checkpoint import Checkpoint
-from engine.config import StartupError
-from engine.models.base import LoadOptions, Model
-from engine.models.config import FAMILIES, is_native, unsupported
-from engine.models.llama import Decoder
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.models.base import LoadOptions, Model
+from thinkgate.engine.models.config import FAMILIES, is_native, unsupported
+from thinkgate.engine.models.llama import Decoder
 
 
 def load_model(checkpoint: Checkpoint, options: LoadOptions) -> Model:
@@ -30,6 +30,6 @@ def _load(checkpoint: Checkpoint, options: LoadOptions) -> Model:
             f"{unsupported(checkpoint.config)}; use --model-impl auto."
         )
     # Importing transformers' model code takes seconds.
-    from engine.models.hf import load_general
+    from thinkgate.engine.models.hf import load_general
 
     return load_general(checkpoint, options)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Protocol, cast
 
-from engine.config import Quantization, StartupError
-from engine.models.base import Model
+from thinkgate.engine.config import Quantization, StartupError
+from thinkgate.engine.models.base import Model
 
 
 class Quantizable(Model, Protocol):

@@ -14,12 +14,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from engine.checkpoint import Checkpoint, first_line
-from engine.config import StartupError
-from engine.kernels.dispatch import kernels_for
-from engine.kernels.types import Matrix, Norm
-from engine.layers.quantization import fp8_format
-from engine.models.base import LoadOptions
+from thinkgate.engine.checkpoint import Checkpoint, first_line
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.kernels.types import Matrix, Norm
+from thinkgate.engine.layers.quantization import fp8_format
+from thinkgate.engine.models.base import LoadOptions
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 

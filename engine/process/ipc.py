@@ -12,7 +12,7 @@ from dataclasses import fields
 from operator import attrgetter
 from typing import Any, BinaryIO
 
-from engine.protocol import Output, Stats, Token
+from thinkgate.engine.protocol import Output, Stats, Token
 
 _LENGTH = struct.Struct("!I")
 _other_fields = attrgetter(*(field.name for field in fields(Output)[2:]))

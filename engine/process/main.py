@@ -20,17 +20,17 @@ from functools import partial
 from queue import Empty
 from typing import TYPE_CHECKING, BinaryIO
 
-from engine.config import EngineConfig, StartupError
-from engine.process import ipc as wire
-from engine.protocol import Output, Request, Stats
+from thinkgate.engine.config import EngineConfig, StartupError
+from thinkgate.engine.process import ipc as wire
+from thinkgate.engine.protocol import Output, Request, Stats
 
 if TYPE_CHECKING:
-    from engine.core.engine_core import EngineCore
+    from thinkgate.engine.core.engine_core import EngineCore
 
 
 def default_build(config: EngineConfig) -> EngineCore:
     """Stands for `build_core` in the server's process, which never imports torch."""
-    from engine.startup.load import build_core
+    from thinkgate.engine.startup.load import build_core
 
     return build_core(config)
 

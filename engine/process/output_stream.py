@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 
-from engine.protocol import Fault, Output, RequestError
+from thinkgate.engine.protocol import Fault, Output, RequestError
 
 
 class Generation:

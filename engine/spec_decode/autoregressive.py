@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
-from engine.config import SpeculativeConfig
-from engine.core.draft_window import Window
-from engine.core.sequence import Sequence
-from engine.execution.buffers import NO_MASK, Tables
-from engine.execution.model_runner import Row, Runner
-from engine.execution.sampler import Draw, Sampler, Samples
-from engine.protocol import Origin
-from engine.spec_decode.base import FORCING_ROWS, Drafter, Verified
+from thinkgate.engine.config import SpeculativeConfig
+from thinkgate.engine.core.draft_window import Window
+from thinkgate.engine.core.sequence import Sequence
+from thinkgate.engine.execution.buffers import NO_MASK, Tables
+from thinkgate.engine.execution.model_runner import Row, Runner
+from thinkgate.engine.execution.sampler import Draw, Sampler, Samples
+from thinkgate.engine.protocol import Origin
+from thinkgate.engine.spec_decode.base import FORCING_ROWS, Drafter, Verified
 
 
 class NetworkDrafter(Drafter, ABC):

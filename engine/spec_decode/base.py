@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from engine.core.sequence import Sequence
+from thinkgate.engine.core.sequence import Sequence
 
 FORCED_TOKENS = 8
 """How far forced tokens may take a window past the draft length."""

@@ -6,14 +6,14 @@ included, and it works off the backlog in chunks once it is wanted again.
 
 from __future__ import annotations
 
-from engine.config import SpeculativeConfig
-from engine.core.scheduler import Scheduler
-from engine.core.sequence import Sequence
-from engine.execution.buffers import Tables
-from engine.execution.model_runner import Row, Runner
-from engine.execution.sampler import Sampler
-from engine.spec_decode.autoregressive import NetworkDrafter
-from engine.spec_decode.base import Verified
+from thinkgate.engine.config import SpeculativeConfig
+from thinkgate.engine.core.scheduler import Scheduler
+from thinkgate.engine.core.sequence import Sequence
+from thinkgate.engine.execution.buffers import Tables
+from thinkgate.engine.execution.model_runner import Row, Runner
+from thinkgate.engine.execution.sampler import Sampler
+from thinkgate.engine.spec_decode.autoregressive import NetworkDrafter
+from thinkgate.engine.spec_decode.base import Verified
 
 
 class ModelDrafter(NetworkDrafter):

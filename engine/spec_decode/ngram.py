@@ -5,11 +5,11 @@ from __future__ import annotations
 from array import array
 from itertools import cycle, islice
 
-from engine.config import SpeculativeConfig
-from engine.core.sequence import Sequence
-from engine.execution.buffers import Tables
-from engine.protocol import Origin
-from engine.spec_decode.base import FORCING_ROWS, Drafter
+from thinkgate.engine.config import SpeculativeConfig
+from thinkgate.engine.core.sequence import Sequence
+from thinkgate.engine.execution.buffers import Tables
+from thinkgate.engine.protocol import Origin
+from thinkgate.engine.spec_decode.base import FORCING_ROWS, Drafter
 
 _WIDTH = array("i").itemsize
 _REACH = 32_768 * _WIDTH  # How far back to look, so that a step's cost is bounded.

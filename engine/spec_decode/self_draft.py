@@ -6,10 +6,10 @@ that when it verifies the window, so the cache that stays, and the prefix cache,
 
 from __future__ import annotations
 
-from engine.core.sequence import Sequence
-from engine.execution.model_runner import Row
-from engine.spec_decode.autoregressive import NetworkDrafter
-from engine.spec_decode.base import Verified
+from thinkgate.engine.core.sequence import Sequence
+from thinkgate.engine.execution.model_runner import Row
+from thinkgate.engine.spec_decode.autoregressive import NetworkDrafter
+from thinkgate.engine.spec_decode.base import Verified
 
 
 class SelfDrafter(NetworkDrafter):

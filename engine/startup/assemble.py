@@ -8,34 +8,34 @@ from typing import cast
 
 import torch
 
-from engine.config import EngineConfig
-from engine.core.block_pool import BlockPool
-from engine.core.engine_core import EngineCore
-from engine.core.prefill_pacer import PrefillPacer
-from engine.core.request_manager import Lifecycle
-from engine.core.scheduler import Scheduler
-from engine.core.sequence_factory import Gates
-from engine.distributed.driver import Leader
-from engine.execution.buffers import Shape, Tables
-from engine.execution.cuda_graphs import Launching, bucket_sizes
-from engine.execution.model_runner import Runner
-from engine.execution.model_worker import ModelWorker, capture_graphs, warm_up
-from engine.execution.penalties import Penalties
-from engine.execution.platform import Platform
-from engine.execution.sampler import Sampler
-from engine.kernels.dispatch import kernels_for
-from engine.models.base import Head, LoadOptions, Model
-from engine.protocol import EngineInfo
-from engine.spec_decode.base import FORCED_TOKENS, FORCING_ROWS, Drafter
-from engine.spec_decode.draft_model import ModelDrafter
-from engine.spec_decode.eagle import HeadDrafter
-from engine.spec_decode.length_policy import LengthPolicy
-from engine.spec_decode.ngram import NgramDrafter
-from engine.spec_decode.self_draft import SelfDrafter
-from engine.startup.memory import CachePlan, cache_bytes, plan_cache
-from engine.startup.self_check import check_graphs, check_kernels, checking_kernels
-from grammar.compiler import Compiler
-from reasoning.vocabulary import Vocabulary
+from thinkgate.engine.config import EngineConfig
+from thinkgate.engine.core.block_pool import BlockPool
+from thinkgate.engine.core.engine_core import EngineCore
+from thinkgate.engine.core.prefill_pacer import PrefillPacer
+from thinkgate.engine.core.request_manager import Lifecycle
+from thinkgate.engine.core.scheduler import Scheduler
+from thinkgate.engine.core.sequence_factory import Gates
+from thinkgate.engine.distributed.driver import Leader
+from thinkgate.engine.execution.buffers import Shape, Tables
+from thinkgate.engine.execution.cuda_graphs import Launching, bucket_sizes
+from thinkgate.engine.execution.model_runner import Runner
+from thinkgate.engine.execution.model_worker import ModelWorker, capture_graphs, warm_up
+from thinkgate.engine.execution.penalties import Penalties
+from thinkgate.engine.execution.platform import Platform
+from thinkgate.engine.execution.sampler import Sampler
+from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.models.base import Head, LoadOptions, Model
+from thinkgate.engine.protocol import EngineInfo
+from thinkgate.engine.spec_decode.base import FORCED_TOKENS, FORCING_ROWS, Drafter
+from thinkgate.engine.spec_decode.draft_model import ModelDrafter
+from thinkgate.engine.spec_decode.eagle import HeadDrafter
+from thinkgate.engine.spec_decode.length_policy import LengthPolicy
+from thinkgate.engine.spec_decode.ngram import NgramDrafter
+from thinkgate.engine.spec_decode.self_draft import SelfDrafter
+from thinkgate.engine.startup.memory import CachePlan, cache_bytes, plan_cache
+from thinkgate.engine.startup.self_check import check_graphs, check_kernels, checking_kernels
+from thinkgate.grammar.compiler import Compiler
+from thinkgate.reasoning.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 _LARGEST_GRAPH = 2048  # Tokens. Past this, launches are a small part of a forward's time.

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from engine.checkpoint import first_line
-from engine.config import StartupError
-from engine.kernels.gpu.cards import MIN_CAPABILITY, Card
+from thinkgate.engine.checkpoint import first_line
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.kernels.gpu.cards import MIN_CAPABILITY, Card
 
 logger = logging.getLogger(__name__)
 

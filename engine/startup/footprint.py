@@ -9,12 +9,12 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from engine.checkpoint import Checkpoint
-from engine.config import Quantization, StartupError
-from engine.kernels.dispatch import kernels_for
-from engine.kernels.types import INT4_GROUP_SIZE
-from engine.models.base import LoadOptions
-from engine.models.config import Architecture, is_native
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import Quantization, StartupError
+from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.kernels.types import INT4_GROUP_SIZE
+from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.models.config import Architecture, is_native
 
 _QUANTIZED_BYTES = {"int8": 1.0, "int4": 0.5 + 4 / INT4_GROUP_SIZE}
 

@@ -7,20 +7,20 @@ from dataclasses import replace
 
 import torch
 
-from engine.checkpoint import Checkpoint
-from engine.config import EngineConfig, StartupError
-from engine.core.engine_core import EngineCore
-from engine.distributed.driver import Leader
-from engine.execution.platform import Platform, platform_for
-from engine.kernels.cpu.abi import library_path
-from engine.kernels.dispatch import kernels_for
-from engine.models.base import LoadOptions, Model
-from engine.models.loader import load_model
-from engine.models.self_draft import SelfDraft
-from engine.startup.assemble import Networks, assemble
-from engine.startup.devices import choose_device
-from engine.startup.memory import check_fit
-from grammar.compiler import Compiler
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import EngineConfig, StartupError
+from thinkgate.engine.core.engine_core import EngineCore
+from thinkgate.engine.distributed.driver import Leader
+from thinkgate.engine.execution.platform import Platform, platform_for
+from thinkgate.engine.kernels.cpu.abi import library_path
+from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.models.base import LoadOptions, Model
+from thinkgate.engine.models.loader import load_model
+from thinkgate.engine.models.self_draft import SelfDraft
+from thinkgate.engine.startup.assemble import Networks, assemble
+from thinkgate.engine.startup.devices import choose_device
+from thinkgate.engine.startup.memory import check_fit
+from thinkgate.grammar.compiler import Compiler
 
 logger = logging.getLogger(__name__)
 _UNSTATED_CONTEXT = 8192
@@ -124,7 +124,7 @@ def _load_draft(
     if method == "self":
         return SelfDraft(target, quantization or "int4")
     if method == "mtp" or method == "eagle3":
-        from engine.models.heads import load_head
+        from thinkgate.engine.models.heads import load_head
 
         return load_head(method, checkpoint, target, replace(options, quantization=None))
     return load_model(checkpoint, replace(options, implementation="auto", quantization=quantization))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from engine.checkpoint import Checkpoint
-from engine.config import EngineConfig, Quantization, StartupError
-from engine.execution.platform import Platform
-from engine.models.base import LoadOptions, Model
-from engine.startup.footprint import Footprint
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import EngineConfig, Quantization, StartupError
+from thinkgate.engine.execution.platform import Platform
+from thinkgate.engine.models.base import LoadOptions, Model
+from thinkgate.engine.startup.footprint import Footprint
 
 GIB = 1 << 30
 _CPU_CACHE_BYTES = 4 * GIB

@@ -11,16 +11,16 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from engine.config import StartupError
-from engine.execution.buffers import Tables
-from engine.execution.model_runner import Row
-from engine.execution.model_worker import ModelWorker
-from engine.execution.platform import Platform
-from engine.execution.sampler import MAX_ROWS
-from engine.kernels.checker import KernelError, difference
-from engine.kernels.dispatch import REFERENCE_KERNELS_VARIABLE, Kernels, kernels_for
-from engine.kernels.reference.penalties import PenaltyRows
-from engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.execution.buffers import Tables
+from thinkgate.engine.execution.model_runner import Row
+from thinkgate.engine.execution.model_worker import ModelWorker
+from thinkgate.engine.execution.platform import Platform
+from thinkgate.engine.execution.sampler import MAX_ROWS
+from thinkgate.engine.kernels.checker import KernelError, difference
+from thinkgate.engine.kernels.dispatch import REFERENCE_KERNELS_VARIABLE, Kernels, kernels_for
+from thinkgate.engine.kernels.reference.penalties import PenaltyRows
+from thinkgate.engine.kernels.reference.sampling import SampleRows
 
 _PROMPT_TOKENS = 300  # Enough for the prefill tiles, and for attention to split a context.
 _WINDOW = 3

@@ -12,12 +12,12 @@ from ctypes import addressof, c_char
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from grammar.backends.time_limit import SLOW_SECONDS, Pace
-from grammar.constraints import ConstraintError
-from grammar.ir.emit import CONTROL_PREFIX
-from grammar.ir.emptiness import limits
-from grammar.matcher import Mask, MatcherError
-from grammar.vocabulary import Lexicon
+from thinkgate.grammar.backends.time_limit import SLOW_SECONDS, Pace
+from thinkgate.grammar.constraints import ConstraintError
+from thinkgate.grammar.ir.emit import CONTROL_PREFIX
+from thinkgate.grammar.ir.emptiness import limits
+from thinkgate.grammar.matcher import Mask, MatcherError
+from thinkgate.grammar.vocabulary import Lexicon
 
 # Where the lexer can take any text of a slice's form, all the slice's tokens are allowed at one stroke.
 _PLAIN = r'(?u:[^"\\\x00-\x1F\x7F\u2028\u2029])'

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from grammar.matcher import MatcherError
+from thinkgate.grammar.matcher import MatcherError
 
 SLOW_SECONDS = 0.02
 MOST_DELAY_SECONDS = 2.0

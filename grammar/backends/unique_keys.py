@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grammar.matcher import Mask, Matcher
+from thinkgate.grammar.matcher import Mask, Matcher
 
 _BETWEEN, _BEFORE_KEY, _IN_STRING, _IN_KEY = range(4)
 _QUOTE, _BACKSLASH, _COMMA, _OPEN_OBJECT, _OPEN_ARRAY = b'"\\,{['

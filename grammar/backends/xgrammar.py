@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from grammar.backends.time_limit import SLOW_SECONDS, Pace
-from grammar.constraints import ConstraintError
-from grammar.matcher import Mask, MatcherError
-from grammar.vocabulary import Lexicon
+from thinkgate.grammar.backends.time_limit import SLOW_SECONDS, Pace
+from thinkgate.grammar.constraints import ConstraintError
+from thinkgate.grammar.matcher import Mask, MatcherError
+from thinkgate.grammar.vocabulary import Lexicon
 
 _RAW_VOCABULARY = 0
 _TRIAL_TOKENS = 24

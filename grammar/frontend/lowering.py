@@ -11,7 +11,7 @@ from typing import Any
 
 from llguidance.gbnf_to_lark import any_to_lark
 
-from grammar.constraints import (
+from thinkgate.grammar.constraints import (
     Choice,
     Constraint,
     ConstraintError,
@@ -22,20 +22,20 @@ from grammar.constraints import (
     Tool,
     ToolUse,
 )
-from grammar.frontend.structural_tag import TagReader
-from grammar.ir.emptiness import TooComplex, is_empty
-from grammar.ir.expressions import either, text
-from grammar.ir.fragments import Fragment, Joiner
-from grammar.ir.regex_lowering import Pattern, pattern
-from grammar.ir.regex_parser import PatternError
-from grammar.ir.rules import Foreign, Rule, prune
-from grammar.json_schema.document import Document, load
-from grammar.json_schema.findings import Finding, Findings, SchemaError, shorten, show
-from grammar.json_schema.translator import Translator
-from grammar.json_schema.value_syntax import MOST_WHITESPACE, Arguments
-from grammar.tools import call_tag, find_call_format
-from grammar.tools.formats import MARKUPS
-from grammar.vocabulary import Lexicon
+from thinkgate.grammar.frontend.structural_tag import TagReader
+from thinkgate.grammar.ir.emptiness import TooComplex, is_empty
+from thinkgate.grammar.ir.expressions import either, text
+from thinkgate.grammar.ir.fragments import Fragment, Joiner
+from thinkgate.grammar.ir.regex_lowering import Pattern, pattern
+from thinkgate.grammar.ir.regex_parser import PatternError
+from thinkgate.grammar.ir.rules import Foreign, Rule, prune
+from thinkgate.grammar.json_schema.document import Document, load
+from thinkgate.grammar.json_schema.findings import Finding, Findings, SchemaError, shorten, show
+from thinkgate.grammar.json_schema.translator import Translator
+from thinkgate.grammar.json_schema.value_syntax import MOST_WHITESPACE, Arguments
+from thinkgate.grammar.tools import call_tag, find_call_format
+from thinkgate.grammar.tools.formats import MARKUPS
+from thinkgate.grammar.vocabulary import Lexicon
 
 
 @dataclass

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, Protocol
 
-from grammar.constraints import ConstraintError
-from grammar.ir.expressions import ANY_CHAR, ANY_TEXT, EMPTY, Expression, Text, repeat, without
-from grammar.ir.fragments import Fragment, Joiner
-from grammar.ir.rules import Rule
-from grammar.json_schema.findings import pointer, show
-from grammar.json_schema.value_syntax import MOST_WHITESPACE, STYLES
-from grammar.vocabulary import Lexicon
+from thinkgate.grammar.constraints import ConstraintError
+from thinkgate.grammar.ir.expressions import ANY_CHAR, ANY_TEXT, EMPTY, Expression, Text, repeat, without
+from thinkgate.grammar.ir.fragments import Fragment, Joiner
+from thinkgate.grammar.ir.rules import Rule
+from thinkgate.grammar.json_schema.findings import pointer, show
+from thinkgate.grammar.json_schema.value_syntax import MOST_WHITESPACE, STYLES
+from thinkgate.grammar.vocabulary import Lexicon
 
 MOST_NESTED_REPEATS = 100
 

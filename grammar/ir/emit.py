@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 
-from grammar.ir.expressions import Both, Chars, Control, Either, Expression, Repeat, Sequence, Text
-from grammar.ir.rules import Foreign, Many, Rule, Symbol, reachable
+from thinkgate.grammar.ir.expressions import Both, Chars, Control, Either, Expression, Repeat, Sequence, Text
+from thinkgate.grammar.ir.rules import Foreign, Many, Rule, Symbol, reachable
 
 CONTROL_PREFIX = b"\xfe"
 """Put before a control token's bytes. UTF-8 never has it, so only a `Control` matches such a token."""

@@ -6,9 +6,9 @@ from functools import cache, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from grammar.ir.emit import to_lark
-from grammar.ir.expressions import NOTHING, Expression, Text, is_plain, sequence
-from grammar.ir.rules import Rule, Symbol
+from thinkgate.grammar.ir.emit import to_lark
+from thinkgate.grammar.ir.expressions import NOTHING, Expression, Text, is_plain, sequence
+from thinkgate.grammar.ir.rules import Rule, Symbol
 
 
 class TooComplex(Exception):

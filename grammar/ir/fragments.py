@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from grammar.ir.emptiness import is_empty
-from grammar.ir.expressions import (
+from thinkgate.grammar.ir.emptiness import is_empty
+from thinkgate.grammar.ir.expressions import (
     ANY_TEXT,
     EMPTY,
     NOTHING,
@@ -25,7 +25,7 @@ from grammar.ir.expressions import (
     repeat,
     sequence,
 )
-from grammar.ir.rules import Rule, Symbol
+from thinkgate.grammar.ir.rules import Rule, Symbol
 
 
 @dataclass(frozen=True)

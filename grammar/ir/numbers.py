@@ -6,7 +6,7 @@ import math
 from fractions import Fraction
 from functools import lru_cache
 
-from grammar.ir.expressions import (
+from thinkgate.grammar.ir.expressions import (
     EMPTY,
     NOTHING,
     Chars,

@@ -11,8 +11,8 @@ from functools import cached_property, lru_cache
 
 import regex
 
-from grammar.ir.emptiness import TooComplex, is_empty
-from grammar.ir.expressions import (
+from thinkgate.grammar.ir.emptiness import TooComplex, is_empty
+from thinkgate.grammar.ir.expressions import (
     ANY_CHAR,
     ANY_TEXT,
     EMPTY,
@@ -31,7 +31,7 @@ from grammar.ir.expressions import (
     sequence,
     union,
 )
-from grammar.ir.regex_parser import Anchor, Backreference, Class, Counted, Group, Piece, parse
+from thinkgate.grammar.ir.regex_parser import Anchor, Backreference, Class, Counted, Group, Piece, parse
 
 
 @dataclass(frozen=True)

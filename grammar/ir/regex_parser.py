@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 import regex
 
-from grammar.ir.expressions import UNICODE, Ranges, complement, ranges_of, union
+from thinkgate.grammar.ir.expressions import UNICODE, Ranges, complement, ranges_of, union
 
 MOST_GROUP_DEPTH = 50
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from grammar.ir.expressions import NOTHING, Expression
+from thinkgate.grammar.ir.expressions import NOTHING, Expression
 
 
 @dataclass(eq=False, slots=True)

@@ -6,10 +6,20 @@ import math
 from fractions import Fraction
 from typing import Any
 
-from grammar.ir.regex_lowering import Pattern, pattern
-from grammar.json_schema.document import FALSE, Node
-from grammar.json_schema.normal_form import Array, Facet, Literals, Number, Object, Shape, String, exact, goal
-from grammar.json_schema.string_formats import FORMATS
+from thinkgate.grammar.ir.regex_lowering import Pattern, pattern
+from thinkgate.grammar.json_schema.document import FALSE, Node
+from thinkgate.grammar.json_schema.normal_form import (
+    Array,
+    Facet,
+    Literals,
+    Number,
+    Object,
+    Shape,
+    String,
+    exact,
+    goal,
+)
+from thinkgate.grammar.json_schema.string_formats import FORMATS
 
 TYPES = ("object", "array", "string", "number", "boolean", "null")
 # Keywords that only rewrites write.

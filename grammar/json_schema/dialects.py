@@ -13,7 +13,7 @@ import jsonschema
 import referencing
 import referencing.jsonschema
 
-from grammar.json_schema.findings import Finding, SchemaError, pointer, show
+from thinkgate.grammar.json_schema.findings import Finding, SchemaError, pointer, show
 
 ONE_SCHEMA = frozenset(
     {"additionalItems", "additionalProperties", "contains", "else", "if", "items", "not", "propertyNames"}

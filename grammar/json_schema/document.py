@@ -15,11 +15,19 @@ from typing import Any
 import referencing
 from referencing.exceptions import Unresolvable
 
-from grammar.ir.regex_lowering import pattern
-from grammar.ir.regex_parser import PatternError
-from grammar.json_schema.dialects import DEFINITIONS, DRAFTS, SCHEMA_MAP, Draft, draft_of, fault, subschemas
-from grammar.json_schema.findings import Finding, SchemaError, show
-from grammar.json_schema.string_formats import FORMATS, REGEX_FORMAT
+from thinkgate.grammar.ir.regex_lowering import pattern
+from thinkgate.grammar.ir.regex_parser import PatternError
+from thinkgate.grammar.json_schema.dialects import (
+    DEFINITIONS,
+    DRAFTS,
+    SCHEMA_MAP,
+    Draft,
+    draft_of,
+    fault,
+    subschemas,
+)
+from thinkgate.grammar.json_schema.findings import Finding, SchemaError, show
+from thinkgate.grammar.json_schema.string_formats import FORMATS, REGEX_FORMAT
 
 MOST_CHARACTERS = 4_000_000
 MOST_NESTING = 512

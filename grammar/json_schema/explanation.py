@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from grammar.json_schema.assertions import own_shapes
-from grammar.json_schema.document import FALSE, Node, in_place
-from grammar.json_schema.findings import Finding, show
-from grammar.json_schema.normal_form import Array, Goal, Object, goal
-from grammar.json_schema.normaliser import Normaliser
+from thinkgate.grammar.json_schema.assertions import own_shapes
+from thinkgate.grammar.json_schema.document import FALSE, Node, in_place
+from thinkgate.grammar.json_schema.findings import Finding, show
+from thinkgate.grammar.json_schema.normal_form import Array, Goal, Object, goal
+from thinkgate.grammar.json_schema.normaliser import Normaliser
 
 _SUSPECTS = (
     *("enum", "const", "not", "oneOf", "allOf", "anyOf", "if", "pattern", "format", "multipleOf", "minimum"),

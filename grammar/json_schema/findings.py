@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 
-from grammar.constraints import ConstraintError
+from thinkgate.grammar.constraints import ConstraintError
 
 
 @dataclass(frozen=True)

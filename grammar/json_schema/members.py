@@ -9,12 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import combinations
 
-from grammar.ir.expressions import ANY_TEXT, NOTHING, Expression, both, either, text
-from grammar.ir.regex_lowering import Pattern
-from grammar.json_schema.document import FALSE
-from grammar.json_schema.normal_form import Goal, Literals, Object, Shape, admits
-from grammar.json_schema.normaliser import Normaliser
-from grammar.json_schema.scalars import texts_of
+from thinkgate.grammar.ir.expressions import ANY_TEXT, NOTHING, Expression, both, either, text
+from thinkgate.grammar.ir.regex_lowering import Pattern
+from thinkgate.grammar.json_schema.document import FALSE
+from thinkgate.grammar.json_schema.normal_form import Goal, Literals, Object, Shape, admits
+from thinkgate.grammar.json_schema.normaliser import Normaliser
+from thinkgate.grammar.json_schema.scalars import texts_of
 
 _MOST_COMBINED_PATTERNS = 3
 """With more, a key may match only one of them."""

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from grammar.ir.regex_lowering import pattern
-from grammar.json_schema.assertions import CONDITION, TYPES, UNWANTED, UNWANTED_PATTERN
-from grammar.json_schema.document import FALSE, Node
+from thinkgate.grammar.ir.regex_lowering import pattern
+from thinkgate.grammar.json_schema.assertions import CONDITION, TYPES, UNWANTED, UNWANTED_PATTERN
+from thinkgate.grammar.json_schema.document import FALSE, Node
 
 Keywords = dict[str, Any]
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeVar
 
-from grammar.ir.regex_lowering import Pattern
-from grammar.json_schema.document import FALSE, TRUE, Node
+from thinkgate.grammar.ir.regex_lowering import Pattern
+from thinkgate.grammar.json_schema.document import FALSE, TRUE, Node
 
 Goal = tuple[Node, ...]
 """Subschemas that must all hold."""

@@ -11,11 +11,11 @@ from dataclasses import replace
 from itertools import combinations, islice
 from typing import Any
 
-from grammar.ir.regex_lowering import are_disjoint, pattern
-from grammar.json_schema.assertions import CONDITION, own_shapes, value_shapes
-from grammar.json_schema.document import FALSE, REFERENCES, TRUE, Document, Node, in_place
-from grammar.json_schema.negation import Negation
-from grammar.json_schema.normal_form import (
+from thinkgate.grammar.ir.regex_lowering import are_disjoint, pattern
+from thinkgate.grammar.json_schema.assertions import CONDITION, own_shapes, value_shapes
+from thinkgate.grammar.json_schema.document import FALSE, REFERENCES, TRUE, Document, Node, in_place
+from thinkgate.grammar.json_schema.negation import Negation
+from thinkgate.grammar.json_schema.normal_form import (
     EVERYTHING,
     Array,
     Facet,
@@ -28,7 +28,7 @@ from grammar.json_schema.normal_form import (
     identity,
     meet,
 )
-from grammar.json_schema.string_formats import REGEX_FORMAT
+from thinkgate.grammar.json_schema.string_formats import REGEX_FORMAT
 
 MOST_SHAPES = 32
 """Combinators multiply. One that would pass this, and the sum of its factors, is checked afterwards."""

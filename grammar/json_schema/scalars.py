@@ -7,12 +7,12 @@ import math
 from decimal import Decimal
 from fractions import Fraction
 
-from grammar.ir import numbers
-from grammar.ir.emptiness import compiles
-from grammar.ir.expressions import ANY_TEXT, NOTHING, Expression, Text, both, either, sequence, text
-from grammar.ir.rules import Foreign, Symbol
-from grammar.json_schema.normal_form import Literals, Number, Scalar, Shape, String
-from grammar.json_schema.value_syntax import Texts, of_length
+from thinkgate.grammar.ir import numbers
+from thinkgate.grammar.ir.emptiness import compiles
+from thinkgate.grammar.ir.expressions import ANY_TEXT, NOTHING, Expression, Text, both, either, sequence, text
+from thinkgate.grammar.ir.rules import Foreign, Symbol
+from thinkgate.grammar.json_schema.normal_form import Literals, Number, Scalar, Shape, String
+from thinkgate.grammar.json_schema.value_syntax import Texts, of_length
 
 _MOST_LISTED_MULTIPLES = 256
 

@@ -10,15 +10,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
-from grammar.ir.emptiness import TooComplex, is_empty
-from grammar.ir.expressions import MOST_REPEATS, NOTHING, Expression, Text
-from grammar.ir.rules import Many, Rule, Symbol, prune
-from grammar.json_schema import scalars
-from grammar.json_schema.document import Document, Node
-from grammar.json_schema.explanation import why_empty
-from grammar.json_schema.findings import Finding, Findings, SchemaError
-from grammar.json_schema.members import Member, members
-from grammar.json_schema.normal_form import (
+from thinkgate.grammar.ir.emptiness import TooComplex, is_empty
+from thinkgate.grammar.ir.expressions import MOST_REPEATS, NOTHING, Expression, Text
+from thinkgate.grammar.ir.rules import Many, Rule, Symbol, prune
+from thinkgate.grammar.json_schema import scalars
+from thinkgate.grammar.json_schema.document import Document, Node
+from thinkgate.grammar.json_schema.explanation import why_empty
+from thinkgate.grammar.json_schema.findings import Finding, Findings, SchemaError
+from thinkgate.grammar.json_schema.members import Member, members
+from thinkgate.grammar.json_schema.normal_form import (
     Array,
     Goal,
     Literals,
@@ -29,9 +29,9 @@ from grammar.json_schema.normal_form import (
     goal,
     identity,
 )
-from grammar.json_schema.normaliser import Normaliser
-from grammar.json_schema.value_syntax import Arguments, Gemma, Json, Literal, Texts
-from grammar.tools.formats import MARKUPS
+from thinkgate.grammar.json_schema.normaliser import Normaliser
+from thinkgate.grammar.json_schema.value_syntax import Arguments, Gemma, Json, Literal, Texts
+from thinkgate.grammar.tools.formats import MARKUPS
 
 MOST_VALUES = 50_000
 """Distinct subschemas, once combinators are multiplied out."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from grammar.ir.expressions import (
+from thinkgate.grammar.ir.expressions import (
     ANY_CHAR,
     EMPTY,
     NOTHING,
@@ -30,7 +30,7 @@ from grammar.ir.expressions import (
     text,
     without,
 )
-from grammar.tools.formats import GEMMA_QUOTE, MARKUPS, Markup
+from thinkgate.grammar.tools.formats import GEMMA_QUOTE, MARKUPS, Markup
 
 MOST_WHITESPACE = 24
 STYLES = ("json", "gemma", *MARKUPS)

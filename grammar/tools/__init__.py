@@ -3,9 +3,9 @@
 Plain Python: the server imports this package too, so it needs neither torch nor xgrammar.
 """
 
-from grammar.tools.formats import CALL_FORMATS, CallFormat, detect_call_format, find_call_format
-from grammar.tools.parser import Call, CallParser, Content
-from grammar.tools.structural_tag import call_tag
+from thinkgate.grammar.tools.formats import CALL_FORMATS, CallFormat, detect_call_format, find_call_format
+from thinkgate.grammar.tools.parser import Call, CallParser, Content
+from thinkgate.grammar.tools.structural_tag import call_tag
 
 __all__ = [
     "CALL_FORMATS",

@@ -10,9 +10,9 @@ import json
 import re
 from typing import Any
 
-from grammar.tools.argument_types import argument_branches, bare_value, may_be_string
-from grammar.tools.cursor import Reader, Reading, Unreadable
-from grammar.tools.formats import GEMMA_QUOTE, MARKUPS, CallFormat, Markup
+from thinkgate.grammar.tools.argument_types import argument_branches, bare_value, may_be_string
+from thinkgate.grammar.tools.cursor import Reader, Reading, Unreadable
+from thinkgate.grammar.tools.formats import GEMMA_QUOTE, MARKUPS, CallFormat, Markup
 
 _STRUCTURE = re.compile(rb'["\[\]{}]')
 _STRING_STOP = re.compile(rb'["\\]')

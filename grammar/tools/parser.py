@@ -10,10 +10,10 @@ import json
 import re
 from dataclasses import dataclass
 
-from grammar.constraints import ToolUse
-from grammar.tools.arguments import read_arguments
-from grammar.tools.cursor import Reader, Reading, Unreadable
-from grammar.tools.formats import INDEX, NAME, find_call_format
+from thinkgate.grammar.constraints import ToolUse
+from thinkgate.grammar.tools.arguments import read_arguments
+from thinkgate.grammar.tools.cursor import Reader, Reading, Unreadable
+from thinkgate.grammar.tools.formats import INDEX, NAME, find_call_format
 
 
 @dataclass(frozen=True)

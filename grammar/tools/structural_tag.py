@@ -10,9 +10,9 @@ import json
 import re
 from typing import Any
 
-from grammar.constraints import ConstraintError, Tool, ToolUse
-from grammar.tools.argument_types import Schema, branches, declared
-from grammar.tools.formats import INDEX, NAME, CallFormat, find_call_format
+from thinkgate.grammar.constraints import ConstraintError, Tool, ToolUse
+from thinkgate.grammar.tools.argument_types import Schema, branches, declared
+from thinkgate.grammar.tools.formats import INDEX, NAME, CallFormat, find_call_format
 
 Node = dict[str, Any]
 

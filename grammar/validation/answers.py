@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from grammar.constraints import Choice, Constraint, JsonSchema, Regex, StructuralTag, ToolUse
-from grammar.frontend.lowering import plan, whole_pattern
-from grammar.ir.emit import to_lark
-from grammar.ir.emptiness import captures
-from grammar.json_schema.document import Document, load
-from grammar.json_schema.findings import show
-from grammar.tools import Call, CallParser, Content
-from grammar.validation.json_schema import Validator
-from grammar.vocabulary import Lexicon
+from thinkgate.grammar.constraints import Choice, Constraint, JsonSchema, Regex, StructuralTag, ToolUse
+from thinkgate.grammar.frontend.lowering import plan, whole_pattern
+from thinkgate.grammar.ir.emit import to_lark
+from thinkgate.grammar.ir.emptiness import captures
+from thinkgate.grammar.json_schema.document import Document, load
+from thinkgate.grammar.json_schema.findings import show
+from thinkgate.grammar.tools import Call, CallParser, Content
+from thinkgate.grammar.validation.json_schema import Validator
+from thinkgate.grammar.vocabulary import Lexicon
 
 Judge = Callable[[str], str | None]
 """Says what is wrong with an answer, as a clause, or None."""

@@ -16,14 +16,14 @@ import jsonschema
 import referencing
 from jsonschema import ValidationError
 
-from grammar.ir.regex_lowering import pattern
-from grammar.ir.regex_parser import PatternError, parse
-from grammar.json_schema.assertions import format_pattern
-from grammar.json_schema.dialects import DRAFTS, Draft
-from grammar.json_schema.document import Document
-from grammar.json_schema.findings import pointer, shorten, show
-from grammar.json_schema.normal_form import exact
-from grammar.json_schema.string_formats import FORMATS, REGEX_FORMAT
+from thinkgate.grammar.ir.regex_lowering import pattern
+from thinkgate.grammar.ir.regex_parser import PatternError, parse
+from thinkgate.grammar.json_schema.assertions import format_pattern
+from thinkgate.grammar.json_schema.dialects import DRAFTS, Draft
+from thinkgate.grammar.json_schema.document import Document
+from thinkgate.grammar.json_schema.findings import pointer, shorten, show
+from thinkgate.grammar.json_schema.normal_form import exact
+from thinkgate.grammar.json_schema.string_formats import FORMATS, REGEX_FORMAT
 
 Errors = Iterator[ValidationError]
 

@@ -1,4 +1,4 @@
-"""The process that forks workers: `python -m grammar.workers.fork_server FD`.
+"""The process that forks workers: `python -m thinkgate.grammar.workers.fork_server FD`.
 
 It loads the libraries and the vocabulary once, so a worker starts warm, in milliseconds. It has no threads.
 When its owner's socket closes, however the owner died, it kills its process group, and so every worker.
@@ -17,12 +17,12 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-from grammar.constraints import ConstraintError
-from grammar.json_schema.findings import shorten
-from grammar.workers.protocol import Job, Reply
+from thinkgate.grammar.constraints import ConstraintError
+from thinkgate.grammar.json_schema.findings import shorten
+from thinkgate.grammar.workers.protocol import Job, Reply
 
 if TYPE_CHECKING:
-    from grammar.workers.jobs import Jobs
+    from thinkgate.grammar.workers.jobs import Jobs
 
 MOST_GROWTH_BYTES = 1 << 30
 """A worker that asks for more fails."""
@@ -39,7 +39,7 @@ def main(owner: socket.socket) -> None:
     # xgrammar's bindings would load torch if they could.
     sys.modules["torch"] = None  # type: ignore[assignment]
     sys.setrecursionlimit(RECURSION_LIMIT)
-    from grammar.workers.jobs import Jobs
+    from thinkgate.grammar.workers.jobs import Jobs
 
     greeting = Connection(os.dup(owner.fileno()))
     jobs = Jobs(*greeting.recv())

@@ -10,17 +10,17 @@ from typing import Literal
 
 from llguidance.gbnf_to_lark import is_lark_syntax
 
-from grammar.backends.guidance import Guidance
-from grammar.backends.time_limit import SLOW_SECONDS
-from grammar.backends.xgrammar import XGrammar
-from grammar.constraints import Constraint, ConstraintError, Ebnf, GrammarSettings, JsonSchema
-from grammar.frontend.lowering import as_lark, plan
-from grammar.ir.emit import NotExpressible, to_ebnf, to_lark
-from grammar.json_schema.findings import Findings, SchemaError
-from grammar.matcher import MatcherError
-from grammar.validation.answers import judge
-from grammar.vocabulary import Lexicon
-from grammar.workers.protocol import Compiled, Report
+from thinkgate.grammar.backends.guidance import Guidance
+from thinkgate.grammar.backends.time_limit import SLOW_SECONDS
+from thinkgate.grammar.backends.xgrammar import XGrammar
+from thinkgate.grammar.constraints import Constraint, ConstraintError, Ebnf, GrammarSettings, JsonSchema
+from thinkgate.grammar.frontend.lowering import as_lark, plan
+from thinkgate.grammar.ir.emit import NotExpressible, to_ebnf, to_lark
+from thinkgate.grammar.json_schema.findings import Findings, SchemaError
+from thinkgate.grammar.matcher import MatcherError
+from thinkgate.grammar.validation.answers import judge
+from thinkgate.grammar.vocabulary import Lexicon
+from thinkgate.grammar.workers.protocol import Compiled, Report
 
 _MOST_JUDGES = 256
 

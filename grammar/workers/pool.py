@@ -20,9 +20,9 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from grammar.constraints import ConstraintError, GrammarSettings
-from grammar.vocabulary import Lexicon
-from grammar.workers.protocol import Job, Reply
+from thinkgate.grammar.constraints import ConstraintError, GrammarSettings
+from thinkgate.grammar.vocabulary import Lexicon
+from thinkgate.grammar.workers.protocol import Job, Reply
 
 QUICK_SECONDS = 0.3
 _QUICK_WORKERS = 32
@@ -143,7 +143,7 @@ class Workers:
         environment = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
         with theirs:
             self._nursery = subprocess.Popen(
-                [sys.executable, "-P", "-m", "grammar.workers.fork_server", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "thinkgate.grammar.workers.fork_server", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from grammar.json_schema.findings import Finding, Findings
+from thinkgate.grammar.json_schema.findings import Finding, Findings
 
 
 @dataclass(frozen=True)
 class Job:
     method: Literal["compile", "report", "check"]
-    """Of `grammar.workers.jobs.Jobs`."""
+    """Of `thinkgate.grammar.workers.jobs.Jobs`."""
     arguments: tuple[Any, ...]
     seconds: float
     quick_seconds: float | None = None

@@ -7,16 +7,16 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from engine.protocol import Token
-from server.api.messages import Message
-from server.api.protocol import ConversationFields, Effort
-from server.api.structured_outputs import read_answer
-from server.api.writer import ChoicesWriter, logprob_entries, to_json
-from server.errors import ApiError, Json, unsupported
-from server.inputs.chat_template import Conversation
-from server.inputs.processor import Wishes, plan_conversation
-from server.inputs.served_model import ServedModel
-from server.outputs.events import Delta, ToolCall
+from thinkgate.engine.protocol import Token
+from thinkgate.server.api.messages import Message
+from thinkgate.server.api.protocol import ConversationFields, Effort
+from thinkgate.server.api.structured_outputs import read_answer
+from thinkgate.server.api.writer import ChoicesWriter, logprob_entries, to_json
+from thinkgate.server.errors import ApiError, Json, unsupported
+from thinkgate.server.inputs.chat_template import Conversation
+from thinkgate.server.inputs.processor import Wishes, plan_conversation
+from thinkgate.server.inputs.served_model import ServedModel
+from thinkgate.server.outputs.events import Delta, ToolCall
 
 
 class ChatFields(ConversationFields):

@@ -12,16 +12,16 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from engine.protocol import Token
-from reasoning.formats import Phase, first_phase
-from server.api.protocol import GenerationFields
-from server.api.structured_outputs import read_answer
-from server.api.writer import ChoicesWriter, logprob_entries
-from server.errors import ApiError, Json, too_long, unsupported
-from server.inputs.processor import Prompt, Wishes, check_counts, check_token_ids, plan
-from server.inputs.served_model import ServedModel
-from server.outputs.events import Delta
-from server.outputs.processor import Job
+from thinkgate.engine.protocol import Token
+from thinkgate.reasoning.formats import Phase, first_phase
+from thinkgate.server.api.protocol import GenerationFields
+from thinkgate.server.api.structured_outputs import read_answer
+from thinkgate.server.api.writer import ChoicesWriter, logprob_entries
+from thinkgate.server.errors import ApiError, Json, too_long, unsupported
+from thinkgate.server.inputs.processor import Prompt, Wishes, check_counts, check_token_ids, plan
+from thinkgate.server.inputs.served_model import ServedModel
+from thinkgate.server.outputs.events import Delta
+from thinkgate.server.outputs.processor import Job
 
 _DEFAULT_MAX_TOKENS = 16
 

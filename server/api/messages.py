@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from server.api.protocol import Fields
-from server.errors import ApiError, Json
+from thinkgate.server.api.protocol import Fields
+from thinkgate.server.errors import ApiError, Json
 
 # The key that holds the text, for each kind of part that has any.
 _TEXT_KEYS = {

@@ -10,12 +10,12 @@ import threading
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
-from grammar.workers.protocol import Report
+from thinkgate.grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
+from thinkgate.grammar.workers.protocol import Report
 
 if TYPE_CHECKING:
-    from grammar.workers.pool import Workers
-    from reasoning.vocabulary import Vocabulary
+    from thinkgate.grammar.workers.pool import Workers
+    from thinkgate.reasoning.vocabulary import Vocabulary
 
 
 class Checker:
@@ -44,8 +44,8 @@ class Checker:
             self._workers.close()
 
     def _started(self) -> Workers:
-        from grammar.vocabulary import Lexicon
-        from grammar.workers.pool import Workers
+        from thinkgate.grammar.vocabulary import Lexicon
+        from thinkgate.grammar.workers.pool import Workers
 
         with self._lock:
             if self._workers is None:
@@ -100,7 +100,7 @@ def _unwrapped(document: Any) -> Any:
 
 
 def _as_report(outcome: Report | ConstraintError) -> Report:
-    from grammar.workers.pool import as_refusal
+    from thinkgate.grammar.workers.pool import as_refusal
 
     return outcome if isinstance(outcome, Report) else Report(0, error=str(as_refusal(outcome)))
 

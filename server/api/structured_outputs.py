@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from grammar.constraints import (
+from thinkgate.grammar.constraints import (
     AnswerConstraint,
     Choice,
     Ebnf,
@@ -21,8 +21,8 @@ from grammar.constraints import (
     Tool,
     ToolUse,
 )
-from server.api.protocol import ConversationFields, Fields, StructuredOutputs
-from server.errors import ApiError, Json, unsupported
+from thinkgate.server.api.protocol import ConversationFields, Fields, StructuredOutputs
+from thinkgate.server.errors import ApiError, Json, unsupported
 
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}

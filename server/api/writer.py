@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
-from engine.protocol import Token
-from reasoning.formats import Phase
-from server.api.protocol import GenerationFields
-from server.errors import ApiError, Json
-from server.inputs.served_model import ServedModel
-from server.outputs.detokenizer import Decoder
-from server.outputs.events import Delta, Usage
-from server.outputs.processor import Job
+from thinkgate.engine.protocol import Token
+from thinkgate.reasoning.formats import Phase
+from thinkgate.server.api.protocol import GenerationFields
+from thinkgate.server.errors import ApiError, Json
+from thinkgate.server.inputs.served_model import ServedModel
+from thinkgate.server.outputs.detokenizer import Decoder
+from thinkgate.server.outputs.events import Delta, Usage
+from thinkgate.server.outputs.processor import Job
 
 # ASCII alone: some clients split lines on U+2028 and its like.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode

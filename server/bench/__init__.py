@@ -1,5 +1,5 @@
 """`thinkgate bench`: measures any OpenAI-compatible server, at several numbers of clients."""
 
-from server.bench.command import add_parser, run
+from thinkgate.server.bench.command import add_parser, run
 
 __all__ = ["add_parser", "run"]

@@ -11,9 +11,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from server.bench.results import BenchError, Result, plot, table
-from server.bench.workload import Workload
-from server.cli.parser import whole
+from thinkgate.server.bench.results import BenchError, Result, plot, table
+from thinkgate.server.bench.workload import Workload
+from thinkgate.server.cli.parser import whole
 
 
 def add_parser(subparsers: Any) -> None:
@@ -87,7 +87,7 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 def _measure(args: argparse.Namespace) -> Result:
     # Imported here, so that the other commands do not wait for httpx and jsonschema.
-    from server.bench.load import Target, sweep
+    from thinkgate.server.bench.load import Target, sweep
 
     key = args.api_key or os.environ.get("THINKGATE_API_KEY")
     target = Target(args.url.rstrip("/").removesuffix("/v1"), args.model, key, args.timeout)

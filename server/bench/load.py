@@ -19,8 +19,8 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from tqdm import tqdm
 
-from server.bench.results import BenchError, Level, Result, Sample
-from server.bench.workload import Workload
+from thinkgate.server.bench.results import BenchError, Level, Result, Sample
+from thinkgate.server.bench.workload import Workload
 
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 

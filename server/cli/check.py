@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from grammar.constraints import GrammarSettings
-from server.api.schema_check import Checker, read_schema
+from thinkgate.grammar.constraints import GrammarSettings
+from thinkgate.server.api.schema_check import Checker, read_schema
 
 _SECTIONS = {
     "refused": "Refused",
@@ -40,7 +40,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from engine.checkpoint import Checkpoint
+    from thinkgate.engine.checkpoint import Checkpoint
 
     try:
         body = sys.stdin.buffer.read() if args.schema == "-" else Path(args.schema).read_bytes()

@@ -10,11 +10,11 @@ from dataclasses import fields
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from engine.checkpoint import Checkpoint
-from engine.config import EngineConfig, StartupError
-from grammar.tools import detect_call_format, find_call_format
-from server.cli.json_flags import grammar_settings, reasoning_format, speculative_config
-from server.settings import Limits, SamplingDefaults, Settings
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import EngineConfig, StartupError
+from thinkgate.grammar.tools import detect_call_format, find_call_format
+from thinkgate.server.cli.json_flags import grammar_settings, reasoning_format, speculative_config
+from thinkgate.server.settings import Limits, SamplingDefaults, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +35,7 @@ _SAMPLING_BOUNDS = {
 def start_logging(level: str) -> None:
     """`level` is for our own loggers. Those of libraries stay at warnings."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for package in ("server", "engine"):
-        logging.getLogger(package).setLevel(level.upper())
+    logging.getLogger("thinkgate").setLevel(level.upper())
 
 
 def settings_from(args: argparse.Namespace) -> Settings:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, get_args
 
-from engine.config import EngineConfig, Quantization
-from grammar.constraints import GrammarSettings
-from server.cli.parser import MergeJson, Parser, names, number, respell, whole
-from server.settings import Limits
+from thinkgate.engine.config import EngineConfig, Quantization
+from thinkgate.grammar.constraints import GrammarSettings
+from thinkgate.server.cli.parser import MergeJson, Parser, names, number, respell, whole
+from thinkgate.server.settings import Limits
 
 DESCRIPTION = (
     "Serve a model over OpenAI's API. Flags may be written with underscores, and a JSON flag's keys one by "

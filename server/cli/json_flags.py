@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, get_args
 
-from engine.config import Quantization, SpeculativeConfig, StartupError
-from grammar.constraints import GrammarSettings
-from reasoning.formats import ReasoningFormat, detect_format, find_format
+from thinkgate.engine.config import Quantization, SpeculativeConfig, StartupError
+from thinkgate.grammar.constraints import GrammarSettings
+from thinkgate.reasoning.formats import ReasoningFormat, detect_format, find_format
 
 logger = logging.getLogger(__name__)
 

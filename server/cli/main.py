@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from engine.config import StartupError
-from server import bench
-from server.cli import check, flags
-from server.cli.parser import Parser, respell
+from thinkgate.engine.config import StartupError
+from thinkgate.server import bench
+from thinkgate.server.cli import check, flags
+from thinkgate.server.cli.parser import Parser, respell
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,7 +42,7 @@ def _parser() -> Parser:
 
 
 def _serve(args: argparse.Namespace) -> int:
-    from server.cli.serve import run
+    from thinkgate.server.cli.serve import run
 
     return run(args)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from engine.config import StartupError
+from thinkgate.engine.config import StartupError
 
 _SHORT_JSON_FLAGS = {"-sc": "--speculative-config"}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}

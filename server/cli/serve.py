@@ -16,10 +16,10 @@ from typing import Any
 
 import uvicorn
 
-from engine.async_engine import AsyncEngine
-from engine.config import StartupError
-from server.cli.configure import settings_from, start_logging
-from server.service import Service
+from thinkgate.engine.async_engine import AsyncEngine
+from thinkgate.engine.config import StartupError
+from thinkgate.server.cli.configure import settings_from, start_logging
+from thinkgate.server.service import Service
 
 logger = logging.getLogger(__name__)
 
@@ -96,13 +96,15 @@ async def _serve(service: Service, listener: socket.socket, drain_seconds: float
 
 async def _start(service: Service) -> None:
     """The web framework takes a second to import, so that too happens while the weights load."""
-    await asyncio.gather(service.start(), asyncio.to_thread(importlib.import_module, "server.http.app"))
+    await asyncio.gather(
+        service.start(), asyncio.to_thread(importlib.import_module, "thinkgate.server.http.app")
+    )
     # What start-up built lives for good. A collection that walked it would stall every stream.
     gc.freeze()
 
 
 def _listen(service: Service, listener: socket.socket) -> uvicorn.Server:
-    from server.http.app import create_app
+    from thinkgate.server.http.app import create_app
 
     config = uvicorn.Config(
         create_app(service),

@@ -14,14 +14,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from server import playground
-from server.api import chat, completions
-from server.api.responses import request as responses
-from server.errors import ApiError, Json
-from server.http.body import parse_json, read_body
-from server.http.handler import Endpoint
-from server.http.middleware import CLIENT_LEFT, RequestLog, RequireKey, record_of
-from server.service import Service
+from thinkgate.server import playground
+from thinkgate.server.api import chat, completions
+from thinkgate.server.api.responses import request as responses
+from thinkgate.server.errors import ApiError, Json
+from thinkgate.server.http.body import parse_json, read_body
+from thinkgate.server.http.handler import Endpoint
+from thinkgate.server.http.middleware import CLIENT_LEFT, RequestLog, RequireKey, record_of
+from thinkgate.server.service import Service
 
 
 def create_app(service: Service) -> FastAPI:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from starlette.requests import Request
 
-from server.errors import ApiError, Json
-from server.settings import Limits
+from thinkgate.server.errors import ApiError, Json
+from thinkgate.server.settings import Limits
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = bytes.maketrans(b'"[]{}', b"\x00\x01\xff\x01\xff")

@@ -20,15 +20,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from engine.protocol import RequestError
-from server.api.writer import Writer, to_json
-from server.errors import ApiError, Json
-from server.http.body import parse_object, read_body
-from server.http.middleware import record_of
-from server.inputs.served_model import ServedModel
-from server.outputs.events import Delta
-from server.outputs.processor import Job, Reply
-from server.service import Service
+from thinkgate.engine.protocol import RequestError
+from thinkgate.server.api.writer import Writer, to_json
+from thinkgate.server.errors import ApiError, Json
+from thinkgate.server.http.body import parse_object, read_body
+from thinkgate.server.http.middleware import record_of
+from thinkgate.server.inputs.served_model import ServedModel
+from thinkgate.server.outputs.events import Delta
+from thinkgate.server.outputs.processor import Job, Reply
+from thinkgate.server.service import Service
 
 logger = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from server.errors import ApiError
+from thinkgate.server.errors import ApiError
 
-logger = logging.getLogger("server.requests")
+logger = logging.getLogger("thinkgate.server.requests")
 
 _HEALTH = ("/health", "/health/live", "/health/ready")
 _PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")

@@ -9,13 +9,13 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from engine.checkpoint import first_line
-from engine.config import StartupError
-from grammar.tools import CallFormat
-from reasoning.formats import Phase, ReasoningFormat, continued_phase, first_phase
-from server.errors import ApiError, Json
-from server.inputs.template_caps import Habits
-from server.inputs.tool_prompt import present_tools
+from thinkgate.engine.checkpoint import first_line
+from thinkgate.engine.config import StartupError
+from thinkgate.grammar.tools import CallFormat
+from thinkgate.reasoning.formats import Phase, ReasoningFormat, continued_phase, first_phase
+from thinkgate.server.errors import ApiError, Json
+from thinkgate.server.inputs.template_caps import Habits
+from thinkgate.server.inputs.tool_prompt import present_tools
 
 # Templates disagree on the name, so whichever a client sets, both are.
 _SWITCHES = ("enable_thinking", "thinking")

@@ -6,17 +6,17 @@ import secrets
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 
-from engine.protocol import Request, Sampling
-from grammar.constraints import Constraint, JsonSchema
-from reasoning.budget import EFFORT_BUDGETS, answer_reserve
-from reasoning.formats import Phase
-from server.api.protocol import ConversationFields, GenerationFields
-from server.api.structured_outputs import Answer, read_tool_use, read_tools
-from server.errors import ApiError, Json, too_long
-from server.inputs.chat_template import Conversation
-from server.inputs.served_model import ServedModel
-from server.outputs.detokenizer import Reading
-from server.outputs.processor import Job
+from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.grammar.constraints import Constraint, JsonSchema
+from thinkgate.reasoning.budget import EFFORT_BUDGETS, answer_reserve
+from thinkgate.reasoning.formats import Phase
+from thinkgate.server.api.protocol import ConversationFields, GenerationFields
+from thinkgate.server.api.structured_outputs import Answer, read_tool_use, read_tools
+from thinkgate.server.errors import ApiError, Json, too_long
+from thinkgate.server.inputs.chat_template import Conversation
+from thinkgate.server.inputs.served_model import ServedModel
+from thinkgate.server.outputs.detokenizer import Reading
+from thinkgate.server.outputs.processor import Job
 
 # Below this, dividing by the temperature overflows, and the sample is the likeliest token anyway.
 _LEAST_TEMPERATURE = 1e-5

@@ -5,12 +5,12 @@ from __future__ import annotations
 import random
 from dataclasses import dataclass
 
-from engine.checkpoint import Checkpoint
-from grammar.tools import find_call_format
-from reasoning.vocabulary import Vocabulary
-from server.errors import ApiError, too_long
-from server.inputs.chat_template import ChatTemplate, Conversation, Rendered
-from server.settings import Settings
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.grammar.tools import find_call_format
+from thinkgate.reasoning.vocabulary import Vocabulary
+from thinkgate.server.errors import ApiError, too_long
+from thinkgate.server.inputs.chat_template import ChatTemplate, Conversation, Rendered
+from thinkgate.server.settings import Settings
 
 _SLICE = 1 << 16
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from itertools import groupby, takewhile
 from typing import Any
 
-from reasoning.budget import EFFORT_BUDGETS
-from server.errors import ApiError, Json
+from thinkgate.reasoning.budget import EFFORT_BUDGETS
+from thinkgate.server.errors import ApiError, Json
 
 _EFFORTS = tuple(EFFORT_BUDGETS)
 _SHORT_ID = 9

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from grammar.tools.formats import DESCRIBED, GEMMA_QUOTE, INDEX, MARKUPS, NAME, CallFormat, Markup
+from thinkgate.grammar.tools.formats import DESCRIBED, GEMMA_QUOTE, INDEX, MARKUPS, NAME, CallFormat, Markup
 
 Message = dict[str, Any]
 

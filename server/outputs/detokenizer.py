@@ -10,13 +10,13 @@ import codecs
 import secrets
 from dataclasses import dataclass
 
-from engine.protocol import Fault, Origin, Output, Request, RequestError, Token
-from grammar.constraints import ToolUse
-from grammar.tools import Call, CallParser, Content
-from reasoning.formats import Phase
-from reasoning.vocabulary import Vocabulary
-from server.outputs.events import Delta, ToolCall, Usage
-from server.outputs.stop_strings import StopScanner
+from thinkgate.engine.protocol import Fault, Origin, Output, Request, RequestError, Token
+from thinkgate.grammar.constraints import ToolUse
+from thinkgate.grammar.tools import Call, CallParser, Content
+from thinkgate.reasoning.formats import Phase
+from thinkgate.reasoning.vocabulary import Vocabulary
+from thinkgate.server.outputs.events import Delta, ToolCall, Usage
+from thinkgate.server.outputs.stop_strings import StopScanner
 
 Decoder = codecs.getincrementaldecoder("utf-8")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from engine.protocol import Token
+from thinkgate.engine.protocol import Token
 
 Finish = Literal["stop", "length", "tool_calls"]
 

@@ -8,13 +8,13 @@ import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
-from engine.async_engine import Generation
-from engine.protocol import Request
-from grammar.constraints import ToolUse
-from server.metrics import Stopwatch
-from server.outputs.detokenizer import ChoiceReader, Reading
-from server.outputs.events import Delta, Usage
-from server.service import Service
+from thinkgate.engine.async_engine import Generation
+from thinkgate.engine.protocol import Request
+from thinkgate.grammar.constraints import ToolUse
+from thinkgate.server.metrics import Stopwatch
+from thinkgate.server.outputs.detokenizer import ChoiceReader, Reading
+from thinkgate.server.outputs.events import Delta, Usage
+from thinkgate.server.service import Service
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The Serve application. A config file names `server.replicas.deploy:build`, as docker/ray-serve.yaml does."""
+"""The Ray Serve application, which a config file names as docker/ray-serve.yaml does."""
 
 from __future__ import annotations
 
@@ -14,15 +14,18 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import BackPressureError
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from server.cli import configure, flags
-from server.errors import ApiError
-from server.http.app import create_app
-from server.http.middleware import RequireKey
-from server.replicas import relay
-from server.replicas.affinity import Marks
-from server.service import Service
+from thinkgate.server.cli import configure, flags
+from thinkgate.server.errors import ApiError
+from thinkgate.server.http.app import create_app
+from thinkgate.server.http.middleware import RequireKey
+from thinkgate.server.replicas import relay
+from thinkgate.server.replicas.affinity import Marks
+from thinkgate.server.service import Service
 
-_ROUTERS = {"affinity": {"request_router_class": "server.replicas.router:AffinityRouter"}, "load": {}}
+_ROUTERS = {
+    "affinity": {"request_router_class": "thinkgate.server.replicas.router:AffinityRouter"},
+    "load": {},
+}
 
 
 class Replica:

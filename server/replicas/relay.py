@@ -20,10 +20,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from server.errors import ApiError
-from server.http.body import parse_object, read_body
-from server.replicas.affinity import Marks
-from server.settings import Limits
+from thinkgate.server.errors import ApiError
+from thinkgate.server.http.body import parse_object, read_body
+from thinkgate.server.replicas.affinity import Marks
+from thinkgate.server.settings import Limits
 
 logger = logging.getLogger(__name__)
 

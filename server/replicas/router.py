@@ -6,7 +6,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from server.replicas.affinity import Affinity, Marks
+from thinkgate.server.replicas.affinity import Affinity, Marks
 
 
 class AffinityRouter(RequestRouter):

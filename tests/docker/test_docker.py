@@ -4,15 +4,14 @@ import re
 import shlex
 import shutil
 import subprocess
-import tomllib
 
 import pytest
 import yaml
 
-from server.cli.flags import parse_serve
-from server.metrics import Metrics
 from tests.support.canned import Canned
 from tests.support.serving import ROOT, serve_in_thread, write_model
+from thinkgate.server.cli.flags import parse_serve
+from thinkgate.server.metrics import Metrics
 
 DOCKER = ROOT / "docker"
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("THINKGATE_")}
@@ -30,11 +29,8 @@ def test_the_dashboard_asks_only_for_metrics_and_labels_that_exist():
 
 
 def test_the_image_gets_every_package():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     dockerfile, kept = ((DOCKER / name).read_text() for name in ("Dockerfile", "Dockerfile.dockerignore"))
-    for package in (
-        name.rstrip("*") for name in project["tool"]["setuptools"]["packages"]["find"]["include"]
-    ):
+    for package in ("compat", *(path.parent.name for path in ROOT.glob("*/__init__.py"))):
         assert f"COPY {package} {package}\n" in dockerfile and f"!{package}\n" in kept
 
 

@@ -9,11 +9,11 @@ from contextlib import asynccontextmanager
 import psutil
 import pytest
 
-from engine.async_engine import AsyncEngine
-from engine.config import EngineConfig, StartupError
-from engine.protocol import Fault, Request, RequestError, Sampling
 from tests.support.scripted import Recital
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.engine.async_engine import AsyncEngine
+from thinkgate.engine.config import EngineConfig, StartupError
+from thinkgate.engine.protocol import Fault, Request, RequestError, Sampling
 
 VOCABULARY = build_vocabulary()
 RECITAL = Recital((("[long]", "a" * 3000), ("", "Hello.")), step_seconds=0.001)
@@ -93,8 +93,8 @@ def test_a_start_up_error_in_the_child_reaches_the_caller(tmp_path):
 
 PARENT = """
 import asyncio, sys
-from engine.async_engine import AsyncEngine
-from engine.config import EngineConfig
+from thinkgate.engine.async_engine import AsyncEngine
+from thinkgate.engine.config import EngineConfig
 light = not {"torch", "fastapi"} & set(sys.modules)
 from tests.support.scripted import Recital
 async def main():

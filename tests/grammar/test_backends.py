@@ -7,11 +7,11 @@ import time
 import pytest
 from llguidance import LLMatcher
 
-from grammar.backends import time_limit as pace
-from grammar.constraints import GrammarSettings, JsonSchema
-from grammar.matcher import MatcherError
 from tests.support.tokenizer import build_vocabulary
 from tests.support.walks import Bench, allows, new_row
+from thinkgate.grammar.backends import time_limit as pace
+from thinkgate.grammar.constraints import GrammarSettings, JsonSchema
+from thinkgate.grammar.matcher import MatcherError
 
 VOCABULARY = build_vocabulary()
 STRING = {"type": "string"}

@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from grammar.compiler import Compiler
-from grammar.constraints import ConstraintError, Ebnf, GrammarSettings, JsonSchema
 from tests.support.tokenizer import build_vocabulary
 from tests.support.walks import takes
+from thinkgate.grammar.compiler import Compiler
+from thinkgate.grammar.constraints import ConstraintError, Ebnf, GrammarSettings, JsonSchema
 
 VOCABULARY = build_vocabulary()
 BACKTRACKS = "^(a|a|aa)+(?<!b)$"
@@ -98,9 +98,9 @@ def test_work_goes_on_after_every_worker_and_their_parent_are_killed(compiler):
 def test_busy_workers_die_with_the_process_that_owns_them():
     program = f"""
 import sys
-from grammar.constraints import *
-from grammar.vocabulary import Lexicon
-from grammar.workers.pool import Workers
+from thinkgate.grammar.constraints import *
+from thinkgate.grammar.vocabulary import Lexicon
+from thinkgate.grammar.workers.pool import Workers
 workers = Workers(Lexicon.of_bytes(), GrammarSettings(compile_seconds=200))
 workers.warm()
 workers.submit("compile", ({endless(0)!r},), print)

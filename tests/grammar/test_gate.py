@@ -4,12 +4,12 @@ import random
 import numpy as np
 import pytest
 
-from engine.core.sequence_factory import Gates
-from engine.protocol import Request
-from grammar.constraints import Choice, JsonSchema, Regex
-from reasoning.formats import Phase, find_format
 from tests.support.scripted import shared_compiler
 from tests.support.tokenizer import build_vocabulary, spell
+from thinkgate.engine.core.sequence_factory import Gates
+from thinkgate.engine.protocol import Request
+from thinkgate.grammar.constraints import Choice, JsonSchema, Regex
+from thinkgate.reasoning.formats import Phase, find_format
 
 NAME = JsonSchema(
     json.dumps({"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]})

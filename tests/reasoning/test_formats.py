@@ -1,7 +1,7 @@
 import pytest
 
-from reasoning.budget import answer_reserve
-from reasoning.formats import Phase, continued_phase, find_format, first_phase
+from thinkgate.reasoning.budget import answer_reserve
+from thinkgate.reasoning.formats import Phase, continued_phase, find_format, first_phase
 
 QWEN = find_format("qwen3")
 

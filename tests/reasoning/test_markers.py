@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from reasoning.markers import Alphabet, Scanner
 from tests.support.tokenizer import build_vocabulary, spell
+from thinkgate.reasoning.markers import Alphabet, Scanner
 
 
 def scan_all(scanner, tokens):

@@ -1,7 +1,7 @@
 from tokenizers import Tokenizer, decoders, models
 
-from reasoning.vocabulary import Vocabulary
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.reasoning.vocabulary import Vocabulary
 
 TEXT = 'größe 東京 🦊 </think> {"a":\t1}\n'
 

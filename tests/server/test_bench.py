@@ -5,10 +5,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from server import bench
-from server.bench.results import Level, Sample
 from tests.support.canned import Canned
 from tests.support.serving import serve_in_thread, write_model
+from thinkgate.server import bench
+from thinkgate.server.bench.results import Level, Sample
 
 HERO = '{"name": "A\u2028B", "age": 7, "role": "mage"}'
 

@@ -5,8 +5,8 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from grammar.constraints import Tool, ToolUse
-from grammar.tools import Call, CallParser, Content
+from thinkgate.grammar.constraints import Tool, ToolUse
+from thinkgate.grammar.tools import Call, CallParser, Content
 
 NOTE = {
     "type": "object",

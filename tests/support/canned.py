@@ -6,10 +6,10 @@ import time
 from dataclasses import dataclass
 from queue import SimpleQueue
 
-from engine.models.progress import Progress
-from engine.protocol import EngineInfo, Origin, Output, Stats, Token
-from reasoning.formats import Phase
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.engine.models.progress import Progress
+from thinkgate.engine.protocol import EngineInfo, Origin, Output, Stats, Token
+from thinkgate.reasoning.formats import Phase
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ def endless_thinker(config):
     """The real engine, on a model that opens a thinking block and never closes it, at a fixed cost a token."""
     import torch
 
-    from grammar.compiler import Compiler
     from tests.support.scripted import CHOICES, ScriptedModel, assemble_scripted
+    from thinkgate.grammar.compiler import Compiler
 
     vocabulary = build_vocabulary()
     (word,), (newline,), (opener,) = (vocabulary.encode(text) for text in ("Step", "\n", "<think>"))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from engine.kernels.gpu.cards import Card
+from thinkgate.engine.kernels.gpu.cards import Card
 
 QWEN3 = {"vocab_size": 151936, "max_position_embeddings": 40960, "num_key_value_heads": 8, "head_dim": 128}
 QWEN3_8B = QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32}

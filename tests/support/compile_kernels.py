@@ -18,10 +18,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from engine.kernels.dispatch import triton_kernels
-from engine.kernels.reference.penalties import PenaltyRows
-from engine.kernels.reference.sampling import SampleRows
-from engine.kernels.types import (
+from tests.support.cards import CARDS
+from thinkgate.engine.kernels.dispatch import triton_kernels
+from thinkgate.engine.kernels.reference.penalties import PenaltyRows
+from thinkgate.engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.kernels.types import (
     Experts,
     Fold,
     Int4Matrix,
@@ -32,7 +33,6 @@ from engine.kernels.types import (
     Rows,
     Scoring,
 )
-from tests.support.cards import CARDS
 
 
 def blank(*shape, dtype=torch.bfloat16):

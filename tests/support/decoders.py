@@ -7,9 +7,9 @@ import random
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine.checkpoint import Checkpoint
-from engine.models.base import Batch, LoadOptions
-from engine.models.loader import load_model
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.models.base import Batch, LoadOptions
+from thinkgate.engine.models.loader import load_model
 
 BLOCK_SIZE = 4
 SEAT_BLOCKS = 16

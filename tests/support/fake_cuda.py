@@ -22,11 +22,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, KernelInterface, create_function_from_signature
 
-from engine.execution.platform import CudaPlatform
-from engine.startup.load import build_core
 from tests.support.cards import CARDS
 from tests.support.checkpoints import save_tokenizer
 from tests.support.lazy_platform import SYNCING, tensors_in
+from thinkgate.engine.execution.platform import CudaPlatform
+from thinkgate.engine.startup.load import build_core
 
 MIB, GIB = 1 << 20, 1 << 30
 CONTEXT_BYTES = GIB // 2
@@ -143,7 +143,7 @@ class FakeGpu(TorchDispatchMode):
         self._patches.enter_context(patch.object(KernelInterface, "__getitem__", launcher))
         self._patches.enter_context(patch("triton.knobs.runtime.jit_post_compile_hook", None))
         for check in ("checking_kernels", "check_kernels", "check_graphs"):
-            self._patches.enter_context(patch(f"engine.startup.assemble.{check}"))
+            self._patches.enter_context(patch(f"thinkgate.engine.startup.assemble.{check}"))
         return super().__enter__()
 
     def __exit__(self, *error):

@@ -8,9 +8,6 @@ import torch
 from safetensors.torch import save_file
 from torch.nn import functional
 
-from engine.checkpoint import Checkpoint
-from engine.models.base import LoadOptions
-from engine.models.heads import load_head
 from tests.support.decoders import BLOCK_SIZE, SEAT_BLOCKS, SEATS, load, make_batch
 from tests.support.families import (
     COMMON,
@@ -22,6 +19,9 @@ from tests.support.families import (
     save,
     tiny_network,
 )
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.models.heads import load_head
 
 # The layer, the embedding's norm, the state's norm, the projections and the final norm.
 LAYOUTS = {

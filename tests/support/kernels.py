@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from engine.kernels.dispatch import triton_kernels
-from engine.kernels.gpu.cards import Card
 from tests.support.cards import CARDS
+from thinkgate.engine.kernels.dispatch import triton_kernels
+from thinkgate.engine.kernels.gpu.cards import Card
 
 pytest.importorskip("triton")
 

@@ -18,8 +18,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from engine.execution.platform import Platform
-from engine.kernels.dispatch import TWINS, checked
+from thinkgate.engine.execution.platform import Platform
+from thinkgate.engine.kernels.dispatch import TWINS, checked
 
 SYNCING = ("_local_scalar_dense", "item", "nonzero", "equal", "is_nonzero")
 

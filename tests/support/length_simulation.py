@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from engine.spec_decode.length_policy import LengthPolicy
+from thinkgate.engine.spec_decode.length_policy import LengthPolicy
 
 
 def expected_tokens(acceptance, length):

@@ -4,10 +4,10 @@ import random
 
 import torch
 
-from engine.kernels.reference.sampling import SampleRows
-from engine.kernels.types import LayerCache, Rows, Scoring
 from tests.support.decoders import SEATS, make_batch
 from tests.support.kernels import DEVICE, normal
+from thinkgate.engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.kernels.types import LayerCache, Rows, Scoring
 
 BLOCK_SIZE, SEAT_BLOCKS = 16, 40
 

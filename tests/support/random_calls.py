@@ -10,10 +10,10 @@ import json
 import random
 from typing import Any
 
-from grammar.constraints import JsonSchema, Tool, ToolUse
-from grammar.tools import CALL_FORMATS, Call, CallFormat, CallParser, Content
-from grammar.tools.formats import GEMMA_QUOTE, MARKUPS
-from server.inputs.tool_prompt import write_calls
+from thinkgate.grammar.constraints import JsonSchema, Tool, ToolUse
+from thinkgate.grammar.tools import CALL_FORMATS, Call, CallFormat, CallParser, Content
+from thinkgate.grammar.tools.formats import GEMMA_QUOTE, MARKUPS
+from thinkgate.server.inputs.tool_prompt import write_calls
 
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _ANSWERS = (None, None, JsonSchema("{}"))

@@ -4,11 +4,11 @@ import contextlib
 import copy
 import json
 
-from grammar.constraints import ConstraintError, JsonSchema, StructuralTag
-from grammar.json_schema.document import Document
-from grammar.json_schema.normal_form import Array, Object, admits, goal
-from grammar.json_schema.normaliser import Normaliser
 from tests.support.walks import Walker, oracle, strict_parse
+from thinkgate.grammar.constraints import ConstraintError, JsonSchema, StructuralTag
+from thinkgate.grammar.json_schema.document import Document
+from thinkgate.grammar.json_schema.normal_form import Array, Object, admits, goal
+from thinkgate.grammar.json_schema.normaliser import Normaliser
 
 KEYS = ("a", "b", "ab", "c", 'é"')
 SCALARS = (None, True, False, 0, 1, 2, -3, 6, 1.5, 0.25, -0.5, 100, "", "a", "b", "ab", "ba1", 'é"', "12")

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from engine.config import EngineConfig
-from engine.execution.platform import Platform
-from engine.models.base import LoadOptions, ModelTraits
-from engine.models.progress import Progress
-from engine.protocol import Output, Stats
-from engine.startup.assemble import Networks, assemble
-from grammar.compiler import Compiler
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.engine.config import EngineConfig
+from thinkgate.engine.execution.platform import Platform
+from thinkgate.engine.models.base import LoadOptions, ModelTraits
+from thinkgate.engine.models.progress import Progress
+from thinkgate.engine.protocol import Output, Stats
+from thinkgate.engine.startup.assemble import Networks, assemble
+from thinkgate.grammar.compiler import Compiler
 
 CHOICES = 4
 
@@ -123,7 +123,7 @@ class Recital:
     step_seconds: float = 0.0
 
     def __call__(self, config):
-        from engine.checkpoint import Checkpoint
+        from thinkgate.engine.checkpoint import Checkpoint
 
         if os.path.isdir(config.model):
             vocabulary = Checkpoint.find(config.model, weights=False).vocabulary(config.reasoning)

@@ -16,13 +16,13 @@ from pathlib import Path
 import httpx
 import uvicorn
 
-from engine.async_engine import AsyncEngine
-from server.cli import serve
-from server.cli.configure import settings_from
-from server.cli.flags import parse_serve
-from server.http.app import create_app
-from server.service import Service
 from tests.support.tokenizer import build_tokenizer, build_vocabulary
+from thinkgate.engine.async_engine import AsyncEngine
+from thinkgate.server.cli import serve
+from thinkgate.server.cli.configure import settings_from
+from thinkgate.server.cli.flags import parse_serve
+from thinkgate.server.http.app import create_app
+from thinkgate.server.service import Service
 
 ROOT = Path(__file__).parents[2]
 # Short, since the test tokenizer spends a token on nearly every byte.

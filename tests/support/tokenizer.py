@@ -4,7 +4,7 @@ import itertools
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from reasoning.vocabulary import Vocabulary
+from thinkgate.reasoning.vocabulary import Vocabulary
 
 CONTROL = ("<|im_end|>", "<|endoftext|>", "<|im_start|>")
 QWEN_ADDED = ("<think>", "</think>", "<tool_call>", "</tool_call>")

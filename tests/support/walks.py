@@ -7,11 +7,11 @@ import jsonschema
 import numpy as np
 import referencing
 
-from grammar.backends.guidance import Guidance
-from grammar.backends.unique_keys import KeyTokens, UniqueKeys
-from grammar.constraints import GrammarSettings, JsonSchema
-from grammar.vocabulary import Lexicon
-from grammar.workers.jobs import Jobs
+from thinkgate.grammar.backends.guidance import Guidance
+from thinkgate.grammar.backends.unique_keys import KeyTokens, UniqueKeys
+from thinkgate.grammar.constraints import GrammarSettings, JsonSchema
+from thinkgate.grammar.vocabulary import Lexicon
+from thinkgate.grammar.workers.jobs import Jobs
 
 
 class Bench:

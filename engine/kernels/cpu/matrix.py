@@ -10,10 +10,10 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from engine.config import Quantization
-from engine.kernels.cpu import abi
-from engine.kernels.cpu.abi import FORMATS, INPUT_BLOCK, Backend, Format
-from engine.kernels.types import INT4_GROUP_SIZE, Matrix, merged_bias
+from thinkgate.engine.config import Quantization
+from thinkgate.engine.kernels.cpu import abi
+from thinkgate.engine.kernels.cpu.abi import FORMATS, INPUT_BLOCK, Backend, Format
+from thinkgate.engine.kernels.types import INT4_GROUP_SIZE, Matrix, merged_bias
 
 _DTYPES = {form: dtype for dtype, form in FORMATS.items()} | {Format.INT8: torch.int8}
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.kernels.cpu import abi
-from engine.kernels.reference.sampling import SampleRows
-from engine.kernels.types import LayerCache, Norm, Rotation, Rows, Scoring
+from thinkgate.engine.kernels.cpu import abi
+from thinkgate.engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.kernels.types import LayerCache, Norm, Rotation, Rows, Scoring
 
 
 class Arguments:

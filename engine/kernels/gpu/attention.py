@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.gpu.attention_plan import MOST_SPLITS, TASK_FIELDS, Plan
-from engine.kernels.gpu.cards import Card, attention_tile
-from engine.kernels.types import LayerCache, Scoring
+from thinkgate.engine.kernels.gpu.attention_plan import MOST_SPLITS, TASK_FIELDS, Plan
+from thinkgate.engine.kernels.gpu.cards import Card, attention_tile
+from thinkgate.engine.kernels.types import LayerCache, Scoring
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = tl.constexpr(-1e30)

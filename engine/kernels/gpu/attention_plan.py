@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.gpu.cards import Card, attention_rows
-from engine.kernels.types import Rows
+from thinkgate.engine.kernels.gpu.cards import Card, attention_rows
+from thinkgate.engine.kernels.types import Rows
 
 MOST_SPLITS = tl.constexpr(16)
 TASK_FIELDS = tl.constexpr(8)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.types import LayerCache, Norm, Rotation
+from thinkgate.engine.kernels.types import LayerCache, Norm, Rotation
 
 _ACTIVATION_TILE = 1024
 

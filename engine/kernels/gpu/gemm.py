@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.gpu.cards import grouped_tile
-from engine.kernels.reference.gemm import FP8_LARGEST
-from engine.kernels.types import Matrix
+from thinkgate.engine.kernels.gpu.cards import grouped_tile
+from thinkgate.engine.kernels.reference.gemm import FP8_LARGEST
+from thinkgate.engine.kernels.types import Matrix
 
 _FP8_LARGEST = tl.constexpr(FP8_LARGEST)
 

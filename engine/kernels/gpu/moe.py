@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.gpu.elementwise import silu_multiply
-from engine.kernels.gpu.gemm import Routes, product
-from engine.kernels.types import Experts
+from thinkgate.engine.kernels.gpu.elementwise import silu_multiply
+from thinkgate.engine.kernels.gpu.gemm import Routes, product
+from thinkgate.engine.kernels.types import Experts
 
 _COLUMNS = 512
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.reference.penalties import IN_REPLY, PenaltyRows
+from thinkgate.engine.kernels.reference.penalties import IN_REPLY, PenaltyRows
 
 _TILE = 2048
 _IN_REPLY = tl.constexpr(IN_REPLY)

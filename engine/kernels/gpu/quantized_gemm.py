@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.gpu.cards import quantized_tile
-from engine.kernels.types import Fold, Int4Matrix, Matrix
+from thinkgate.engine.kernels.gpu.cards import quantized_tile
+from thinkgate.engine.kernels.types import Fold, Int4Matrix, Matrix
 
 
 def folded_product(inputs: Tensor, matrix: Matrix | Int4Matrix, fold: Fold) -> Tensor:

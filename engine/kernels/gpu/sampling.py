@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.kernels.reference.sampling import SampleRows
 
 _GROUP = tl.constexpr(64)
 _CHUNK = tl.constexpr(64)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.types import LayerCache, Rows, Scoring
+from thinkgate.engine.kernels.types import LayerCache, Rows, Scoring
 
 _SHORT_CONTEXT = 256
 """Contexts up to this long are padded to each other; longer ones only within a factor of two."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.types import LayerCache, Norm, Rotation
+from thinkgate.engine.kernels.types import LayerCache, Norm, Rotation
 
 
 def add_norm(update: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.reference.elementwise import add_norm, silu_multiply
-from engine.kernels.types import Fold, Int4Matrix, Matrix
+from thinkgate.engine.kernels.reference.elementwise import add_norm, silu_multiply
+from thinkgate.engine.kernels.types import Fold, Int4Matrix, Matrix
 
 FP8_LARGEST = 448.0
 _SLICE_OUTPUTS = 4096

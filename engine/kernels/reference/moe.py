@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.kernels.reference.elementwise import silu_multiply
-from engine.kernels.reference.gemm import product
-from engine.kernels.types import Experts, Matrix
+from thinkgate.engine.kernels.reference.elementwise import silu_multiply
+from thinkgate.engine.kernels.reference.gemm import product
+from thinkgate.engine.kernels.types import Experts, Matrix
 
 
 def mix_experts(hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:

@@ -6,12 +6,12 @@ from typing import Literal
 
 import torch
 
-from engine.checkpoint import Checkpoint
-from engine.config import StartupError
-from engine.models.base import Head, LoadOptions, Model
-from engine.models.heads.eagle3 import Eagle3Head
-from engine.models.heads.mtp import load_mtp
-from engine.models.heads.target import Target
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.models.base import Head, LoadOptions, Model
+from thinkgate.engine.models.heads.eagle3 import Eagle3Head
+from thinkgate.engine.models.heads.mtp import load_mtp
+from thinkgate.engine.models.heads.target import Target
 
 
 def load_head(

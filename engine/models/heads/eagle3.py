@@ -9,18 +9,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from engine.checkpoint import Checkpoint
-from engine.kernels.dispatch import kernels_for
-from engine.kernels.types import Norm
-from engine.layers.decoder_layer import Attention, Embedding, Layer
-from engine.layers.kv_cache import CacheView, PagedCache
-from engine.layers.linear import linear
-from engine.layers.mlp import Mlp, read_mlp
-from engine.models.base import Batch, LoadOptions, ModelTraits
-from engine.models.config import Architecture, rotary_table
-from engine.models.heads.eagle3_config import Eagle3Settings, misfit
-from engine.models.heads.target import Target
-from engine.models.weights import Weights
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.kernels.types import Norm
+from thinkgate.engine.layers.decoder_layer import Attention, Embedding, Layer
+from thinkgate.engine.layers.kv_cache import CacheView, PagedCache
+from thinkgate.engine.layers.linear import linear
+from thinkgate.engine.layers.mlp import Mlp, read_mlp
+from thinkgate.engine.models.base import Batch, LoadOptions, ModelTraits
+from thinkgate.engine.models.config import Architecture, rotary_table
+from thinkgate.engine.models.heads.eagle3_config import Eagle3Settings, misfit
+from thinkgate.engine.models.heads.target import Target
+from thinkgate.engine.models.weights import Weights
 
 
 class _FirstLayer:

@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from engine.checkpoint import Checkpoint, first_line
-from engine.config import StartupError
-from engine.models.config import FAMILIES, unsupported
-from engine.models.heads.target import Target
+from thinkgate.engine.checkpoint import Checkpoint, first_line
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.models.config import FAMILIES, unsupported
+from thinkgate.engine.models.heads.target import Target
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import MODEL_MAPPING
 
-from engine.checkpoint import Checkpoint
-from engine.models.base import Batch
-from engine.models.heads.native_layer import Normalize
-from engine.models.hf.backbone import Body, fix_rotary_scaling
-from engine.models.hf.loader import read_network, reporting
-from engine.models.hf.probe import SAMPLE_TOKENS, choose_stack
-from engine.models.weights import Weights
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.models.base import Batch
+from thinkgate.engine.models.heads.native_layer import Normalize
+from thinkgate.engine.models.hf.backbone import Body, fix_rotary_scaling
+from thinkgate.engine.models.hf.loader import read_network, reporting
+from thinkgate.engine.models.hf.probe import SAMPLE_TOKENS, choose_stack
+from thinkgate.engine.models.weights import Weights
 
 
 class GeneralBlock:

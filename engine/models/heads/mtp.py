@@ -12,15 +12,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from engine.checkpoint import Checkpoint
-from engine.config import StartupError
-from engine.kernels.types import Matrix
-from engine.layers.linear import linear
-from engine.models.base import Batch, LoadOptions
-from engine.models.config import unsupported
-from engine.models.heads.native_layer import Block, OwnBlock
-from engine.models.heads.target import Target
-from engine.models.weights import Weights
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.kernels.types import Matrix
+from thinkgate.engine.layers.linear import linear
+from thinkgate.engine.models.base import Batch, LoadOptions
+from thinkgate.engine.models.config import unsupported
+from thinkgate.engine.models.heads.native_layer import Block, OwnBlock
+from thinkgate.engine.models.heads.target import Target
+from thinkgate.engine.models.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def load_mtp(checkpoint: Checkpoint, target: Target, options: LoadOptions) -> Mt
     if unsupported(target.config) is None:
         return MtpHead(layout, OwnBlock(weights, layer, norm, target.config), weights, target)
     # Importing transformers' model code takes seconds.
-    from engine.models.heads.hf_layer import GeneralBlock
+    from thinkgate.engine.models.heads.hf_layer import GeneralBlock
 
     return MtpHead(layout, GeneralBlock(checkpoint, weights, layer, norm, _streams(target)), weights, target)
 

@@ -11,12 +11,12 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from engine.kernels.dispatch import kernels_for
-from engine.layers.decoder_layer import Layer
-from engine.layers.kv_cache import PagedCache
-from engine.models.base import Batch, ModelTraits
-from engine.models.config import Architecture, rotary_table
-from engine.models.weights import Weights
+from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.layers.decoder_layer import Layer
+from thinkgate.engine.layers.kv_cache import PagedCache
+from thinkgate.engine.models.base import Batch, ModelTraits
+from thinkgate.engine.models.config import Architecture, rotary_table
+from thinkgate.engine.models.weights import Weights
 
 Normalize = Callable[[Tensor], Tensor]
 

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
-from engine.checkpoint import Checkpoint
-from engine.config import Quantization, StartupError
-from engine.kernels.dispatch import kernels_for
-from engine.models.base import Batch, LoadOptions
-from engine.models.hf.backbone import fix_rotary_scaling, split
-from engine.models.hf.linears import Linears, narrow_weights
-from engine.models.hf.loader import quantization_method, read_network, reporting
-from engine.models.hf.probe import SAMPLE_TOKENS, choose_stack
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import Quantization, StartupError
+from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.models.base import Batch, LoadOptions
+from thinkgate.engine.models.hf.backbone import fix_rotary_scaling, split
+from thinkgate.engine.models.hf.linears import Linears, narrow_weights
+from thinkgate.engine.models.hf.loader import quantization_method, read_network, reporting
+from thinkgate.engine.models.hf.probe import SAMPLE_TOKENS, choose_stack
 
 
 class GeneralModel:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from engine.models.base import LoadOptions
+from thinkgate.engine.models.base import LoadOptions
 
 _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
 

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
-from engine.config import Quantization
-from engine.kernels.types import Matrix
-from engine.layers.linear import Linear, linear
-from engine.models.base import LoadOptions
-from engine.startup.footprint import stored_tensors
+from thinkgate.engine.config import Quantization
+from thinkgate.engine.kernels.types import Matrix
+from thinkgate.engine.layers.linear import Linear, linear
+from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.startup.footprint import stored_tensors
 
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 

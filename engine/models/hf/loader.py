@@ -16,9 +16,9 @@ from torch import Tensor
 from transformers.distributed import DistributedConfig
 from transformers.utils import logging
 
-from engine.checkpoint import first_line
-from engine.config import StartupError
-from engine.models.base import LoadOptions
+from thinkgate.engine.checkpoint import first_line
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.models.base import LoadOptions
 
 _WIDENED = ("fp8", "mxfp4")
 """transformers multiplies in these formats with kernels that it downloads, so they are widened instead."""

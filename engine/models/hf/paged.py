@@ -15,10 +15,10 @@ from typing import Any
 from torch import Tensor
 from transformers import AttentionInterface
 
-from engine.kernels.types import Scoring
-from engine.layers.kv_cache import PagedCache
-from engine.models.base import Batch, LoadOptions
-from engine.models.hf.backbone import Body
+from thinkgate.engine.kernels.types import Scoring
+from thinkgate.engine.layers.kv_cache import PagedCache
+from thinkgate.engine.models.base import Batch, LoadOptions
+from thinkgate.engine.models.hf.backbone import Body
 
 _IMPLEMENTATION = "thinkgate"
 _HARMLESS_TENSORS = ("position_ids", "cache_position", "input_ids", "s_aux")

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.models.base import Batch
-from engine.models.hf.backbone import Body
-from engine.models.hf.caches import Snapshot, crop, new_cache
+from thinkgate.engine.models.base import Batch
+from thinkgate.engine.models.hf.backbone import Body
+from thinkgate.engine.models.hf.caches import Snapshot, crop, new_cache
 
 SNAPSHOTS = 2
 """The newest may lie inside a run of drafts that is then rejected."""

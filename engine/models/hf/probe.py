@@ -18,12 +18,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.cache_utils import DynamicCache
 
-from engine.checkpoint import first_line
-from engine.models.base import Batch, LoadOptions, ModelTraits
-from engine.models.hf.backbone import Body
-from engine.models.hf.caches import Snapshot, holds_only_keys_and_values, weigh, windows
-from engine.models.hf.paged import PagedStack, find_sites
-from engine.models.hf.per_request import SNAPSHOTS, Rollback, Seat, SeatRules, SeatStack
+from thinkgate.engine.checkpoint import first_line
+from thinkgate.engine.models.base import Batch, LoadOptions, ModelTraits
+from thinkgate.engine.models.hf.backbone import Body
+from thinkgate.engine.models.hf.caches import Snapshot, holds_only_keys_and_values, weigh, windows
+from thinkgate.engine.models.hf.paged import PagedStack, find_sites
+from thinkgate.engine.models.hf.per_request import SNAPSHOTS, Rollback, Seat, SeatRules, SeatStack
 
 SAMPLE_TOKENS = 256
 """Half of this spans the longest period at which a known cache grows (DeepSeek-V4's)."""

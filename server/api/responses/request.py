@@ -7,14 +7,14 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from server.api.messages import CalledFunction, Message, text_of
-from server.api.protocol import ConversationFields, Effort, Fields
-from server.api.responses.writer import ResponsesWriter
-from server.api.structured_outputs import read_answer
-from server.errors import ApiError, Json, unsupported
-from server.inputs.chat_template import Conversation
-from server.inputs.processor import Wishes, plan_conversation
-from server.inputs.served_model import ServedModel
+from thinkgate.server.api.messages import CalledFunction, Message, text_of
+from thinkgate.server.api.protocol import ConversationFields, Effort, Fields
+from thinkgate.server.api.responses.writer import ResponsesWriter
+from thinkgate.server.api.structured_outputs import read_answer
+from thinkgate.server.errors import ApiError, Json, unsupported
+from thinkgate.server.inputs.chat_template import Conversation
+from thinkgate.server.inputs.processor import Wishes, plan_conversation
+from thinkgate.server.inputs.served_model import ServedModel
 
 _STATELESS = "this server stores nothing, so send the whole conversation as input"
 

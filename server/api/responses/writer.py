@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
-from server.api.writer import answer_tokens, logprob_entries, to_json
-from server.errors import ApiError, Json
-from server.inputs.served_model import ServedModel
-from server.outputs.events import Delta, ToolCall, Usage
-from server.outputs.processor import Job
+from thinkgate.server.api.writer import answer_tokens, logprob_entries, to_json
+from thinkgate.server.errors import ApiError, Json
+from thinkgate.server.inputs.served_model import ServedModel
+from thinkgate.server.outputs.events import Delta, ToolCall, Usage
+from thinkgate.server.outputs.processor import Job
 
 Events = Iterator[Json]
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.protocol import Request, Sampling
 from tests.support.scripted import ScriptedModel, generate, scripted_core
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.engine.protocol import Request, Sampling
 
 VOCABULARY = build_vocabulary()
 
@@ -26,7 +26,9 @@ class TimedModel(ScriptedModel):
 def engine(monkeypatch):
     def engine(token_seconds):
         model = TimedModel(token_seconds)
-        monkeypatch.setattr("engine.core.engine_core.time", SimpleNamespace(perf_counter=lambda: model.now))
+        monkeypatch.setattr(
+            "thinkgate.engine.core.engine_core.time", SimpleNamespace(perf_counter=lambda: model.now)
+        )
         settings = {"max_model_len": 4096, "max_num_batched_tokens": 2048, "async_scheduling": False}
         return model, scripted_core(VOCABULARY, model, **settings)
 

@@ -3,12 +3,12 @@ from concurrent.futures import Future
 
 import pytest
 
-from engine.config import SpeculativeConfig
-from engine.protocol import Fault, Request, Sampling
-from grammar.constraints import ConstraintError, JsonSchema, Regex, Tool, ToolUse
-from reasoning.formats import Phase, find_format
 from tests.support.scripted import ScriptedModel, generate, reciting, scripted_core, shared_compiler
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.engine.config import SpeculativeConfig
+from thinkgate.engine.protocol import Fault, Request, Sampling
+from thinkgate.grammar.constraints import ConstraintError, JsonSchema, Regex, Tool, ToolUse
+from thinkgate.reasoning.formats import Phase, find_format
 
 VOCABULARY = build_vocabulary()
 STOP, PROMPT = VOCABULARY.end_of_turn[0], [1, 2, 3]

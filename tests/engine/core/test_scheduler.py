@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
-from engine.config import SpeculativeConfig
-from engine.protocol import Request, Sampling
 from tests.support.scripted import generate, scripted_core
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.engine.config import SpeculativeConfig
+from thinkgate.engine.protocol import Request, Sampling
 
 VOCABULARY = build_vocabulary()
 

@@ -4,14 +4,6 @@ from functools import partial
 import pytest
 import torch
 
-from engine.checkpoint import Checkpoint
-from engine.config import StartupError
-from engine.distributed.driver import Leader
-from engine.distributed.shard import Shard
-from engine.distributed.worker import Follower
-from engine.execution.platform import Platform
-from engine.models.base import LoadOptions
-from engine.models.weights import Weights
 from tests.support.decoders import (
     MIXTURE,
     load,
@@ -22,6 +14,14 @@ from tests.support.decoders import (
     save_tiny,
     served_logits,
 )
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.distributed.driver import Leader
+from thinkgate.engine.distributed.shard import Shard
+from thinkgate.engine.distributed.worker import Follower
+from thinkgate.engine.execution.platform import Platform
+from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.models.weights import Weights
 
 
 @pytest.fixture(autouse=True)
@@ -114,7 +114,7 @@ def test_a_follower_replays_the_calls_that_were_captured_with_each_graph(tmp_pat
         patch.setattr(model, "_tell", Follower(Shard1(), Capturing(torch.device("cpu"))).obey)
         patch.setattr(model, "_platform", Capturing(torch.device("cpu")))
         patch.setattr(
-            "engine.distributed.worker.receive_batch", lambda order, _: make_batch([(0, 0, [1, 2])])
+            "thinkgate.engine.distributed.worker.receive_batch", lambda order, _: make_batch([(0, 0, [1, 2])])
         )
         model.logits(model.forward(make_batch([(0, 0, [1, 2])])))
         first = model.announce(lambda: replayed.append("first"))

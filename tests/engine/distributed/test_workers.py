@@ -11,13 +11,13 @@ from pathlib import Path
 import psutil
 import torch
 
-from engine.async_engine import AsyncEngine
-from engine.config import EngineConfig, SpeculativeConfig
-from engine.protocol import Request, Sampling
-from engine.startup.load import build_core
-from grammar.constraints import JsonSchema
 from tests.support.checkpoints import save_pair
 from tests.support.scripted import generate
+from thinkgate.engine.async_engine import AsyncEngine
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig
+from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.startup.load import build_core
+from thinkgate.grammar.constraints import JsonSchema
 
 SCHEMA = JsonSchema(json.dumps({"type": "array", "items": {"type": "boolean"}, "minItems": 3, "maxItems": 5}))
 REQUESTS = [
@@ -71,7 +71,9 @@ def test_two_ranks_reply_as_one_does_and_come_back_together_when_one_dies(tmp_pa
             assert await replies(engine) == expected
             leader = psutil.Process(engine.pid)
             [follower] = [
-                child for child in leader.children() if "engine.distributed.worker" in child.cmdline()
+                child
+                for child in leader.children()
+                if "thinkgate.engine.distributed.worker" in child.cmdline()
             ]
             addresses = listening_addresses(leader, follower)
             assert addresses and all(address.is_loopback for address in addresses)
@@ -87,7 +89,9 @@ def test_two_ranks_reply_as_one_does_and_come_back_together_when_one_dies(tmp_pa
 
 
 def test_a_follower_ends_with_rank_0_even_if_no_one_signals_it():
-    script = "from engine.distributed.worker_process import Rank; Rank(1); print(flush=True); input()"
+    script = (
+        "from thinkgate.engine.distributed.worker_process import Rank; Rank(1); print(flush=True); input()"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[3], **pipes) as leader:
         leader.stdout.readline()

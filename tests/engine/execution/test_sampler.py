@@ -5,11 +5,11 @@ import torch
 from scipy.stats import chi2_contingency, chisquare
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from engine.config import SpeculativeConfig
-from engine.execution import sampler
-from engine.protocol import Request, Sampling
 from tests.support.scripted import ScriptedModel, generate, scripted_core
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.engine.config import SpeculativeConfig
+from thinkgate.engine.execution import sampler
+from thinkgate.engine.protocol import Request, Sampling
 
 VOCABULARY = build_vocabulary()
 

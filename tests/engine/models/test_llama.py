@@ -1,10 +1,6 @@
 import pytest
 import torch
 
-from engine.checkpoint import Checkpoint
-from engine.config import StartupError
-from engine.kernels.dispatch import CPU_KERNELS_VARIABLE
-from engine.models.progress import Progress
 from tests.support.decoders import (
     MIXTURE,
     load,
@@ -14,6 +10,10 @@ from tests.support.decoders import (
     save_tiny,
     served_logits,
 )
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.kernels.dispatch import CPU_KERNELS_VARIABLE
+from thinkgate.engine.models.progress import Progress
 
 
 def rope(kind, **settings):
@@ -67,7 +67,7 @@ def test_kernels_that_this_machine_lacks_are_refused_by_name(tmp_path, monkeypat
 def test_logits_match_transformers_on_the_triton_kernels(tmp_path, monkeypatch, variant):
     from tests.support.kernels import DEVICE, TRITON
 
-    monkeypatch.setattr("engine.kernels.dispatch.cpu_kernels", lambda name: TRITON)
+    monkeypatch.setattr("thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name: TRITON)
     family, settings = VARIANTS[variant]
     reference, texts = save_tiny(tmp_path, family, **settings), random_texts([8, 2])
     model = load(tmp_path, DEVICE)
@@ -101,7 +101,7 @@ def test_taps_are_the_streams_that_enter_their_layers(tmp_path):
 
 @pytest.mark.parametrize("implementation", ["thinkgate", "transformers"])
 def test_a_forward_pass_reports_its_progress_between_large_layers(tmp_path, monkeypatch, implementation):
-    monkeypatch.setattr("engine.layers.fused_cpu._STAGE_BYTES", 1)
+    monkeypatch.setattr("thinkgate.engine.layers.fused_cpu._STAGE_BYTES", 1)
     save_tiny(tmp_path, "llama", num_hidden_layers=5)
     model = load(tmp_path, implementation=implementation, progress=(progress := Progress()))
     model.forward(make_batch([(0, 0, [1])]))

@@ -4,8 +4,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine.config import StartupError
-from engine.kernels.dispatch import TWINS
 from tests.support.decoders import (
     MIXTURE,
     load,
@@ -18,6 +16,8 @@ from tests.support.decoders import (
     update_config,
 )
 from tests.support.kernels import DEVICE, TRITON, relative_error, use_fp8
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.kernels.dispatch import TWINS
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_an_fp8_checkpoint_gives_the_logits_of_its_rounded_weights(tmp_path, fam
 @pytest.mark.parametrize("layout", ["channel", "block"])
 def test_fp8_products_stay_near_the_widened_weights(tmp_path, monkeypatch, layout):
     use_fp8(monkeypatch)
-    monkeypatch.setattr("engine.kernels.dispatch.cpu_kernels", lambda name: TRITON)
+    monkeypatch.setattr("thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name: TRITON)
     save_tiny(tmp_path, "qwen3_moe", **MIXTURE | {"mlp_only_layers": [0], "num_experts": 2})
     reference, texts = save_as_fp8(tmp_path, layout), random_texts([3])
     model = load(tmp_path, DEVICE)
@@ -66,7 +66,9 @@ def test_an_int4_layer_on_the_triton_kernels_gives_what_the_references_give(tmp_
     save_tiny(tmp_path, "qwen2")
     logits = []
     for kernels, device in ((TWINS, "cpu"), (TRITON, DEVICE)):
-        monkeypatch.setattr("engine.kernels.dispatch.cpu_kernels", lambda name, kernels=kernels: kernels)
+        monkeypatch.setattr(
+            "thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name, kernels=kernels: kernels
+        )
         draft = load(tmp_path, device).quantized("int4")
         logits.append(draft.logits(draft.forward(make_batch([(0, 0, [5, 9, 2])], device=device))).cpu())
     assert relative_error(*logits) < 1e-3

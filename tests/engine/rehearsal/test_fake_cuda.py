@@ -8,16 +8,16 @@ import pytest
 import torch
 import yaml
 
-from engine.config import EngineConfig, SpeculativeConfig
-from engine.execution.buffers import SampleTable
-from engine.execution.model_runner import Runner
-from engine.execution.sampler import Sampler
-from engine.protocol import Request, Sampling
-from grammar.constraints import Regex
-from reasoning.formats import Phase, find_format
-from server.cli.configure import settings_from
-from server.cli.flags import parse_serve
 from tests.support.cards import QWEN3_06B, QWEN3_8B
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig
+from thinkgate.engine.execution.buffers import SampleTable
+from thinkgate.engine.execution.model_runner import Runner
+from thinkgate.engine.execution.sampler import Sampler
+from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.grammar.constraints import Regex
+from thinkgate.reasoning.formats import Phase, find_format
+from thinkgate.server.cli.configure import settings_from
+from thinkgate.server.cli.flags import parse_serve
 
 fake_cuda = pytest.importorskip("tests.support.fake_cuda")
 

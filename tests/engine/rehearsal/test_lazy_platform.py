@@ -6,20 +6,20 @@ from dataclasses import replace
 import pytest
 from transformers import AutoModelForCausalLM
 
-from engine.config import EngineConfig, SpeculativeConfig, StartupError
-from engine.execution.buffers import MaskTable
-from engine.execution.model_runner import Runner
-from engine.execution.transfer import Download
-from engine.protocol import Request, Sampling
-from engine.startup.load import build_core
-from grammar.constraints import JsonSchema
-from reasoning.formats import Phase, find_format
 from tests.support.checkpoints import save_pair
 from tests.support.decoders import random_texts
 from tests.support.heads import TinyEagle3, TinyMtp
 from tests.support.lazy_platform import LazyPlatform
 from tests.support.scripted import generate
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
+from thinkgate.engine.execution.buffers import MaskTable
+from thinkgate.engine.execution.model_runner import Runner
+from thinkgate.engine.execution.transfer import Download
+from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.startup.load import build_core
+from thinkgate.grammar.constraints import JsonSchema
+from thinkgate.reasoning.formats import Phase, find_format
 
 FIELDS = {"name": {"type": "string", "maxLength": 3}, "character_age": {"enum": [7, 19, None]}}
 OBJECT = JsonSchema(json.dumps({"type": "object", "properties": FIELDS, "required": list(FIELDS)}), False)
@@ -78,8 +78,8 @@ def rehearse(monkeypatch):
 
     def rehearse(config, after_start=lambda: None):
         platform, stats = LazyPlatform(), []
-        monkeypatch.setattr("engine.kernels.dispatch.cpu_kernels", lambda name: platform.kernels)
-        monkeypatch.setattr("engine.startup.memory._usable_blocks", lambda *_: 22)
+        monkeypatch.setattr("thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name: platform.kernels)
+        monkeypatch.setattr("thinkgate.engine.startup.memory._usable_blocks", lambda *_: 22)
         cores.append(build_core(config, platform))
         after_start()
         with platform.lazily():

@@ -6,19 +6,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.config import EngineConfig, SpeculativeConfig, StartupError
-from engine.execution.platform import Platform, platform_for
-from engine.kernels import dispatch as suite
-from engine.kernels.dispatch import TWINS, checked, triton_kernels
-from engine.protocol import Request, Sampling
-from engine.startup.load import build_core
-from grammar.constraints import JsonSchema
-from reasoning.formats import Phase, find_format
 from tests.support.checkpoints import save_tokenizer
 from tests.support.decoders import MIXTURE, save_tiny
 from tests.support.kernels import CARD, DEVICE, TRITON
 from tests.support.scripted import generate
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
+from thinkgate.engine.execution.platform import Platform, platform_for
+from thinkgate.engine.kernels import dispatch as suite
+from thinkgate.engine.kernels.dispatch import TWINS, checked, triton_kernels
+from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.startup.load import build_core
+from thinkgate.grammar.constraints import JsonSchema
+from thinkgate.reasoning.formats import Phase, find_format
 
 SCHEMA = JsonSchema(json.dumps({"enum": ["yes", "no"]}))
 SAMPLING = Sampling(seed=1, temperature=0.7, top_k=20, top_p=0.9, presence_penalty=0.5, logprobs=2)
@@ -66,7 +66,7 @@ def test_a_request_through_the_triton_kernels_gets_the_tokens_of_the_cpu(config,
         reply = serve(config, platform_for(torch.device("cuda", 0)))
     else:
         monkeypatch.setattr(
-            "engine.startup.assemble.warm_up", lambda *_: 0
+            "thinkgate.engine.startup.assemble.warm_up", lambda *_: 0
         )  # The interpreter compiles nothing.
         reply = serve_on(TRITON, config, monkeypatch)
     assert reply.ids == expected.ids and json.loads(reply.answer) in ("yes", "no")

@@ -7,12 +7,12 @@ from concurrent.futures import Future
 
 import pytest
 
-from engine.config import SpeculativeConfig
-from engine.protocol import Origin, Request, Sampling
-from grammar.constraints import JsonSchema
-from reasoning.formats import Phase, find_format
 from tests.support.scripted import generate, scripted_core, shared_compiler
 from tests.support.tokenizer import build_vocabulary, spell
+from thinkgate.engine.config import SpeculativeConfig
+from thinkgate.engine.protocol import Origin, Request, Sampling
+from thinkgate.grammar.constraints import JsonSchema
+from thinkgate.reasoning.formats import Phase, find_format
 
 SCHEMA = JsonSchema(json.dumps({"type": "object", "properties": {"age": {"const": 7}}, "required": ["age"]}))
 ANSWER = '{"age":7}'

@@ -1,7 +1,7 @@
 import pytest
 
-from engine.spec_decode.length_policy import LengthPolicy
 from tests.support.length_simulation import share_of_best
+from thinkgate.engine.spec_decode.length_policy import LengthPolicy
 
 CHEAP_DRAFTS = [0.006 + 0.0005 * length for length in range(7)]
 DEAR_DRAFTS = [0.016 + 0.015 * length for length in range(7)]

@@ -7,17 +7,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.checkpoint import Checkpoint
-from engine.config import SpeculativeConfig
-from engine.models.base import LoadOptions
-from engine.models.loader import load_model
-from engine.models.self_draft import SelfDraft
-from engine.protocol import Origin, Request, Sampling
-from grammar.constraints import JsonSchema
-from reasoning.formats import Phase, find_format
 from tests.support.checkpoints import save_pair
 from tests.support.scripted import generate, scripted_core
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import SpeculativeConfig
+from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.models.loader import load_model
+from thinkgate.engine.models.self_draft import SelfDraft
+from thinkgate.engine.protocol import Origin, Request, Sampling
+from thinkgate.grammar.constraints import JsonSchema
+from thinkgate.reasoning.formats import Phase, find_format
 
 VOCABULARY = build_vocabulary()
 FIELDS = {"name": {"type": "string", "maxLength": 4}, "character_age": {"enum": [7, 19, None]}}

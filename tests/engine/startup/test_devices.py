@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine.config import StartupError
-from engine.startup import devices
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.startup import devices
 
 
 @pytest.fixture

@@ -6,13 +6,13 @@ import pytest
 import torch
 from tokenizers import Tokenizer, models
 
-from engine.config import EngineConfig, SpeculativeConfig, StartupError
-from engine.execution.cuda_graphs import bucket_sizes
-from engine.protocol import Request, Sampling
-from engine.startup import memory
-from engine.startup.load import build_core
 from tests.support.checkpoints import save_pair, save_tokenizer
 from tests.support.scripted import generate
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
+from thinkgate.engine.execution.cuda_graphs import bucket_sizes
+from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.startup import memory
+from thinkgate.engine.startup.load import build_core
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,7 @@ def test_what_cannot_fit_is_refused_before_the_load_with_what_would(
 ):
     weights = (folder / "target" / "model.safetensors").stat().st_size
     monkeypatch.setattr(memory, "available_bytes", lambda config, platform: int(share * weights))
-    monkeypatch.setattr("engine.startup.load.load_model", lambda *_: pytest.fail("the load began"))
+    monkeypatch.setattr("thinkgate.engine.startup.load.load_model", lambda *_: pytest.fail("the load began"))
     with pytest.raises(StartupError, match=message):
         build_core(configure(folder, **settings))
 

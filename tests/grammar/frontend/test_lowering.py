@@ -5,12 +5,21 @@ import random
 
 import pytest
 
-from grammar.constraints import Choice, ConstraintError, Ebnf, JsonSchema, Regex, StructuralTag, Tool, ToolUse
-from grammar.tools import CALL_FORMATS
-from server.inputs.tool_prompt import write_calls
 from tests.support import random_schemas as laws
 from tests.support.tokenizer import build_vocabulary
 from tests.support.walks import Bench, Walker
+from thinkgate.grammar.constraints import (
+    Choice,
+    ConstraintError,
+    Ebnf,
+    JsonSchema,
+    Regex,
+    StructuralTag,
+    Tool,
+    ToolUse,
+)
+from thinkgate.grammar.tools import CALL_FORMATS
+from thinkgate.server.inputs.tool_prompt import write_calls
 
 VOCABULARY = build_vocabulary(control=("<|tool_call>", "<tool_call|>", '<|"|>', "[TOOL_CALLS]", "[ARGS]"))
 SET = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}

@@ -3,11 +3,11 @@ import re
 
 import pytest
 
-from grammar.ir.emit import to_lark
-from grammar.ir.emptiness import captures
-from grammar.ir.regex_lowering import are_disjoint, pattern
-from grammar.ir.regex_parser import PatternError
-from grammar.ir.rules import Rule, prune
+from thinkgate.grammar.ir.emit import to_lark
+from thinkgate.grammar.ir.emptiness import captures
+from thinkgate.grammar.ir.regex_lowering import are_disjoint, pattern
+from thinkgate.grammar.ir.regex_parser import PatternError
+from thinkgate.grammar.ir.rules import Rule, prune
 
 ATOMS = ("a", "b", ".", "[ab]", "[^a]", r"\d", r"\W", r"[\w-]", "^", "$", "1", r"\.", r"\b", "(?<=a)")
 

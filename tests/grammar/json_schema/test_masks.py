@@ -7,10 +7,10 @@ from decimal import Decimal
 
 import pytest
 
-from grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
 from tests.support import random_schemas as laws
 from tests.support.tokenizer import build_vocabulary
 from tests.support.walks import Bench, Walker, oracle, strict_parse
+from thinkgate.grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
 
 VOCABULARY = build_vocabulary()
 DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{number}/schema#" for number in (4, 7))

@@ -5,13 +5,6 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from engine.config import SpeculativeConfig
-from engine.protocol import Origin, Request, Sampling
-from grammar.compiler import Compiler
-from grammar.constraints import GrammarSettings, JsonSchema
-from grammar.tools import CALL_FORMATS, detect_call_format, find_call_format
-from reasoning.formats import FORMATS, Phase, detect_format, find_format, first_phase
-from server.inputs.tool_prompt import write_calls
 from tests.support.calls import (
     NOTE,
     OPENAI_TOOLS,
@@ -25,6 +18,13 @@ from tests.support.calls import (
 )
 from tests.support.scripted import generate, scripted_core
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.engine.config import SpeculativeConfig
+from thinkgate.engine.protocol import Origin, Request, Sampling
+from thinkgate.grammar.compiler import Compiler
+from thinkgate.grammar.constraints import GrammarSettings, JsonSchema
+from thinkgate.grammar.tools import CALL_FORMATS, detect_call_format, find_call_format
+from thinkgate.reasoning.formats import FORMATS, Phase, detect_format, find_format, first_phase
+from thinkgate.server.inputs.tool_prompt import write_calls
 
 UNDECIDED, REASONING, ANSWER = Phase.UNDECIDED, Phase.REASONING, Phase.ANSWER
 THINK = ("<think>", "</think>")

@@ -1,10 +1,10 @@
 import pytest
 
-from grammar.constraints import JsonSchema
-from grammar.tools import CALL_FORMATS, Call, CallParser, Content, find_call_format
-from server.inputs.tool_prompt import write_calls
 from tests.support.calls import awkward_calls, bytewise, parse, use_of
 from tests.support.random_calls import fuzz_once
+from thinkgate.grammar.constraints import JsonSchema
+from thinkgate.grammar.tools import CALL_FORMATS, Call, CallParser, Content, find_call_format
+from thinkgate.server.inputs.tool_prompt import write_calls
 
 every_format = pytest.mark.parametrize("form", CALL_FORMATS, ids=lambda form: form.name)
 HERMES, XML = find_call_format("hermes"), find_call_format("qwen3_xml")

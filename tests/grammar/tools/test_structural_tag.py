@@ -6,13 +6,13 @@ import jsonschema
 import numpy as np
 import pytest
 
-from grammar.compiler import Compiler
-from grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
-from grammar.tools import CALL_FORMATS, call_tag, find_call_format
-from grammar.tools.formats import GEMMA_QUOTE, MARKUPS
-from server.inputs.tool_prompt import write_calls
 from tests.support.calls import SCHEMAS, awkward_calls, parse, use_of
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.grammar.compiler import Compiler
+from thinkgate.grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
+from thinkgate.grammar.tools import CALL_FORMATS, call_tag, find_call_format
+from thinkgate.grammar.tools.formats import GEMMA_QUOTE, MARKUPS
+from thinkgate.server.inputs.tool_prompt import write_calls
 
 every_format = pytest.mark.parametrize("form", CALL_FORMATS, ids=lambda form: form.name)
 VOCABULARY = build_vocabulary(control=("<|channel|>", "<|message|>", "<|tool_call>", '<|"|>', "[TOOL_CALLS]"))

@@ -7,18 +7,18 @@ from dataclasses import replace
 
 import pytest
 
-from grammar.constraints import JsonSchema
-from reasoning.formats import Phase
-from server.api import chat as chat_route
-from server.api import completions
-from server.api.responses import request as responses
-from server.cli.configure import settings_from
-from server.cli.flags import parse_serve
-from server.errors import ApiError
-from server.http.body import parse_object
-from server.inputs.served_model import ServedModel
-from server.settings import Limits
 from tests.support.serving import HERO, HERO_FORMAT, WEATHER, chat, write_model
+from thinkgate.grammar.constraints import JsonSchema
+from thinkgate.reasoning.formats import Phase
+from thinkgate.server.api import chat as chat_route
+from thinkgate.server.api import completions
+from thinkgate.server.api.responses import request as responses
+from thinkgate.server.cli.configure import settings_from
+from thinkgate.server.cli.flags import parse_serve
+from thinkgate.server.errors import ApiError
+from thinkgate.server.http.body import parse_object
+from thinkgate.server.inputs.served_model import ServedModel
+from thinkgate.server.settings import Limits
 
 CLOCK = {"type": "function", "function": {"name": "clock"}}
 

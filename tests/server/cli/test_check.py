@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
-from grammar.constraints import GrammarSettings
-from server.api.schema_check import Checker, read_schema
-from server.cli import check
+from thinkgate.grammar.constraints import GrammarSettings
+from thinkgate.server.api.schema_check import Checker, read_schema
+from thinkgate.server.cli import check
 
 TAGS = {"type": "array", "uniqueItems": True, "title": "Étiquettes"}
 SCHEMA = {"type": "object", "properties": {"tags": TAGS}}

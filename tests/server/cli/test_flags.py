@@ -7,11 +7,11 @@ from dataclasses import fields
 
 import pytest
 
-from engine.config import EngineConfig, SpeculativeConfig
-from server.cli.configure import settings_from
-from server.cli.flags import add_flags, parse_serve
-from server.cli.main import main
 from tests.support.serving import ROOT
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig
+from thinkgate.server.cli.configure import settings_from
+from thinkgate.server.cli.flags import add_flags, parse_serve
+from thinkgate.server.cli.main import main
 
 
 def settings(folder, *flags):
@@ -132,7 +132,7 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for(capsys):
 
 
 def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "server", "serve", "--help"]
+    command = [sys.executable, "-X", "importtime", "-m", "thinkgate.server", "serve", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT)
     assert "--speculative-config" in result.stdout
     assert not re.search(r"\| +(torch|transformers|fastapi|xgrammar)$", result.stderr, re.MULTILINE)

@@ -122,7 +122,9 @@ def test_a_request_has_one_log_line_with_its_id_and_none_of_its_text(client, cap
         client.post(PATH, json=chat(temperature="A secret."), headers={"x-request-id": "a b=c"})
         client.get("/a%0Aforged")
         eventually(lambda: "forged" in caplog.text)
-    lines = [record.getMessage() for record in caplog.records if record.name == "server.requests"][-3:]
+    lines = [record.getMessage() for record in caplog.records if record.name == "thinkgate.server.requests"][
+        -3:
+    ]
     assert response.headers["x-request-id"] == "trace-7"
     assert lines[0].startswith(f"id=trace-7 POST {PATH} 200") and "finish=stop" in lines[0]
     assert lines[1].startswith("id=req-") and "error=invalid_value" in lines[1]

@@ -6,13 +6,13 @@ import re
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from engine.config import StartupError
-from grammar.tools import detect_call_format, find_call_format
-from reasoning.formats import Phase, detect_format, find_format
-from server.errors import ApiError
-from server.inputs.chat_template import ChatTemplate, Conversation
 from tests.support.calls import template as published_template
 from tests.support.tokenizer import build_tokenizer
+from thinkgate.engine.config import StartupError
+from thinkgate.grammar.tools import detect_call_format, find_call_format
+from thinkgate.reasoning.formats import Phase, detect_format, find_format
+from thinkgate.server.errors import ApiError
+from thinkgate.server.inputs.chat_template import ChatTemplate, Conversation
 
 UNDECIDED, REASONING, ANSWER = Phase.UNDECIDED, Phase.REASONING, Phase.ANSWER
 # The first phase with thinking on, and with it off.

@@ -2,9 +2,9 @@ import copy
 
 import pytest
 
-from grammar.tools import detect_call_format, find_call_format
-from server.inputs.tool_prompt import present_tools, write_calls
 from tests.support.calls import OPENAI_TOOLS, assistant_turn, render, template
+from thinkgate.grammar.tools import detect_call_format, find_call_format
+from thinkgate.server.inputs.tool_prompt import present_tools, write_calls
 
 CALLS = [("note", {"text": "first"}), ("note_nothing", {})]
 CONVERSATION = [

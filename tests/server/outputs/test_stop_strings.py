@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from server.outputs.stop_strings import StopScanner
+from thinkgate.server.outputs.stop_strings import StopScanner
 
 WORDS = st.text("abé", max_size=4)
 

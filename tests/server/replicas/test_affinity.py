@@ -1,7 +1,7 @@
 import random
 from collections import Counter
 
-from server.replicas.affinity import Affinity, Marks
+from thinkgate.server.replicas.affinity import Affinity, Marks
 
 IDLE = dict.fromkeys("abcd", 0)
 

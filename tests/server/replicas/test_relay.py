@@ -9,10 +9,10 @@ from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
-from server.metrics import Metrics
-from server.replicas.affinity import Marks
-from server.replicas.relay import Front, run_app
-from server.settings import Limits
+from thinkgate.server.metrics import Metrics
+from thinkgate.server.replicas.affinity import Marks
+from thinkgate.server.replicas.relay import Front, run_app
+from thinkgate.server.settings import Limits
 
 
 async def echo(request):

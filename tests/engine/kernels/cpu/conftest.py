@@ -1,7 +1,7 @@
 import pytest
 
-from engine.kernels.cpu import abi
-from engine.kernels.dispatch import cpu_kernels
+from thinkgate.engine.kernels.cpu import abi
+from thinkgate.engine.kernels.dispatch import cpu_kernels
 
 
 def pytest_generate_tests(metafunc):

@@ -6,10 +6,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from engine.kernels.dispatch import CPU_KERNELS_VARIABLE
-from engine.layers import fused_cpu as fused
-from engine.models.base import LoadOptions
-from engine.models.llama import Decoder
 from tests.support.decoders import (
     BLOCK_SIZE,
     SEAT_BLOCKS,
@@ -19,6 +15,10 @@ from tests.support.decoders import (
     random_texts,
     served_logits,
 )
+from thinkgate.engine.kernels.dispatch import CPU_KERNELS_VARIABLE
+from thinkgate.engine.layers import fused_cpu as fused
+from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.models.llama import Decoder
 
 LAYER = {
     "input_layernorm": [64],

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from engine.kernels.quantize import quantize
-from engine.kernels.types import INT4_GROUP_SIZE, Matrix
 from tests.support.kernels import relative_error
+from thinkgate.engine.kernels.quantize import quantize
+from thinkgate.engine.kernels.types import INT4_GROUP_SIZE, Matrix
 
 SHAPES = [(1, 1), (33, 31), (70, 192), (37, 333)]
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from engine.kernels.dispatch import TWINS
-from engine.kernels.reference.sampling import SampleRows
-from engine.kernels.types import LayerCache, Norm, Rotation
 from tests.support.kernels import assert_close
 from tests.support.operands import FILTERS, attend, filled_cache, make_rows, paged, scoring_for, varied_logits
+from thinkgate.engine.kernels.dispatch import TWINS
+from thinkgate.engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.kernels.types import LayerCache, Norm, Rotation
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

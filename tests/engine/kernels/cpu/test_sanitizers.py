@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from engine.kernels.cpu import abi
+from thinkgate.engine.kernels.cpu import abi
 
 HERE, SOURCES = Path(__file__).parent, Path(abi.__file__).parent / "csrc"
 GCC = ["gcc", "-std=gnu11", "-O1", "-g1", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}"]
 RUN_TESTS = """
 import sys, pytest
-from engine.kernels.cpu import abi
+from thinkgate.engine.kernels.cpu import abi
 abi.library_path = lambda: sys.argv[1]
 sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", "--capture=sys", *sys.argv[2:]]))
 """

@@ -3,11 +3,11 @@ import random
 import pytest
 import torch
 
-from engine.kernels.dispatch import TWINS
-from engine.kernels.types import LayerCache, Rotation, Rows, Scoring
 from tests.support.decoders import SEATS
 from tests.support.kernels import DEVICE, DTYPES, TRITON, assert_close, normal
 from tests.support.operands import attend, filled_cache, paged, scoring_for
+from thinkgate.engine.kernels.dispatch import TWINS
+from thinkgate.engine.kernels.types import LayerCache, Rotation, Rows, Scoring
 
 
 @pytest.mark.parametrize("kind", ["plain", "window", "sinks and softcap"])

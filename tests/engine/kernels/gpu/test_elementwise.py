@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from engine.kernels.dispatch import TWINS
-from engine.kernels.types import LayerCache, Norm, Rotation
 from tests.support.kernels import DEVICE, DTYPES, TRITON, assert_close, normal
+from thinkgate.engine.kernels.dispatch import TWINS
+from thinkgate.engine.kernels.types import LayerCache, Norm, Rotation
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from engine.kernels.dispatch import TWINS
-from engine.kernels.quantize import quantize
-from engine.kernels.reference import gemm as products_twin
-from engine.kernels.types import Experts, Fold, Matrix, Norm
 from tests.support.kernels import DEVICE, DTYPES, TRITON, assert_close, normal, relative_error, use_fp8
+from thinkgate.engine.kernels.dispatch import TWINS
+from thinkgate.engine.kernels.quantize import quantize
+from thinkgate.engine.kernels.reference import gemm as products_twin
+from thinkgate.engine.kernels.types import Experts, Fold, Matrix, Norm
 
 
 def fp8_matrix(*shape, groups, bias=None):

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.kernels.dispatch import TWINS
-from engine.kernels.reference.penalties import PenaltyRows
 from tests.support.kernels import DEVICE, DTYPES, TRITON, normal
+from thinkgate.engine.kernels.dispatch import TWINS
+from thinkgate.engine.kernels.reference.penalties import PenaltyRows
 
 VOCAB_SIZE = 2500
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from engine.kernels.reference import sampling as sampling_twin
 from tests.support.kernels import DEVICE, normal
 from tests.support.operands import FILTERS, make_rows, varied_logits
+from thinkgate.engine.kernels.reference import sampling as sampling_twin
 
-sampling_search = pytest.importorskip("engine.kernels.gpu.sampling")
+sampling_search = pytest.importorskip("thinkgate.engine.kernels.gpu.sampling")
 
 
 def assert_same_tokens(logits, rows):

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from engine.config import StartupError
 from tests.support.decoders import random_texts
 from tests.support.families import edit_config, edit_tensors, save, tiny_network
 from tests.support.heads import TinyEagle3, assert_drafts_match, load_pair
+from thinkgate.engine.config import StartupError
 
 TEXT = random_texts([30])[0]
 

@@ -6,10 +6,10 @@ import transformers
 from packaging.version import Version
 from transformers import AutoModelForCausalLM, modeling_layers
 
-from engine.config import StartupError
 from tests.support.decoders import make_batch, random_texts, reference_logits
 from tests.support.families import edit_tensors, fp8_copy, save, tiny_network
 from tests.support.heads import TinyMtp, assert_drafts_match, drafted_logits, load_pair
+from thinkgate.engine.config import StartupError
 
 TEXT = random_texts([39])[0]
 

@@ -6,9 +6,6 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from engine.config import StartupError
-from engine.kernels.cpu.abi import Format
-from engine.models.hf.caches import weigh
 from tests.support.decoders import load, make_batch, random_texts, reference_logits, served_logits
 from tests.support.families import (
     edit_config,
@@ -19,6 +16,9 @@ from tests.support.families import (
     tiny_network,
     unsettle,
 )
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.kernels.cpu.abi import Format
+from thinkgate.engine.models.hf.caches import weigh
 
 PATHS = {
     "qwen3": "paged",

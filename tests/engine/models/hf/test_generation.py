@@ -7,14 +7,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine.config import EngineConfig, SpeculativeConfig
-from engine.protocol import Origin, Request, Sampling
-from engine.startup.load import build_core
-from grammar.constraints import JsonSchema
 from tests.support.decoders import load, random_texts
 from tests.support.families import edit_config, edit_tensors, save, tiny_network
 from tests.support.heads import TinyEagle3, TinyMtp
 from tests.support.scripted import generate
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig
+from thinkgate.engine.protocol import Origin, Request, Sampling
+from thinkgate.engine.startup.load import build_core
+from thinkgate.grammar.constraints import JsonSchema
 
 PROMPTS = random_texts([37, 3, 14])
 LENGTH = 24

@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch import distributed
 
-from engine.config import StartupError
-from engine.distributed.shard import Shard
 from tests.support.decoders import load, random_texts, reference_logits, served_logits
 from tests.support.families import save, tiny_network
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.distributed.shard import Shard
 
 FAMILIES = ("granite", "glm4_moe", "qwen3_5_text")
 
