@@ -23,9 +23,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(ALL_C)
-	$(BIN)/lint-imports
-	mkdir -p build/mypy/thinkgate && ln -sf $(FOLDERS:%=../../../%) build/mypy/thinkgate
-	cd build/mypy && ../../$(BIN)/mypy --config-file ../../pyproject.toml
+	@# These two read a module's name from its path, so they run on links that spell out the namespace.
+	mkdir -p build/lint/thinkgate && ln -sf $(FOLDERS:%=../../../%) build/lint/thinkgate
+	cd build/lint && ../../$(BIN)/lint-imports ../../pyproject.toml
+	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml
 
 format: .venv/.installed-dev
 	$(BIN)/ruff format .

@@ -18,7 +18,7 @@ import torch
 from benchmarks.fidelity import run
 from thinkgate.engine.config import EngineConfig
 from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
-from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.engine.startup.load import build_core
 
 PROMPT_TOKENS = 300
@@ -58,8 +58,10 @@ def main():
         EngineConfig(args.model, device="cpu", dtype=args.dtype, quantization=args.quantization)
     )
     model, weights = core.target.model, packed_weights()
-    sampling = Sampling(temperature=0.6, top_k=20, top_p=0.95)
-    core.requests.add(Request("r", list(range(1000, 1000 + PROMPT_TOKENS)), 1000, sampling, ignore_eos=True))
+    sampling = SamplingParams(temperature=0.6, top_k=20, top_p=0.95)
+    core.requests.add(
+        EngineCoreRequest("r", list(range(1000, 1000 + PROMPT_TOKENS)), 1000, sampling, ignore_eos=True)
+    )
     while len(core.requests.sequences["r"].tokens) == PROMPT_TOKENS:
         core.step(lambda *_: None)
     measures = {"reading the weights": reader(weights)}

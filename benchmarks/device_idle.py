@@ -11,7 +11,7 @@ import time
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig
-from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.engine.startup.load import build_core
 
 WARM_UP, STEPS = 20, 50
@@ -36,10 +36,12 @@ def measure(config, sequences):
     core = build_core(config)
     for number in range(sequences):
         sampling, limit = (
-            Sampling(seed=number, temperature=0.6, top_k=20, top_p=0.95),
+            SamplingParams(seed=number, temperature=0.6, top_k=20, top_p=0.95),
             config.max_model_len - 16,
         )
-        core.requests.add(Request(str(number), list(range(100, 116)), limit, sampling, ignore_eos=True))
+        core.requests.add(
+            EngineCoreRequest(str(number), list(range(100, 116)), limit, sampling, ignore_eos=True)
+        )
     run(core, WARM_UP)
     started = time.perf_counter()
     run(core, STEPS)

@@ -27,7 +27,7 @@ COSTS = Path(__file__).parent / "data"
 def measure(model, draft):
     """The median step of sequences that are reasoning, at each fixed length."""
     from thinkgate.engine.config import EngineConfig, SpeculativeConfig
-    from thinkgate.engine.protocol import Request, Sampling
+    from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
     from thinkgate.engine.startup.load import build_core
 
     speculative = SpeculativeConfig("draft_model", draft, num_speculative_tokens=MOST, adaptive=False)
@@ -35,8 +35,10 @@ def measure(model, draft):
     table = {}
     for sequences in SEQUENCES:
         for number in range(len(core.requests.sequences), sequences):
-            sampling = Sampling(seed=number, temperature=0.6, top_k=20, top_p=0.95)
-            core.requests.add(Request(str(number), list(range(1000, 1064)), 960, sampling, ignore_eos=True))
+            sampling = SamplingParams(seed=number, temperature=0.6, top_k=20, top_p=0.95)
+            core.requests.add(
+                EngineCoreRequest(str(number), list(range(1000, 1064)), 960, sampling, ignore_eos=True)
+            )
         for length in range(MOST + 1):
             core.policy, times = LengthPolicy(length, adaptive=False), []
             for _ in range(5):

@@ -16,10 +16,10 @@ from tests.support.scripted import generate
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.models.base import LoadOptions
 from thinkgate.engine.models.loader import load_model
-from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.engine.startup.load import build_core
 
 QUESTIONS = [
@@ -40,7 +40,8 @@ def write_replies(checkpoint, length):
     prompts = checkpoint.tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     core = build_core(EngineConfig(checkpoint.name, device="cpu", max_model_len=CONTEXT))
     replies = generate(
-        core, [Request(str(n), p, length, Sampling(n, **FILTERS)) for n, p in enumerate(prompts)]
+        core,
+        [EngineCoreRequest(str(n), p, length, SamplingParams(n, **FILTERS)) for n, p in enumerate(prompts)],
     )
     core.requests.close()
     return [(prompt, reply.ids) for prompt, reply in zip(prompts, replies, strict=True)]
@@ -83,7 +84,7 @@ def draw(logits, seed):
 
     integers = column(seed), column(0), torch.arange(len(logits)).int(), column(FILTERS["top_k"]), column(-1)
     floats = column(FILTERS["temperature"]), column(FILTERS["top_p"]), column(0.0)
-    return kernels_for(CPU).sample(logits, SampleRows(*integers, *floats, column(0)[None]))
+    return kernels_for(CPU).sample(logits, SamplingMetadata(*integers, *floats, column(0)[None]))
 
 
 def compare(name, logits, expected):

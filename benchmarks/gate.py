@@ -8,8 +8,8 @@ import time
 from itertools import cycle, islice
 
 from thinkgate.engine.checkpoint import Checkpoint
-from thinkgate.engine.core.sequence_factory import Gates
-from thinkgate.engine.protocol import Request
+from thinkgate.engine.core.sequence_factory import SequenceFactory
+from thinkgate.engine.protocol import EngineCoreRequest
 from thinkgate.grammar.constraints import JsonSchema, Tool, ToolUse
 from thinkgate.reasoning.formats import Phase, ReasoningFormat
 
@@ -22,11 +22,13 @@ TEXT_MARKERS = ReasoningFormat("text", "<reason>", "</reason>", call_opener_ends
 SPAN = 1000
 
 
-def microseconds(gates, constraint, tokens, length):
+def microseconds(factory, constraint, tokens, length):
     """Over the last SPAN tokens before `length`; the best of five runs."""
     best = float("inf")
     for _ in range(5):
-        gate = gates.open(Request("", [0], 10**6, constraint=constraint, first_phase=Phase.REASONING)).gate
+        gate = factory.open(
+            EngineCoreRequest("", [0], 10**6, constraint=constraint, first_phase=Phase.REASONING)
+        ).gate
         stream = cycle(tokens)
         for count in (length - SPAN, SPAN):
             batch, started = list(islice(stream, count)), time.thread_time()
@@ -51,8 +53,8 @@ def main():
     lengths = (2_000, 16_000, 64_000)
     print(f"{'µs a token at':30}", *(f"{length:>8,}" for length in lengths))
     for name, (form, constraint) in cases.items():
-        gates, tokens = Gates(vocabulary, form), vocabulary.encode(THOUGHT)
-        print(f"{name:30}", *(f"{microseconds(gates, constraint, tokens, n):8.2f}" for n in lengths))
+        factory, tokens = SequenceFactory(vocabulary, form), vocabulary.encode(THOUGHT)
+        print(f"{name:30}", *(f"{microseconds(factory, constraint, tokens, n):8.2f}" for n in lengths))
 
 
 if __name__ == "__main__":

@@ -19,13 +19,13 @@ import torch
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig
-from thinkgate.engine.execution.model_runner import Runner
+from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.execution.sampler import Sampler
 from thinkgate.engine.models.base import LoadOptions, ModelTraits
 from thinkgate.engine.process.ipc import encode_report
-from thinkgate.engine.protocol import Request, Sampling
-from thinkgate.engine.startup.assemble import Networks, assemble
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
+from thinkgate.engine.startup.assemble import LoadedModels, assemble
 from thinkgate.grammar.compiler import Compiler
 from thinkgate.grammar.constraints import JsonSchema, StructuralTag
 from thinkgate.reasoning.formats import Phase, find_format
@@ -72,7 +72,7 @@ class FreeModel:
     def logits(self, hidden):
         return hidden.expand(-1, self.traits.vocab_size)
 
-    def release(self, seat):
+    def release(self, req_index):
         pass
 
 
@@ -102,17 +102,19 @@ def step_milliseconds(vocabulary, compiler, sequences, job, profile=None):
     compiler.compile(constraint).result()
     with (
         patch("thinkgate.engine.execution.sampler.kernels_for", lambda device: kernels),
-        patch.object(Runner, "_run", clock.timed(Runner._run)),
+        patch.object(ModelRunner, "_run", clock.timed(ModelRunner._run)),
         patch.object(Sampler, "_run", clock.timed(Sampler._run)),
     ):
-        networks = Networks(
+        networks = LoadedModels(
             model, model, LoadOptions(torch.device("cpu"), torch.float32, 2048), Platform(torch.device("cpu"))
         )
         core, times = assemble(config, networks, vocabulary, compiler, padded=True), []
         gc.freeze()
         for step in range(STAGGER + STEPS):
             for number in range(step, sequences, STAGGER) if step < STAGGER else ():
-                core.requests.add(Request(str(number), [0], 2000, Sampling(seed=number), constraint, phase))
+                core.requests.add(
+                    EngineCoreRequest(str(number), [0], 2000, SamplingParams(seed=number), constraint, phase)
+                )
             core.requests.drain_inbox()
             if profile and step == STAGGER:
                 profile.enable()

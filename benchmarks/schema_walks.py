@@ -20,7 +20,7 @@ from thinkgate.grammar.constraints import ConstraintError
 def outcome(grammar, schema, answer):
     if answer is None:
         return "unfinished"
-    if grammar.fault(answer):
+    if grammar.code(answer):
         return "drawn again" if grammar.checked_afterwards else "WRONG: got past the masks"
     try:
         return "valid" if oracle(schema).is_valid(strict_parse(answer)) else "WRONG: invalid"
@@ -47,7 +47,7 @@ def main():
             answer = walker.walk(grammar.matcher(), 1000)
             counts[result := outcome(grammar, entry["schema"], answer)] += 1
             if result.startswith("WRONG"):
-                print(f"{entry['name']}: {result}: {grammar.fault(answer)} {answer[:300]!r}", flush=True)
+                print(f"{entry['name']}: {result}: {grammar.code(answer)} {answer[:300]!r}", flush=True)
     print(dict(counts))
     return any(result.startswith("WRONG") for result in counts)
 

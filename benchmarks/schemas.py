@@ -27,7 +27,7 @@ from thinkgate.grammar.json_schema.document import Document
 from thinkgate.grammar.json_schema.normal_form import Array, Object, admits
 from thinkgate.grammar.json_schema.normaliser import Normaliser
 from thinkgate.grammar.matcher import MatcherError
-from thinkgate.grammar.vocabulary import Lexicon
+from thinkgate.grammar.vocabulary import TokenizerInfo
 
 LIBRARY_SECONDS = 5
 """Processor time after which a library alone has failed on a schema."""
@@ -165,7 +165,7 @@ def alone(entries, vocabulary, compile_schema):
 
 
 def llguidance(entries, vocabulary):
-    library = Guidance(Lexicon.of(vocabulary))
+    library = Guidance(TokenizerInfo.of(vocabulary))
     return alone(
         entries,
         vocabulary,
@@ -176,7 +176,7 @@ def llguidance(entries, vocabulary):
 def xgrammar(entries, vocabulary):
     import xgrammar
 
-    library = XGrammar(Lexicon.of(vocabulary))
+    library = XGrammar(TokenizerInfo.of(vocabulary))
 
     def compile_schema(text):
         try:

@@ -22,8 +22,15 @@ from thinkgate.engine.config import EngineConfig, StartupError
 from thinkgate.engine.process import ipc as wire
 from thinkgate.engine.process.children import child_command, child_environment
 from thinkgate.engine.process.main import default_build
-from thinkgate.engine.process.output_stream import Generation
-from thinkgate.engine.protocol import EngineInfo, Fault, Output, Request, RequestError, Stats
+from thinkgate.engine.process.output_stream import OutputStream
+from thinkgate.engine.protocol import (
+    EngineCoreOutput,
+    EngineCoreRequest,
+    EngineInfo,
+    ErrorCode,
+    RequestError,
+    Stats,
+)
 
 if TYPE_CHECKING:
     from thinkgate.engine.core.engine_core import EngineCore
@@ -83,7 +90,7 @@ class AsyncEngine:
         self._build = build
         self._on_stats = on_stats or (lambda stats: None)
         self._on_give_up = on_give_up or (lambda: None)
-        self._generations: dict[str, Generation] = {}
+        self._generations: dict[str, OutputStream] = {}
         self._child: _Child | None = None
         self._supervisor: asyncio.Task[None] | None = None
 
@@ -104,11 +111,15 @@ class AsyncEngine:
             await self._child.kill()
             self._child = None
 
-    def submit(self, request: Request, max_backlog: int | None = None) -> Generation:
+    def submit(self, request: EngineCoreRequest, max_backlog: int | None = None) -> OutputStream:
         if not self.ready or self._child is None:
-            raise RequestError(Fault.UNAVAILABLE, "The engine is not running just now; try again shortly.")
+            raise RequestError(
+                ErrorCode.UNAVAILABLE, "The engine is not running just now; try again shortly."
+            )
         self._child.send(request)
-        generation = self._generations[request.id] = Generation(partial(self._abort, request.id), max_backlog)
+        generation = self._generations[request.id] = OutputStream(
+            partial(self._abort, request.id), max_backlog
+        )
         return generation
 
     def _abort(self, request_id: str) -> None:
@@ -173,7 +184,7 @@ class AsyncEngine:
             logger.exception("A report from the engine could not be handled.")
             return "sent a faulty report"
 
-    def _deliver(self, outputs: list[Output]) -> None:
+    def _deliver(self, outputs: list[EngineCoreOutput]) -> None:
         for output in outputs:
             over = output.finish is not None or output.error is not None
             take = self._generations.pop if over else self._generations.get
@@ -183,5 +194,5 @@ class AsyncEngine:
     def _fail_all(self, message: str) -> None:
         self.ready = False
         for generation in list(self._generations.values()):
-            generation.fail(RequestError(Fault.UNAVAILABLE, message))
+            generation.fail(RequestError(ErrorCode.UNAVAILABLE, message))
         self._on_stats(Stats())

@@ -12,7 +12,7 @@ from thinkgate.reasoning.formats import Phase
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     seed: int = 0
     choice: int = 0
     """Which of a request's `n` choices this is. Each has its own noise."""
@@ -30,12 +30,12 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Request:
+class EngineCoreRequest:
     id: str
-    prompt: list[int]
+    prompt_token_ids: list[int]
     max_tokens: int
     """At least 1, and with the prompt at most the model's length."""
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     constraint: Constraint | None = None
     first_phase: Phase = Phase.ANSWER
     continues_text: bool = False
@@ -82,7 +82,7 @@ class Token(NamedTuple):
     logprobs: Logprobs | None = None
 
 
-class Fault(Enum):
+class ErrorCode(Enum):
     BAD_CONSTRAINT = "bad_constraint"
     INVALID_ANSWER = "invalid_answer"
     SLOW_READER = "slow_reader"
@@ -93,9 +93,9 @@ class Fault(Enum):
 class RequestError(Exception):
     """One request cannot go on. Others are not disturbed."""
 
-    def __init__(self, fault: Fault, message: str) -> None:
-        super().__init__(fault, message)
-        self.fault = fault
+    def __init__(self, code: ErrorCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
         self.message = message
 
     def __str__(self) -> str:
@@ -103,7 +103,7 @@ class RequestError(Exception):
 
 
 @dataclass(slots=True)
-class Output:
+class EngineCoreOutput:
     """What one step did for one request. The first is sent once its constraint has compiled."""
 
     request_id: str
@@ -132,7 +132,7 @@ class Stats:
     """Verified windows, by (phase at their start, drafts, accepted drafts)."""
     draft_lengths: list[int] = field(default_factory=list)
     """The length chosen at each step."""
-    redraws: int = 0
+    resamples: int = 0
     queue_seconds: list[float] = field(default_factory=list)
     compile_seconds: list[float] = field(default_factory=list)
 

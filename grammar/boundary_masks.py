@@ -8,21 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinkgate.grammar.matcher import Mask
-from thinkgate.reasoning.markers import Alphabet
+from thinkgate.reasoning.markers import SymbolTable
 from thinkgate.reasoning.tracker import WHITESPACE
 
 Flags = NDArray[np.bool_]
 """A mask with one element for each bit."""
 
 
-class Boundary:
-    def __init__(self, alphabet: Alphabet) -> None:
-        self.words = -(-len(alphabet.vocabulary) // 32)
+class BoundaryMasks:
+    def __init__(self, symbol_table: SymbolTable) -> None:
+        self.words = -(-len(symbol_table.vocabulary) // 32)
         # For each token that starts with whitespace: how much, and the token that the rest is (-1: no rest).
         table = [
-            (token, len(piece) - len(rest), alphabet.ordinary.get(rest, -1))
-            for piece, token in alphabet.ordinary.items()
-            if (rest := piece.lstrip(WHITESPACE)) != piece and (not rest or rest in alphabet.ordinary)
+            (token, len(piece) - len(rest), symbol_table.ordinary.get(rest, -1))
+            for piece, token in symbol_table.ordinary.items()
+            if (rest := piece.lstrip(WHITESPACE)) != piece and (not rest or rest in symbol_table.ordinary)
         ]
         self._tokens, self._spaces, self._rests = np.array(table, np.intp).reshape(-1, 3).T.copy()
 

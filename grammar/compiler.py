@@ -18,8 +18,8 @@ from thinkgate.grammar.backends.unique_keys import KeyTokens, UniqueKeys
 from thinkgate.grammar.backends.xgrammar import XGrammar
 from thinkgate.grammar.constraints import Constraint, ConstraintError, GrammarSettings
 from thinkgate.grammar.matcher import Grammar, Matcher
-from thinkgate.grammar.vocabulary import Lexicon
-from thinkgate.grammar.workers.pool import WorkerLost, Workers, as_refusal
+from thinkgate.grammar.vocabulary import TokenizerInfo
+from thinkgate.grammar.workers.pool import WorkerLost, WorkerPool, as_refusal
 from thinkgate.grammar.workers.protocol import Compiled
 from thinkgate.reasoning.vocabulary import Vocabulary
 
@@ -41,7 +41,7 @@ class CompiledGrammar:
     _constraint: Constraint
     _masks: _Masks
     _keys: KeyTokens | None
-    _workers: Workers
+    _workers: WorkerPool
 
     def matcher(self) -> Matcher:
         matcher = self._masks.matcher()
@@ -64,10 +64,10 @@ class _Entry:
 
 class Compiler:
     def __init__(self, vocabulary: Vocabulary, settings: GrammarSettings) -> None:
-        self._lexicon, self._budget = Lexicon.of(vocabulary), settings.cache_bytes
-        self.workers = Workers(self._lexicon, settings)
-        self._guidance = Guidance(self._lexicon, vocabulary.encode)
-        self._keys = KeyTokens(self._lexicon.text_pieces())
+        self._tokenizer_info, self._budget = TokenizerInfo.of(vocabulary), settings.cache_bytes
+        self.workers = WorkerPool(self._tokenizer_info, settings)
+        self._guidance = Guidance(self._tokenizer_info, vocabulary.encode)
+        self._keys = KeyTokens(self._tokenizer_info.text_pieces())
         self._lock = threading.Lock()
         self._cache: OrderedDict[Constraint, _Entry] = OrderedDict()
 
@@ -91,7 +91,7 @@ class Compiler:
 
     @cached_property
     def _xgrammar(self) -> XGrammar:
-        return XGrammar(self._lexicon)
+        return XGrammar(self._tokenizer_info)
 
     def _load(self, constraint: Constraint, outcome: Compiled | ConstraintError) -> Grammar:
         if isinstance(outcome, WorkerLost):

@@ -8,29 +8,31 @@ from __future__ import annotations
 
 import numpy as np
 
-from thinkgate.grammar.boundary_masks import Boundary, Flags
+from thinkgate.grammar.boundary_masks import BoundaryMasks, Flags
 from thinkgate.grammar.matcher import Grammar, Mask, Matcher, MatcherError
-from thinkgate.reasoning.tracker import ANSWERING, CLOSING, DONE, GAP, OPENING, THINKING, Step, Tracker
+from thinkgate.reasoning.tracker import ANSWERING, CLOSING, DONE, GAP, OPENING, THINKING, TokenState, Tracker
 
 
 class Gate:
     __slots__ = (
         *("_boundary", "_committed", "_edge_masks", "_grammar", "_mark", "_matcher"),
-        *("_min_tokens", "_pending", "_stalled", "_tracker", "head"),
+        *("_min_tokens", "_pending", "_stalled", "_tracker", "last"),
     )
 
-    def __init__(self, tracker: Tracker, boundary: Boundary, first: Step, min_tokens: int = 0) -> None:
+    def __init__(
+        self, tracker: Tracker, boundary: BoundaryMasks, first: TokenState, min_tokens: int = 0
+    ) -> None:
         self._tracker = tracker
         self._boundary = boundary
         self._min_tokens = min_tokens
         self._grammar: Grammar | None = None
         self._matcher: Matcher | None = None
         self._stalled = False
-        self._pending: list[Step] = []
+        self._pending: list[TokenState] = []
         self._edge_masks: dict[object, Mask] = {}
         self._committed = first
         self._mark = first  # The end of reasoning, once it has been passed.
-        self.head = first
+        self.last = first
         """The step of the last token pushed."""
 
     def bind(self, grammar: Grammar) -> None:
@@ -40,19 +42,19 @@ class Gate:
     @property
     def ready(self) -> bool:
         """The next token can be sampled now."""
-        head = self.head
+        last = self.last
         if self._matcher is not None or not self._tracker.constrained:
-            return head.stage is not DONE
-        return not self._stalled and (head.stage is CLOSING or not self.needs_mask)
+            return last.stage is not DONE
+        return not self._stalled and (last.stage is CLOSING or not self.needs_mask)
 
     @property
     def needs_mask(self) -> bool:
-        head, tracker = self.head, self._tracker
-        if head.stage is CLOSING:
+        last, tracker = self.last, self._tracker
+        if last.stage is CLOSING:
             return True
         if not tracker.constrained:
-            return head.length < self._min_tokens
-        return head.stage is not THINKING or bool(tracker.markers.scanner.overshooting(head.held))
+            return last.length < self._min_tokens
+        return last.stage is not THINKING or bool(tracker.markers.scanner.overshooting(last.held))
 
     @property
     def answering(self) -> bool:
@@ -66,19 +68,19 @@ class Gate:
 
     def push(self, token: int) -> bool:
         """Advance by `token`, unless it is forbidden here."""
-        head = self.head
-        step = self._tracker.advance(head, token)
+        last = self.last
+        step = self._tracker.advance(last, token)
         if step is None:
             return False
         if step.feed and self._tracker.constrained and not self._feed(step.feed):
-            if head.stage not in (OPENING, GAP) or not head.left:
+            if last.stage not in (OPENING, GAP) or not last.left:
                 return False
             # The whitespace that was taken for a gap may be the answer's own.
-            step = self._tracker.advance(head._replace(left=0), token)
+            step = self._tracker.advance(last._replace(left=0), token)
             if step is None or not self._feed(step.feed):
                 return False
         self._pending.append(step)
-        self.head = step
+        self.last = step
         return True
 
     def rollback(self, count: int) -> None:
@@ -89,53 +91,53 @@ class Gate:
         if self._matcher is not None and (fed := sum([len(step.feed) for step in pending[-count:]])):
             self._matcher.rollback(fed)
         del pending[-count:]
-        self.head = pending[-1] if pending else self._committed
+        self.last = pending[-1] if pending else self._committed
 
-    def commit(self) -> list[Step]:
+    def commit(self) -> list[TokenState]:
         """Make every pushed token final."""
         steps, previous = self._pending, self._committed
-        self._pending, self._committed = [], self.head
-        if self.head.stage < GAP:
-            self._mark = self.head
+        self._pending, self._committed = [], self.last
+        if self.last.stage < GAP:
+            self._mark = self.last
         elif previous.stage < GAP:
             for step in steps:
                 if step.stage < GAP or previous.stage in (THINKING, CLOSING):
                     self._mark = step
                 previous = step
-        if self.head.feed and self._matcher is not None:
+        if self.last.feed and self._matcher is not None:
             self._matcher.commit()
         return steps
 
     def fill_mask(self, row: Mask) -> None:
         """Overwrite `row` with the tokens that may come next."""
-        head, matcher = self.head, self._matcher
-        if head.stage is CLOSING:
+        last, matcher = self.last, self._matcher
+        if last.stage is CLOSING:
             row[:] = 0
-            row.view(np.uint32)[head.held[0] >> 5] = 1 << (head.held[0] & 31)
+            row.view(np.uint32)[last.held[0] >> 5] = 1 << (last.held[0] & 31)
             return
         if matcher is None:
             row[:] = -1
-        elif head.stage is ANSWERING:
+        elif last.stage is ANSWERING:
             matcher.fill_mask(row)
         else:
             row[:] = self._edge_mask(matcher)
-        if head.length < self._min_tokens and (matcher is None or head.stage is not THINKING):
+        if last.length < self._min_tokens and (matcher is None or last.stage is not THINKING):
             self._boundary.forbid_unless_alone(row, self._tracker.stops)
 
     def forced_tokens(self) -> list[int]:
         """Tokens that are all but certain to come next. They are still only drafts."""
-        if self.head.stage is CLOSING:
-            return list(self.head.held)
-        return self._matcher.forced_tokens() if self.head.stage is ANSWERING and self._matcher else []
+        if self.last.stage is CLOSING:
+            return list(self.last.held)
+        return self._matcher.forced_tokens() if self.last.stage is ANSWERING and self._matcher else []
 
-    def flush(self, step: Step) -> Step:
+    def flush(self, step: TokenState) -> TokenState:
         return self._tracker.flush(step)
 
     def restart_answer(self) -> int:
         """Go back to the end of reasoning, and say how many tokens that drops."""
         assert self._grammar is not None
         dropped = self._committed.length - self._mark.length
-        self.head = self._committed = self._mark
+        self.last = self._committed = self._mark
         self.bind(self._grammar)
         if not self._feed(self._mark.feed):
             raise MatcherError("The grammar refuses the bytes that it took after the end marker.")
@@ -156,25 +158,25 @@ class Gate:
 
     def _edge_mask(self, matcher: Matcher) -> Mask:
         """The mask where a token could hold both a part of a marker, or whitespace, and the answer's start."""
-        head, markers = self.head, self._tracker.markers
+        last, markers = self.last, self._tracker.markers
         # The matcher has seen nothing yet, so this key decides the mask.
-        key = (head.stage, head.held, 0 if head.stage is THINKING else head.left)
+        key = (last.stage, last.held, 0 if last.stage is THINKING else last.left)
         if key not in self._edge_masks:
-            if head.stage is THINKING:
-                allowed, doubtful = self._boundary.flags(True), markers.scanner.overshooting(head.held)
+            if last.stage is THINKING:
+                allowed, doubtful = self._boundary.flags(True), markers.scanner.overshooting(last.held)
             else:
-                allowed, doubtful = self._answer_starts(matcher), markers.continuing(head.stage, head.held)
+                allowed, doubtful = self._answer_starts(matcher), markers.continuing(last.stage, last.held)
             for token in doubtful:
                 allowed[token] = pushed = self.push(token)
                 self.rollback(pushed)
-            if head.stage is not THINKING and not head.held:
-                allowed = self._boundary.with_leading_whitespace(allowed, head.left)
+            if last.stage is not THINKING and not last.held:
+                allowed = self._boundary.with_leading_whitespace(allowed, last.left)
             self._edge_masks[key] = self._boundary.pack(allowed)
         return self._edge_masks[key]
 
     def _answer_starts(self, matcher: Matcher) -> Flags:
         """What the grammar allows if the symbols now held turn out to begin the answer."""
-        held = self._tracker.markers.alphabet.to_tokens(self.head.held)
+        held = self._tracker.markers.symbol_table.to_tokens(self.last.held)
         if not self._feed(held):
             return self._boundary.flags(False)
         row = self._boundary.pack(self._boundary.flags(False))

@@ -11,17 +11,17 @@ from thinkgate.reasoning.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, eq=False)
-class Lexicon:
+class TokenizerInfo:
     pieces: tuple[bytes, ...]
     control: frozenset[int]
     end_of_turn: tuple[int, ...]
 
     @classmethod
-    def of(cls, vocabulary: Vocabulary) -> Lexicon:
+    def of(cls, vocabulary: Vocabulary) -> TokenizerInfo:
         return cls(vocabulary.pieces, vocabulary.control, vocabulary.end_of_turn)
 
     @classmethod
-    def of_bytes(cls) -> Lexicon:
+    def of_bytes(cls) -> TokenizerInfo:
         """For when no model is at hand."""
         return cls((*(bytes([byte]) for byte in range(256)), b"<end>"), frozenset({256}), (256,))
 

@@ -18,7 +18,7 @@ Symbols = tuple[int, ...]
 _ADDED = 256  # The symbol of added token t is _ADDED + t.
 
 
-class Alphabet:
+class SymbolTable:
     """Converts between tokens, text and symbols."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -76,24 +76,26 @@ class Scan(NamedTuple):
 class Scanner:
     """Looks for any of some markers, anywhere. All that it remembers is the partial match passed back in."""
 
-    def __init__(self, alphabet: Alphabet, markers: tuple[Symbols, ...]) -> None:
-        self._alphabet = alphabet
+    def __init__(self, symbol_table: SymbolTable, markers: tuple[Symbols, ...]) -> None:
+        self._symbol_table = symbol_table
         self._markers = markers
         self._prefixes = {marker[:size] for marker in markers for size in range(len(marker))}
-        self.starters = frozenset(token for marker in markers for token in alphabet.holding(marker[0]))
+        self.starters = frozenset(token for marker in markers for token in symbol_table.holding(marker[0]))
         """With nothing held, any other token is plain text."""
-        self._finishers = sorted({token for marker in markers for token in alphabet.holding(marker[-1])})
+        self._finishers = sorted({token for marker in markers for token in symbol_table.holding(marker[-1])})
         self.scan = lru_cache(maxsize=1 << 14)(self._scan)
         self.overshooting = cache(self._overshooting)
 
     def _scan(self, held: Symbols, token: int) -> Scan:
-        symbols = held + self._alphabet.of_token(token)
+        symbols = held + self._symbol_table.of_token(token)
         for end in range(len(held) + 1, len(symbols) + 1):
             for marker in self._markers:
                 if symbols[:end][-len(marker) :] == marker:
-                    return Scan(self._alphabet.to_bytes(symbols[: end - len(marker)]), marker, symbols[end:])
+                    return Scan(
+                        self._symbol_table.to_bytes(symbols[: end - len(marker)]), marker, symbols[end:]
+                    )
         start = next(start for start in range(len(symbols) + 1) if symbols[start:] in self._prefixes)
-        return Scan(self._alphabet.to_bytes(symbols[:start]), None, symbols[start:])
+        return Scan(self._symbol_table.to_bytes(symbols[:start]), None, symbols[start:])
 
     def _overshooting(self, held: Symbols) -> list[int]:
         """The tokens that would complete a marker now and carry bytes past it."""

@@ -6,17 +6,17 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from thinkgate.engine.protocol import Fault, RequestError
+from thinkgate.engine.protocol import ErrorCode, RequestError
 
 Json = dict[str, Any]
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _FAULTS = {
-    Fault.BAD_CONSTRAINT: (400, "invalid_constraint"),
-    Fault.INVALID_ANSWER: (422, "invalid_answer"),
-    Fault.SLOW_READER: (408, "slow_reader"),
-    Fault.UNAVAILABLE: (503, "unavailable"),
-    Fault.INTERNAL: (500, "internal_error"),
+    ErrorCode.BAD_CONSTRAINT: (400, "invalid_constraint"),
+    ErrorCode.INVALID_ANSWER: (422, "invalid_answer"),
+    ErrorCode.SLOW_READER: (408, "slow_reader"),
+    ErrorCode.UNAVAILABLE: (503, "unavailable"),
+    ErrorCode.INTERNAL: (500, "internal_error"),
 }
 _LONGEST_MESSAGE = 2000
 
@@ -34,7 +34,7 @@ class ApiError(Exception):
 
     @classmethod
     def from_engine(cls, error: RequestError, constraint_param: str | None) -> ApiError:
-        status, code = _FAULTS[error.fault]
+        status, code = _FAULTS[error.code]
         return cls(error.message, constraint_param if status in (400, 422) else None, status, code)
 
     def body(self) -> Json:

@@ -36,7 +36,9 @@ class Metrics:
         self.preemptions = self._one(Counter, "num_preemptions", "Sequences that gave up their KV blocks.")
         self.cache_queries = self._one(Counter, "prefix_cache_queries", "Tokens sought in the prefix cache.")
         self.cache_hits = self._one(Counter, "prefix_cache_hits", "Tokens found in the prefix cache.")
-        self.redraws = self._one(Counter, "redraws", "Answers that failed their check and were drawn again.")
+        self.resamples = self._one(
+            Counter, "redraws", "Answers that failed their check and were drawn again."
+        )
         self.queue_time = self._histogram("request_queue_time_seconds", "Wait for the batch.", _LONG)
         self.compile_time = self._histogram("grammar_compile_seconds", "Wait for a new grammar.", _SHORT)
 
@@ -91,7 +93,7 @@ class Metrics:
         self.preemptions.inc(stats.preemptions)
         self.cache_queries.inc(stats.prefix_cache_queries)
         self.cache_hits.inc(stats.prefix_cache_hits)
-        self.redraws.inc(stats.redraws)
+        self.resamples.inc(stats.resamples)
         for (phase, drafts, accepted), count in stats.windows.items():
             if drafts:
                 self._record_windows(

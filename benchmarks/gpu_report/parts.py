@@ -101,10 +101,13 @@ def self_check(run):
 def equality(run):
     """Of each drafter's tokens with those of none, up to each reply's first difference."""
     from tests.support.scripted import generate
-    from thinkgate.engine.protocol import Request, Sampling
+    from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
     from thinkgate.engine.startup.load import build_core
 
-    requests = [Request(str(n), [70 + n] * 24, 96, Sampling(seed=n), ignore_eos=True) for n in range(8)]
+    requests = [
+        EngineCoreRequest(str(n), [70 + n] * 24, 96, SamplingParams(seed=n), ignore_eos=True)
+        for n in range(8)
+    ]
     replies = {}
     for method in dict.fromkeys((None, "ngram", "self" if run.draft == "self" else "draft_model", "self")):
         core = build_core(small_config(run, method))

@@ -9,10 +9,10 @@ from __future__ import annotations
 from thinkgate.engine.execution.buffers import NO_MASK, MaskTable
 from thinkgate.engine.protocol import Origin
 from thinkgate.grammar.gate import Gate
-from thinkgate.reasoning.tracker import Step
+from thinkgate.reasoning.tracker import TokenState
 
 
-class Window:
+class DraftWindow:
     __slots__ = ("asked", "drafts", "error", "fed", "gate", "masks", "open", "origins")
 
     def __init__(self, gate: Gate) -> None:
@@ -52,7 +52,7 @@ class Window:
         try:
             place = len(self.drafts)
             if self.open and (place < len(self.masks) or self.prepare(table)) and self.gate.push(token):
-                self.fed[place : place + 1] = (self.gate.head.token,)
+                self.fed[place : place + 1] = (self.gate.last.token,)
                 self.drafts.append(token)
                 self.origins.append(origin)
             else:
@@ -61,17 +61,17 @@ class Window:
             self._fail(error)
         return self.open
 
-    def push_forced(self, most: int, table: MaskTable) -> int:
-        """Add up to `most` tokens that the gate forces, and say how many."""
+    def push_forced(self, max_drafts: int, table: MaskTable) -> int:
+        """Add up to `max_drafts` tokens that the gate forces, and say how many."""
         before = len(self.drafts)
         try:
-            for token in self.gate.forced_tokens()[:most] if self.open else ():
+            for token in self.gate.forced_tokens()[:max_drafts] if self.open else ():
                 self.push(token, Origin.FORCED, table)
         except Exception as error:
             self._fail(error)
         return len(self.drafts) - before
 
-    def commit(self, samples: list[int]) -> list[Step]:
+    def commit(self, samples: list[int]) -> list[TokenState]:
         """Keep the drafts that equal the target's samples, then its own next token. One step for each."""
         accepted = 0
         for draft, sampled in zip(self.drafts, samples, strict=False):

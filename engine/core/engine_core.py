@@ -11,61 +11,63 @@ from dataclasses import dataclass
 
 import torch
 
-from thinkgate.engine.core.draft_window import Window
+from thinkgate.engine.core.draft_window import DraftWindow
 from thinkgate.engine.core.prefill_pacer import PrefillPacer
-from thinkgate.engine.core.request_manager import Lifecycle
-from thinkgate.engine.core.scheduler import Planned, Scheduler
-from thinkgate.engine.core.sequence import NO_SEAT, Sequence
-from thinkgate.engine.execution.buffers import Tables
-from thinkgate.engine.execution.model_runner import Row, Runner
-from thinkgate.engine.execution.sampler import Draw, Sampler, Samples
+from thinkgate.engine.core.request_manager import RequestManager
+from thinkgate.engine.core.scheduler import ScheduledRequest, Scheduler
+from thinkgate.engine.core.sequence import NO_INDEX, Sequence
+from thinkgate.engine.execution.buffers import DeviceBuffers
+from thinkgate.engine.execution.model_runner import ForwardRequest, ModelRunner
+from thinkgate.engine.execution.sampler import Sampler, SampleRequest, Samples
 from thinkgate.engine.models.progress import Progress
-from thinkgate.engine.protocol import EngineInfo, Output, Stats
-from thinkgate.engine.spec_decode.base import Drafter, Verified
+from thinkgate.engine.protocol import EngineCoreOutput, EngineInfo, Stats
+from thinkgate.engine.spec_decode.base import Drafter, TargetOutput
 from thinkgate.engine.spec_decode.length_policy import LengthPolicy
 from thinkgate.reasoning.formats import Phase
 
-Send = Callable[[list[Output], Stats], None]
+Send = Callable[[list[EngineCoreOutput], Stats], None]
 
 
 @dataclass(eq=False)
 class EngineCore:
     info: EngineInfo
-    requests: Lifecycle
+    requests: RequestManager
     scheduler: Scheduler
-    tables: Tables
-    target: Runner
+    buffers: DeviceBuffers
+    target: ModelRunner
     sampler: Sampler
     drafter: Drafter
     policy: LengthPolicy
     pacer: PrefillPacer
     progress: Progress
     overlap: bool
-    _uncommitted: tuple[list[tuple[Sequence, Window]], Samples] | None = None
+    _uncommitted: tuple[list[tuple[Sequence, DraftWindow]], Samples] | None = None
 
     @torch.inference_mode()
     def step(self, send: Send) -> bool:
         """Run one step, and `send` the output of the one before. False if there was nothing to run."""
         started = time.perf_counter()
-        streaming = any(len(s.tokens) > len(s.request.prompt) for s in self.scheduler.running)
-        planned = self.scheduler.plan(self.requests.stats, self.pacer.budget(streaming))
+        streaming = any(len(s.tokens) > len(s.request.prompt_token_ids) for s in self.scheduler.running)
+        scheduled = self.scheduler.schedule(self.requests.stats, self.pacer.budget(streaming))
         lines = (
-            self.target.forward([Row(p.sequence.seat, p.start, p.tokens) for p in planned]) if planned else []
+            self.target.forward([ForwardRequest(p.sequence.req_index, p.start, p.tokens) for p in scheduled])
+            if scheduled
+            else []
         )
 
         # While the target runs.
         self._commit()
         send(*self.requests.take_report())
         self.drafter.collect()
-        rows, draws = self._prepare(planned, lines)
+        rows, draws = self._prepare(scheduled, lines)
 
         if draws:
             windows = [(draw.sequence, draw.sequence.window) for draw in draws]
-            self._uncommitted = windows, self.sampler.draw(draws)
+            self._uncommitted = windows, self.sampler.sample(draws)
         else:
-            self.tables.masks.clear()
+            self.buffers.masks.clear()
         length = self.policy.choose(len(draws))
-        prefilled = any(row.length > self.tables.shape.window for row in rows)
+        prefilled = any(row.length > self.buffers.limits.window for row in rows)
         ordinary = self.drafter.catch_up(rows, length) and not prefilled
 
         if length or not self.overlap or any(draw.sequence.window.fed for draw in draws):
@@ -81,30 +83,32 @@ class EngineCore:
             self.policy.record_step(seconds, ordinary)
         if prefilled:
             self.pacer.record(sum(row.length for row in rows), seconds)
-        return bool(planned)
+        return bool(scheduled)
 
-    def _prepare(self, planned: list[Planned], lines: list[int]) -> tuple[list[Verified], list[Draw]]:
+    def _prepare(
+        self, scheduled: list[ScheduledRequest], lines: list[int]
+    ) -> tuple[list[TargetOutput], list[SampleRequest]]:
         """Fill the masks that are still missing, and list the places to sample."""
         rows, draws = [], []
-        for (sequence, start, tokens), line in zip(planned, lines, strict=True):
-            if sequence.seat == NO_SEAT:
+        for (sequence, start, tokens), line in zip(scheduled, lines, strict=True):
+            if sequence.req_index == NO_INDEX:
                 continue
             window, last = sequence.window, len(sequence.tokens) - 1 - start
             if 0 <= last < len(tokens):
-                window.prepare(self.tables.masks)
+                window.prepare(self.buffers.masks)
                 if window.masks:
-                    draws.append(Draw(sequence, line + last, 0, window.masks))
+                    draws.append(SampleRequest(sequence, line + last, 0, window.masks))
                 else:
                     self.requests.commit(sequence, [], None)
-            if sequence.seat != NO_SEAT:
-                rows.append(Verified(sequence, start, len(tokens), line, len(window.masks)))
+            if sequence.req_index != NO_INDEX:
+                rows.append(TargetOutput(sequence, start, len(tokens), line, len(window.masks)))
         return rows, draws
 
-    def _run_ahead(self, draws: list[Draw]) -> None:
+    def _run_ahead(self, draws: list[SampleRequest]) -> None:
         """With no drafts each sample is sure to stand, so the next forward can be launched before it arrives."""
         for sequence, *_ in draws:
-            sequence.computed = len(sequence.tokens)
-            sequence.window.fed = self.tables.samples.references(sequence.seat, 0, 1)
+            sequence.num_computed_tokens = len(sequence.tokens)
+            sequence.window.fed = self.buffers.samples.references(sequence.req_index, 0, 1)
 
     def _commit(self) -> dict[Sequence, int]:
         """Wait for the target's samples and commit them. Returns the sequences that go on, with their counts."""
@@ -112,7 +116,7 @@ class EngineCore:
             return {}
         (windows, samples), self._uncommitted = self._uncommitted, None
         tokens, logprobs = samples.tokens.wait(), samples.wait_logprobs()
-        self.tables.masks.clear()
+        self.buffers.masks.clear()
         going_on, outcomes, end = {}, [], 0
         for sequence, window in windows:
             first, end = end, end + len(window.masks)
@@ -127,7 +131,7 @@ class EngineCore:
                 self.requests.stats.windows[phase, drafted, len(window.origins)] += 1
             if window.asked:
                 outcomes.append((window.asked, len(window.origins)))
-            if count and sequence.seat != NO_SEAT and not sequence.checking:
+            if count and sequence.req_index != NO_INDEX and not sequence.checking:
                 going_on[sequence] = count
         self.policy.record_windows(outcomes)
         return going_on

@@ -15,48 +15,59 @@ from queue import SimpleQueue
 from typing import Any, Literal
 
 from thinkgate.engine.config import EngineConfig
-from thinkgate.engine.core.draft_window import Window
+from thinkgate.engine.core.draft_window import DraftWindow
 from thinkgate.engine.core.loop_detection import is_looping
 from thinkgate.engine.core.scheduler import Scheduler
 from thinkgate.engine.core.sequence import Sequence
-from thinkgate.engine.core.sequence_factory import Gates
-from thinkgate.engine.protocol import Fault, Logprobs, Origin, Output, Request, RequestError, Stats, Token
+from thinkgate.engine.core.sequence_factory import SequenceFactory
+from thinkgate.engine.protocol import (
+    EngineCoreOutput,
+    EngineCoreRequest,
+    ErrorCode,
+    Logprobs,
+    Origin,
+    RequestError,
+    Stats,
+    Token,
+)
 from thinkgate.grammar.compiler import Compiler
 from thinkgate.grammar.constraints import Constraint, ConstraintError
 from thinkgate.grammar.matcher import Grammar, MatcherError
-from thinkgate.reasoning.tracker import DONE, GAP, Step
+from thinkgate.reasoning.tracker import DONE, GAP, TokenState
 
 logger = logging.getLogger(__name__)
 _TARGET = Origin.TARGET
 
 
-class Lifecycle:
-    def __init__(self, config: EngineConfig, gates: Gates, compiler: Compiler, scheduler: Scheduler) -> None:
+class RequestManager:
+    def __init__(
+        self, config: EngineConfig, factory: SequenceFactory, compiler: Compiler, scheduler: Scheduler
+    ) -> None:
         self.sequences: dict[str, Sequence] = {}
         self.stats = Stats()
         self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         """Work from other threads, which the engine's own thread does between steps."""
         self._config = config
-        self._gates = gates
+        self._factory = factory
         self._compiler = compiler
         self._scheduler = scheduler
         self._compile_seconds: SimpleQueue[float] = SimpleQueue()
-        self._outputs: dict[str, Output] = {}
-        self._early: dict[str, Output] = {}
+        self._outputs: dict[str, EngineCoreOutput] = {}
+        self._early: dict[str, EngineCoreOutput] = {}
         """Outputs of requests whose constraint has not compiled yet, and may still be refused."""
 
-    def add(self, request: Request) -> None:
+    def add(self, request: EngineCoreRequest) -> None:
         try:
-            sequence = self._gates.open(request)
+            sequence = self._factory.open(request)
         except Exception as error:
-            self._outputs[request.id] = Output(request.id, error=_as_request_error(error))
+            self._outputs[request.id] = EngineCoreOutput(request.id, error=_as_request_error(error))
             return
         self.sequences[request.id] = sequence
         self._scheduler.waiting.append(sequence)
         if request.constraint is None:
             self._output(sequence)
         else:
-            self._early[request.id] = Output(request.id)
+            self._early[request.id] = EngineCoreOutput(request.id)
             self._when_done(sequence, partial(self._compile, request.constraint), self._bind)
 
     def abort(self, request_id: str) -> None:
@@ -68,7 +79,7 @@ class Lifecycle:
         while not self.inbox.empty():
             self.inbox.get()()
 
-    def take_report(self) -> tuple[list[Output], Stats]:
+    def take_report(self) -> tuple[list[EngineCoreOutput], Stats]:
         outputs, stats, pool = list(self._outputs.values()), self.stats, self._scheduler.pool
         self._outputs, self.stats = {}, Stats()
         stats.running, stats.waiting = len(self._scheduler.running), len(self._scheduler.waiting)
@@ -83,10 +94,10 @@ class Lifecycle:
         if window.error is not None:
             self._fail(sequence, window.error)
             return 0
-        sequence.window = Window(sequence.gate)
+        sequence.window = DraftWindow(sequence.gate)
         looped = self._config.stop_loops and _cut_at_loop(sequence, steps)
         sequence.tokens += [step.token for step in steps]
-        sequence.computed = len(sequence.tokens) - 1
+        sequence.num_computed_tokens = len(sequence.tokens) - 1
         if not steps:
             return 0
         # A window never reaches past the limit, so only its last token can meet it.
@@ -104,7 +115,7 @@ class Lifecycle:
     def close(self) -> None:
         self._compiler.close()
 
-    def _release(self, sequence: Sequence, steps: list[Step], tokens: list[Token]) -> None:
+    def _release(self, sequence: Sequence, steps: list[TokenState], tokens: list[Token]) -> None:
         """Send what may be sent. A constrained answer's stop token always waits for the verdict."""
         if not sequence.answer and any(step.cut for step in steps):
             sequence.reasoning_cut = True
@@ -134,12 +145,12 @@ class Lifecycle:
         if problem is None:
             self._finish(sequence, "stop")
         elif self._withholds(sequence) and sequence.attempt < self._config.max_redraws:
-            self.stats.redraws += 1
-            sequence.redraw()
+            self.stats.resamples += 1
+            sequence.resample()
             self._scheduler.truncate(sequence)
         else:
             tries = f" in {sequence.attempt + 1} attempts" if sequence.attempt else ""
-            raise RequestError(Fault.INVALID_ANSWER, f"The model gave no valid answer{tries}: {problem}")
+            raise RequestError(ErrorCode.INVALID_ANSWER, f"The model gave no valid answer{tries}: {problem}")
 
     def _compile(self, constraint: Constraint) -> Future[Grammar]:
         started, future = time.monotonic(), self._compiler.compile(constraint)
@@ -180,18 +191,18 @@ class Lifecycle:
         self.abort(sequence.request.id)
         self._output(sequence).error = _as_request_error(error)
 
-    def _output(self, sequence: Sequence) -> Output:
+    def _output(self, sequence: Sequence) -> EngineCoreOutput:
         key = sequence.request.id
         output = self._outputs.get(key) or self._early.get(key)
         if output is None:
-            output = self._outputs[key] = Output(key)
+            output = self._outputs[key] = EngineCoreOutput(key)
         output.cached_tokens, output.discarded_tokens = sequence.cached_tokens, sequence.discarded_tokens
         output.drafted_tokens, output.reasoning_cut = sequence.drafted_tokens, sequence.reasoning_cut
         return output
 
 
 def _tokens(
-    steps: list[Step], origins: list[Origin], logprobs: list[Logprobs] | None, alternatives: int | None
+    steps: list[TokenState], origins: list[Origin], logprobs: list[Logprobs] | None, alternatives: int | None
 ) -> list[Token]:
     """`origins` are those of the accepted drafts. Any token after them is the target's own."""
     reports = [Logprobs(chosen, top[:alternatives]) for chosen, top in logprobs] if logprobs else repeat(None)
@@ -201,7 +212,7 @@ def _tokens(
     ]
 
 
-def _cut_at_loop(sequence: Sequence, steps: list[Step]) -> bool:
+def _cut_at_loop(sequence: Sequence, steps: list[TokenState]) -> bool:
     """Drop the steps after one at which a constrained answer is seen to loop."""
     for count, step in enumerate(steps if sequence.answer else (), 1):
         fresh = [each.token for each in steps[:count]]
@@ -215,8 +226,8 @@ def _as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
     if isinstance(error, ConstraintError):
-        return RequestError(Fault.BAD_CONSTRAINT, str(error))
+        return RequestError(ErrorCode.BAD_CONSTRAINT, str(error))
     if isinstance(error, MatcherError):
-        return RequestError(Fault.INVALID_ANSWER, str(error))
+        return RequestError(ErrorCode.INVALID_ANSWER, str(error))
     logger.error("A request failed in its grammar or parser: %s", type(error).__name__)
-    return RequestError(Fault.INTERNAL, f"The request failed in its grammar or parser: {error}")
+    return RequestError(ErrorCode.INTERNAL, f"The request failed in its grammar or parser: {error}")

@@ -13,12 +13,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from thinkgate.engine.core.block_pool import BlockPool, hash_block, hash_salt
-from thinkgate.engine.core.sequence import NO_SEAT, Sequence
-from thinkgate.engine.execution.buffers import Tables
+from thinkgate.engine.core.sequence import NO_INDEX, Sequence
+from thinkgate.engine.execution.buffers import DeviceBuffers
 from thinkgate.engine.protocol import Stats
 
 
-class Planned(NamedTuple):
+class ScheduledRequest(NamedTuple):
     sequence: Sequence
     start: int
     tokens: list[int]
@@ -28,63 +28,69 @@ class Scheduler:
     def __init__(
         self,
         pool: BlockPool,
-        tables: Tables,
-        seats: int,
-        on_vacate: Callable[[int], None],
+        buffers: DeviceBuffers,
+        max_num_seqs: int,
+        on_free: Callable[[int], None],
         prefix_caching: bool,
     ) -> None:
         self.pool = pool
         self.running: list[Sequence] = []
         """Oldest first."""
         self.waiting: deque[Sequence] = deque()
-        self._table = tables.blocks
-        self._shape = tables.shape
-        self._on_vacate = on_vacate
+        self._table = buffers.blocks
+        self._limits = buffers.limits
+        self._on_free = on_free
         self._prefix_caching = prefix_caching
-        self._seats = list(reversed(range(seats)))
-        self._lookahead = self._shape.window if self._shape.max_drafts else 0
+        self._free_indices = list(reversed(range(max_num_seqs)))
+        self._lookahead = self._limits.window if self._limits.max_drafts else 0
 
-    def plan(self, stats: Stats, max_tokens: int) -> list[Planned]:
+    def schedule(self, stats: Stats, max_tokens: int) -> list[ScheduledRequest]:
         """Every decoding sequence runs. Prompts share what is left of the token budget, up to `max_tokens`."""
-        planned: list[Planned] = []
-        budget = max(min(max_tokens, self._shape.prefill_tokens - len(self.running)), 1)
+        scheduled: list[ScheduledRequest] = []
+        budget = max(min(max_tokens, self._limits.prefill_tokens - len(self.running)), 1)
         preemptions = stats.preemptions
         # Preemption shortens the list from its end, so it never takes a sequence that is already planned.
         for sequence in self.running:
             tokens = self._next_tokens(sequence, budget + 1)
-            if tokens and self._make_room(sequence, sequence.computed + len(tokens), stats):
-                planned.append(self._launch(sequence, tokens))
+            if tokens and self._make_room(sequence, sequence.num_computed_tokens + len(tokens), stats):
+                scheduled.append(self._launch(sequence, tokens))
                 budget -= max(len(tokens) - len(sequence.window.fed) - 1, 0)
         while budget > 0 and self.waiting and stats.preemptions == preemptions and self._admit(stats):
             sequence = self.running[-1]
             if tokens := self._next_tokens(sequence, budget):
-                planned.append(self._launch(sequence, tokens))
+                scheduled.append(self._launch(sequence, tokens))
                 budget -= len(tokens)
-        return planned
+        return scheduled
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence.seat == NO_SEAT:
+        if sequence.req_index == NO_INDEX:
             self.waiting.remove(sequence)
         else:
             self.running.remove(sequence)
-            self._vacate(sequence)
+            self._free(sequence)
 
     def truncate(self, sequence: Sequence) -> None:
         """Its tokens were cut back. The block at the cut may be shared by now, so it is computed afresh."""
-        kept = len(sequence.tokens) // self._shape.block_size
-        self.pool.release(sequence.blocks[kept:])
-        del sequence.blocks[kept:], sequence.block_hashes[kept:]
-        sequence.computed = min(sequence.computed, kept * self._shape.block_size, len(sequence.tokens) - 1)
-        sequence.draft_computed = min(sequence.draft_computed, sequence.computed)
+        kept = len(sequence.tokens) // self._limits.block_size
+        self.pool.release(sequence.block_ids[kept:])
+        del sequence.block_ids[kept:], sequence.block_hashes[kept:]
+        sequence.num_computed_tokens = min(
+            sequence.num_computed_tokens, kept * self._limits.block_size, len(sequence.tokens) - 1
+        )
+        sequence.num_draft_computed_tokens = min(
+            sequence.num_draft_computed_tokens, sequence.num_computed_tokens
+        )
 
-    def advance_draft(self, sequence: Sequence, computed: int) -> None:
+    def advance_draft(self, sequence: Sequence, num_computed_tokens: int) -> None:
         """The draft model has the KV of this many committed tokens."""
-        size = self._shape.block_size
-        self.pool.drafted.update(sequence.blocks[sequence.draft_computed // size : computed // size])
-        sequence.draft_computed = computed
+        size = self._limits.block_size
+        self.pool.drafted.update(
+            sequence.block_ids[sequence.num_draft_computed_tokens // size : num_computed_tokens // size]
+        )
+        sequence.num_draft_computed_tokens = num_computed_tokens
 
     def _next_tokens(self, sequence: Sequence, budget: int) -> list[int]:
-        start, end = sequence.computed, len(sequence.tokens)
+        start, end = sequence.num_computed_tokens, len(sequence.tokens)
         if sequence.checking:
             return []
         if start + budget < end:
@@ -94,31 +100,31 @@ class Scheduler:
         # Its grammar is still compiling: run all but the token that would have to be sampled from.
         return sequence.tokens[start:-1]
 
-    def _launch(self, sequence: Sequence, tokens: list[int]) -> Planned:
-        start, size, hashes = sequence.computed, self._shape.block_size, sequence.block_hashes
-        sequence.computed = min(start + len(tokens), len(sequence.tokens))
-        while self._prefix_caching and (len(hashes) + 1) * size <= sequence.computed:
+    def _launch(self, sequence: Sequence, tokens: list[int]) -> ScheduledRequest:
+        start, size, hashes = sequence.num_computed_tokens, self._limits.block_size, sequence.block_hashes
+        sequence.num_computed_tokens = min(start + len(tokens), len(sequence.tokens))
+        while self._prefix_caching and (len(hashes) + 1) * size <= sequence.num_computed_tokens:
             name = self._next_hash(sequence, hashes)
-            self.pool.publish(sequence.blocks[len(hashes)], name)
+            self.pool.publish(sequence.block_ids[len(hashes)], name)
             hashes.append(name)
-        return Planned(sequence, start, tokens)
+        return ScheduledRequest(sequence, start, tokens)
 
     def _next_hash(self, sequence: Sequence, hashes: list[bytes]) -> bytes:
-        start = len(hashes) * self._shape.block_size
+        start = len(hashes) * self._limits.block_size
         parent = hashes[-1] if hashes else hash_salt(sequence.request.cache_salt)
-        return hash_block(parent, sequence.tokens[start : start + self._shape.block_size])
+        return hash_block(parent, sequence.tokens[start : start + self._limits.block_size])
 
     def _blocks_for(self, sequence: Sequence, length: int) -> int:
-        return -(-min(length + self._lookahead, sequence.limit) // self._shape.block_size)
+        return -(-min(length + self._lookahead, sequence.limit) // self._limits.block_size)
 
     def _make_room(self, sequence: Sequence, length: int, stats: Stats) -> bool:
         """Preempt the youngest until `sequence` fits. False if that was itself."""
-        missing = self._blocks_for(sequence, length) - len(sequence.blocks)
+        missing = self._blocks_for(sequence, length) - len(sequence.block_ids)
         if missing <= 0:
             return True
         while self.pool.free < missing:
             youngest = self.running.pop()
-            self._vacate(youngest)
+            self._free(youngest)
             self.waiting.appendleft(youngest)
             stats.preemptions += 1
             if youngest is sequence:
@@ -128,35 +134,35 @@ class Scheduler:
 
     def _admit(self, stats: Stats) -> bool:
         """Seat the first in line if all of its tokens fit, so that it is not preempted in mid-prompt."""
-        if not self._seats:
+        if not self._free_indices:
             return False
-        sequence, size = self.waiting[0], self._shape.block_size
+        sequence, size = self.waiting[0], self._limits.block_size
         cached, hashes = self._cached_prefix(sequence)
         missing = self._blocks_for(sequence, len(sequence.tokens)) - len(cached)
         if missing + self.pool.count_idle(cached) > self.pool.free:
             return False
         self.running.append(self.waiting.popleft())
         self.pool.share(cached)
-        sequence.seat, sequence.block_hashes, sequence.computed = (
-            self._seats.pop(),
+        sequence.req_index, sequence.block_hashes, sequence.num_computed_tokens = (
+            self._free_indices.pop(),
             hashes,
             len(cached) * size,
         )
         drafted = next((n for n, block in enumerate(cached) if block not in self.pool.drafted), len(cached))
-        sequence.draft_computed = drafted * size
+        sequence.num_draft_computed_tokens = drafted * size
         self._grow(sequence, cached + self.pool.allocate(missing))
         if sequence.arrived is not None:
             stats.queue_seconds.append(time.monotonic() - sequence.arrived)
             stats.prefix_cache_queries += len(sequence.tokens)
-            stats.prefix_cache_hits += sequence.computed
-            sequence.arrived, sequence.cached_tokens = None, sequence.computed
+            stats.prefix_cache_hits += sequence.num_computed_tokens
+            sequence.arrived, sequence.cached_tokens = None, sequence.num_computed_tokens
         return True
 
     def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], list[bytes]]:
         blocks: list[int] = []
         hashes: list[bytes] = []
         # The last token must run, for its logits.
-        while self._prefix_caching and (len(blocks) + 1) * self._shape.block_size < len(sequence.tokens):
+        while self._prefix_caching and (len(blocks) + 1) * self._limits.block_size < len(sequence.tokens):
             name = self._next_hash(sequence, hashes)
             if (block := self.pool.find(name)) is None:
                 break
@@ -165,14 +171,14 @@ class Scheduler:
         return blocks, hashes
 
     def _grow(self, sequence: Sequence, blocks: list[int]) -> None:
-        self._table.write(sequence.seat, len(sequence.blocks), blocks)
-        sequence.blocks += blocks
+        self._table.write(sequence.req_index, len(sequence.block_ids), blocks)
+        sequence.block_ids += blocks
 
-    def _vacate(self, sequence: Sequence) -> None:
+    def _free(self, sequence: Sequence) -> None:
         """Drop its drafts and its KV. Its tokens and its gate stay."""
-        self.pool.release(sequence.blocks)
-        self._on_vacate(sequence.seat)
-        self._seats.append(sequence.seat)
+        self.pool.release(sequence.block_ids)
+        self._on_free(sequence.req_index)
+        self._free_indices.append(sequence.req_index)
         sequence.drop_window()
-        sequence.seat, sequence.blocks, sequence.block_hashes = NO_SEAT, [], []
-        sequence.computed = sequence.draft_computed = 0
+        sequence.req_index, sequence.block_ids, sequence.block_hashes = NO_INDEX, [], []
+        sequence.num_computed_tokens = sequence.num_draft_computed_tokens = 0

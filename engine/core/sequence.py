@@ -7,38 +7,44 @@ import math
 import struct
 import time
 
-from thinkgate.engine.core.draft_window import Window
-from thinkgate.engine.protocol import Request, Token
+from thinkgate.engine.core.draft_window import DraftWindow
+from thinkgate.engine.protocol import EngineCoreRequest, Token
 from thinkgate.grammar.gate import Gate
 from thinkgate.grammar.matcher import Grammar
 
 SETTINGS = struct.Struct("=8s2i6f")
 """What the sampler reads for each row: the noise key, top_k, the closer, temperature, top_p, min_p and penalties."""
-REDRAW_TEMPERATURE = 0.7
+RESAMPLE_TEMPERATURE = 0.7
 _GREEDY_BELOW = 1e-5
-NO_SEAT = -1
+NO_INDEX = -1
 
 
 class Sequence:
-    def __init__(self, request: Request, gate: Gate, closer: int = -1, banned: tuple[int, ...] = ()) -> None:
-        """`closer` is fed in place of an end of turn, and `banned` tokens are never drawn."""
+    def __init__(
+        self,
+        request: EngineCoreRequest,
+        gate: Gate,
+        reasoning_end_token_id: int = -1,
+        banned: tuple[int, ...] = (),
+    ) -> None:
+        """`reasoning_end_token_id` is fed in place of an end of turn, and `banned` tokens are never drawn."""
         options = request.sampling
         self.request = request
         self.arrived: float | None = time.monotonic()
         """Until it is first admitted."""
-        self.tokens = list(request.prompt)
+        self.tokens = list(request.prompt_token_ids)
         """The prompt and every committed token."""
-        self.limit = len(request.prompt) + request.max_tokens
+        self.limit = len(request.prompt_token_ids) + request.max_tokens
         self.gate = gate
-        self.window = Window(gate)
+        self.window = DraftWindow(gate)
 
-        self.seat = NO_SEAT
-        self.blocks: list[int] = []
+        self.req_index = NO_INDEX
+        self.block_ids: list[int] = []
         self.block_hashes: list[bytes] = []
         """Of the blocks that have been offered to the prefix cache."""
-        self.computed = 0
+        self.num_computed_tokens = 0
         """Positions whose KV the target has, or has been launched to compute."""
-        self.draft_computed = 0
+        self.num_draft_computed_tokens = 0
         """The same for a draft model, which may rest and catch up later."""
 
         self.grammar: Grammar | None = None
@@ -48,7 +54,7 @@ class Sequence:
         self.withheld: list[Token] = []
         self.attempt = 0
         self.cached_tokens = self.discarded_tokens = self.drafted_tokens = 0
-        self.reasoning_cut = gate.head.cut
+        self.reasoning_cut = gate.last.cut
 
         self.logprobs = options.logprobs
         self.bias = options.logit_bias + tuple((token, -math.inf) for token in banned)
@@ -58,7 +64,7 @@ class Sequence:
             options.frequency_penalty,
         ) != (1, 0, 0)
         self.adjusted = self.penalized or bool(self.bias)
-        self._closer = closer
+        self._reasoning_end_token_id = reasoning_end_token_id
         self.settings = self._settings()
 
     @property
@@ -68,14 +74,14 @@ class Sequence:
 
     def drop_window(self) -> None:
         self.window.discard()
-        error, self.window = self.window.error, Window(self.gate)
+        error, self.window = self.window.error, DraftWindow(self.gate)
         self.window.error = error
 
-    def redraw(self) -> None:
+    def resample(self) -> None:
         """Go back to the end of reasoning, with fresh noise."""
         dropped = self.gate.restart_answer()
         del self.tokens[-dropped:], self.withheld[-dropped:]
-        self.answer = bytearray(self.gate.head.answer)
+        self.answer = bytearray(self.gate.last.answer)
         self.discarded_tokens += dropped
         self.attempt += 1
         self.checking = False
@@ -86,9 +92,9 @@ class Sequence:
         key = hashlib.blake2b(
             repr((options.seed, options.choice, self.attempt)).encode(), digest_size=8
         ).digest()
-        temperature = max(options.temperature, REDRAW_TEMPERATURE if self.attempt else 0)
+        temperature = max(options.temperature, RESAMPLE_TEMPERATURE if self.attempt else 0)
         temperature = 0 if temperature < _GREEDY_BELOW else temperature
         top_k = min(max(options.top_k, 0), 2**31 - 1)
         filters = temperature, options.top_p, options.min_p
         penalties = options.repetition_penalty, options.presence_penalty, options.frequency_penalty
-        return SETTINGS.pack(key, top_k, self._closer, *filters, *penalties)
+        return SETTINGS.pack(key, top_k, self._reasoning_end_token_id, *filters, *penalties)

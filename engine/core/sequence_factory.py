@@ -5,26 +5,26 @@ from __future__ import annotations
 from functools import cache
 
 from thinkgate.engine.core.sequence import Sequence
-from thinkgate.engine.protocol import Request
-from thinkgate.grammar.boundary_masks import Boundary
+from thinkgate.engine.protocol import EngineCoreRequest
+from thinkgate.grammar.boundary_masks import BoundaryMasks
 from thinkgate.grammar.constraints import ToolUse
 from thinkgate.grammar.gate import Gate
 from thinkgate.grammar.tools import find_call_format
 from thinkgate.reasoning.formats import ReasoningFormat
-from thinkgate.reasoning.markers import Alphabet
+from thinkgate.reasoning.markers import SymbolTable
 from thinkgate.reasoning.tracker import UNLIMITED, Markers, Tracker
 from thinkgate.reasoning.vocabulary import Vocabulary
 
 
-class Gates:
+class SequenceFactory:
     def __init__(self, vocabulary: Vocabulary, form: ReasoningFormat | None) -> None:
         self._vocabulary = vocabulary
-        self._alphabet = alphabet = Alphabet(vocabulary)
-        self.boundary = Boundary(alphabet)
-        self._markers = cache(lambda call_opener: Markers(alphabet, form, call_opener))
+        self._symbol_table = symbol_table = SymbolTable(vocabulary)
+        self.boundary = BoundaryMasks(symbol_table)
+        self._markers = cache(lambda call_opener: Markers(symbol_table, form, call_opener))
         self._markers("")
 
-    def open(self, request: Request) -> Sequence:
+    def open(self, request: EngineCoreRequest) -> Sequence:
         use, constrained = request.constraint, request.constraint is not None
         opener, banned = "", list[int]()
         if isinstance(use, ToolUse):
@@ -41,14 +41,19 @@ class Gates:
             request.max_tokens - request.answer_reserve if request.answer_reserve else UNLIMITED,
         )
         first = tracker.begin(request.first_phase, request.continues_text)
-        closer = markers.closing[0] if constrained and markers.closing else -1
+        reasoning_end_token_id = markers.closing[0] if constrained and markers.closing else -1
         return Sequence(
-            request, Gate(tracker, self.boundary, first, request.min_tokens), closer, tuple(banned)
+            request,
+            Gate(tracker, self.boundary, first, request.min_tokens),
+            reasoning_end_token_id,
+            tuple(banned),
         )
 
     def _own_tokens(self, opener: str) -> list[int]:
         """The added tokens that serve only to open a call. Banning them keeps calls out of reasoning too."""
         plain = self._markers("")
         shared = {*plain.start, *plain.end, *(symbol for header in plain.headers for symbol in header)}
-        tokens = self._alphabet.to_tokens(tuple(s for s in self._alphabet.of_text(opener) if s not in shared))
+        tokens = self._symbol_table.to_tokens(
+            tuple(s for s in self._symbol_table.of_text(opener) if s not in shared)
+        )
         return [token for token in tokens if token in self._vocabulary.added.values()]

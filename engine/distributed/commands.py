@@ -59,14 +59,21 @@ class Capture:
 
 
 @dataclass(frozen=True)
-class Replay:
+class CudaGraphRunner:
     graphs: range
 
 
 def send_batch(batch: Batch) -> None:
     """One broadcast, with only those lines of the block table that the rows use."""
-    lines = batch.block_table.index_select(0, batch.seats).flatten()
-    fields = (batch.tokens, batch.positions, batch.slots, batch.row_starts, batch.seats, lines)
+    lines = batch.block_table.index_select(0, batch.req_indices).flatten()
+    fields = (
+        batch.tokens,
+        batch.positions,
+        batch.slot_mapping,
+        batch.query_start_loc,
+        batch.req_indices,
+        lines,
+    )
     distributed.broadcast(torch.cat(fields), 0)
 
 
@@ -75,7 +82,7 @@ def receive_batch(order: Forward, block_table: Tensor) -> Batch:
     lengths = [order.tokens] * 3 + [order.rows + 1, order.rows, order.rows * block_table.shape[1]]
     packed = block_table.new_empty(sum(lengths))
     distributed.broadcast(packed, 0)
-    tokens, positions, slots, row_starts, seats, lines = packed.split(lengths)
+    tokens, positions, slot_mapping, query_start_loc, req_indices, lines = packed.split(lengths)
     # Padding rows repeat a seat, with the same line.
-    block_table[seats] = lines.view(order.rows, -1)
-    return Batch(tokens, positions, slots, row_starts, seats, block_table)
+    block_table[req_indices] = lines.view(order.rows, -1)
+    return Batch(tokens, positions, slot_mapping, query_start_loc, req_indices, block_table)

@@ -15,7 +15,15 @@ from torch import Tensor, distributed
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.distributed.commands import Apply, Capture, Configure, Forward, Join, Replay, send_batch
+from thinkgate.engine.distributed.commands import (
+    Apply,
+    Capture,
+    Configure,
+    CudaGraphRunner,
+    Forward,
+    Join,
+    send_batch,
+)
 from thinkgate.engine.distributed.group import join_group, open_store
 from thinkgate.engine.distributed.shard import Shard
 from thinkgate.engine.distributed.worker_process import Rank
@@ -29,7 +37,7 @@ if TYPE_CHECKING:
     from thinkgate.engine.models.heads.target import Target
 
 
-class Leader:
+class Driver:
     def __init__(self, checkpoint: Checkpoint, options: LoadOptions, size: int) -> None:
         """`options.device` is rank 0's. On GPUs the other ranks take those that follow it."""
         check_divisible(checkpoint.config.get_text_config(), size)
@@ -53,7 +61,7 @@ class Leader:
         self._await_answers()
 
     def forward(self, batch: Batch) -> Tensor:
-        self._call(Forward(len(batch.tokens), len(batch.seats), tuple(batch.block_table.shape)))
+        self._call(Forward(len(batch.tokens), len(batch.req_indices), tuple(batch.block_table.shape)))
         send_batch(batch)
         return self._model.forward(batch)
 
@@ -71,9 +79,9 @@ class Leader:
         self._tell(Configure("tap", (tuple(layers),)))
         self._model.tap(layers)
 
-    def release(self, seat: int) -> None:
-        self._tell(Configure("release", (seat,)))
-        self._model.release(seat)
+    def release(self, req_index: int) -> None:
+        self._tell(Configure("release", (req_index,)))
+        self._model.release(req_index)
 
     def announce(self, replay: Callable[[], None]) -> Callable[[], None]:
         """Given the replay of the graph just captured, one that has the followers replay their part of it."""
@@ -82,7 +90,7 @@ class Leader:
             return replay
 
         def replay_together() -> None:
-            self._tell(Replay(graphs))
+            self._tell(CudaGraphRunner(graphs))
             replay()
 
         return replay_together

@@ -20,9 +20,9 @@ from thinkgate.engine.distributed.commands import (
     Apply,
     Capture,
     Configure,
+    CudaGraphRunner,
     Forward,
     Join,
-    Replay,
     receive_batch,
 )
 from thinkgate.engine.distributed.group import find_store, join_group
@@ -36,18 +36,18 @@ from thinkgate.engine.startup.devices import take_gpu
 class Follower:
     def __init__(self, model: Model, platform: Platform) -> None:
         self._model, self._platform, self._device = model, platform, platform.device
-        self._tables: dict[tuple[int, ...], Tensor] = {}
+        self._buffers: dict[tuple[int, ...], Tensor] = {}
         self._graphs: list[Launch] = []
 
-    def obey(self, order: Configure | Apply | Forward | Capture | Replay) -> None:
+    def obey(self, order: Configure | Apply | Forward | Capture | CudaGraphRunner) -> None:
         match order:
-            case Replay(graphs):
+            case CudaGraphRunner(graphs):
                 for number in graphs:
                     self._graphs[number]()
             case Forward(table_shape=shape):
-                if shape not in self._tables:
-                    self._tables[shape] = torch.zeros(shape, dtype=torch.int32, device=self._device)
-                self._model.forward(receive_batch(order, self._tables[shape]))
+                if shape not in self._buffers:
+                    self._buffers[shape] = torch.zeros(shape, dtype=torch.int32, device=self._device)
+                self._model.forward(receive_batch(order, self._buffers[shape]))
             case Apply(method, shape, dtype):
                 tensor = torch.empty(shape, dtype=dtype, device=self._device)
                 distributed.broadcast(tensor, 0)

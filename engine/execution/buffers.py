@@ -15,10 +15,10 @@ NO_MASK = -1
 
 
 @dataclass(frozen=True)
-class Shape:
+class BufferLimits:
     """The bounds that size every static buffer."""
 
-    seats: int
+    max_num_seqs: int
     max_model_len: int
     block_size: int
     prefill_tokens: int
@@ -33,27 +33,29 @@ class Shape:
 
     @property
     def batch_tokens(self) -> int:
-        return self.prefill_tokens + self.seats + self.batch_drafts
+        return self.prefill_tokens + self.max_num_seqs + self.batch_drafts
 
 
 class BlockTable:
     """Each seat's blocks. The host writes its own copy, and `flush` sends the lines that changed."""
 
-    def __init__(self, shape: Shape, platform: Platform) -> None:
+    def __init__(self, limits: BufferLimits, platform: Platform) -> None:
         self._platform = platform
-        self.host = np.zeros((shape.seats, -(-shape.max_model_len // shape.block_size)), np.int32)
+        self.host = np.zeros((limits.max_num_seqs, -(-limits.max_model_len // limits.block_size)), np.int32)
         self.device = torch.zeros(self.host.shape, dtype=torch.int32, device=platform.device)
         self._changed: set[int] = set()
 
-    def write(self, seat: int, start: int, blocks: list[int]) -> None:
-        self.host[seat, start : start + len(blocks)] = blocks
-        self._changed.add(seat)
+    def write(self, req_index: int, start: int, blocks: list[int]) -> None:
+        self.host[req_index, start : start + len(blocks)] = blocks
+        self._changed.add(req_index)
 
     def flush(self) -> None:
         if self._changed:
-            seats, platform = list(self._changed), self._platform
+            max_num_seqs, platform = list(self._changed), self._platform
             self.device.index_copy_(
-                0, to_device(seats, np.int64, platform), to_device(self.host[seats], np.int32, platform)
+                0,
+                to_device(max_num_seqs, np.int64, platform),
+                to_device(self.host[max_num_seqs], np.int32, platform),
             )
             self._changed.clear()
 
@@ -61,9 +63,9 @@ class BlockTable:
 class MaskTable:
     """The masks of the current windows. One filled for a draft serves again when the target samples there."""
 
-    def __init__(self, shape: Shape, words: int, platform: Platform) -> None:
+    def __init__(self, limits: BufferLimits, words: int, platform: Platform) -> None:
         # A seat that changes hands in mid-step needs one line more.
-        lines = 2 * shape.seats + shape.batch_drafts
+        lines = 2 * limits.max_num_seqs + limits.batch_drafts
         self._host = platform.pinned((lines, words), torch.int32)
         self.device = torch.empty((lines, words), dtype=torch.int32, device=platform.device)
         self._lines: list[Mask] = list(self._host.numpy())
@@ -90,17 +92,17 @@ class SampleTable:
     In an upload, and only there, a negative token is a reference to a cell of this table.
     """
 
-    def __init__(self, shape: Shape, device: torch.device) -> None:
-        self._window = shape.window
-        self.spare_cell = shape.seats * shape.window
+    def __init__(self, limits: BufferLimits, device: torch.device) -> None:
+        self._window = limits.window
+        self.padding_index = limits.max_num_seqs * limits.window
         """Where padding rows write."""
-        self.device = torch.zeros(self.spare_cell + 1, dtype=torch.int32, device=device)
+        self.device = torch.zeros(self.padding_index + 1, dtype=torch.int32, device=device)
 
-    def cell(self, seat: int, place: int) -> int:
-        return seat * self._window + place
+    def index_of(self, req_index: int, place: int) -> int:
+        return req_index * self._window + place
 
-    def references(self, seat: int, first: int, count: int) -> list[int]:
-        start = ~self.cell(seat, first)
+    def references(self, req_index: int, first: int, count: int) -> list[int]:
+        start = ~self.index_of(req_index, first)
         return list(range(start, start - count, -1))
 
     def resolve(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -108,9 +110,9 @@ class SampleTable:
         return torch.where(tokens < 0, self.device.index_select(0, (~tokens).clamp(min=0)), tokens)
 
 
-class Tables:
-    def __init__(self, shape: Shape, mask_words: int, platform: Platform) -> None:
-        self.shape = shape
-        self.blocks = BlockTable(shape, platform)
-        self.masks = MaskTable(shape, mask_words, platform)
-        self.samples = SampleTable(shape, platform.device)
+class DeviceBuffers:
+    def __init__(self, limits: BufferLimits, mask_words: int, platform: Platform) -> None:
+        self.limits = limits
+        self.blocks = BlockTable(limits, platform)
+        self.masks = MaskTable(limits, mask_words, platform)
+        self.samples = SampleTable(limits, platform.device)

@@ -16,7 +16,7 @@ from thinkgate.engine.execution.transfer import upload
 
 
 @dataclass(frozen=True)
-class Launching:
+class GraphConfig:
     """How work is handed to the device."""
 
     platform: Platform
@@ -37,13 +37,15 @@ def bucket_sizes(largest: int) -> tuple[int, ...]:
     return tuple(sizes[: bisect_left(sizes, largest) + 1])
 
 
-class Replay:
+class CudaGraphRunner:
     """`function(inputs, size)` must leave its results in buffers that were allocated beforehand."""
 
-    def __init__(self, function: Callable[[Tensor, int], None], words: int, launching: Launching) -> None:
+    def __init__(
+        self, function: Callable[[Tensor, int], None], words: int, graph_config: GraphConfig
+    ) -> None:
         self._function = function
-        self._launching = launching
-        self._inputs = torch.zeros(words, dtype=torch.int32, device=launching.platform.device)
+        self._launching = graph_config
+        self._inputs = torch.zeros(words, dtype=torch.int32, device=graph_config.platform.device)
         self._graphs: dict[int, Launch] = {}
 
     def padded(self, count: int) -> int:

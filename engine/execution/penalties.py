@@ -41,21 +41,21 @@ class Penalties:
         """Bring these requests' rows up to their committed tokens, in one upload. A bias is sent once."""
         changed: dict[int, int] = {}
         for sequence in sequences:
-            counted = self._counted.get(sequence.seat)
+            counted = self._counted.get(sequence.req_index)
             touched: list[int] = []
             if counted is None or counted.attempt != sequence.attempt:
-                counted = self._counted[sequence.seat] = self._begin(sequence)
+                counted = self._counted[sequence.req_index] = self._begin(sequence)
                 touched += counted.counts
             fresh = sequence.tokens[counted.length :] if sequence.penalized else []
             counted.length += len(fresh)
             for token in fresh:
                 counted.counts[token] += IN_REPLY
-            first = sequence.seat * self.counts.shape[1]
+            first = sequence.req_index * self.counts.shape[1]
             changed |= {first + token: min(counted.counts[token], _MAX_COUNT) for token in touched + fresh}
         self._write(self.counts, changed, np.int16)
 
-    def release(self, seat: int) -> None:
-        self._counted.pop(seat, None)
+    def release(self, req_index: int) -> None:
+        self._counted.pop(req_index, None)
 
     def warm_up(self) -> None:
         """CUDA loads each of torch's kernels at its first launch."""
@@ -63,9 +63,9 @@ class Penalties:
             self._write(table[0].zero_(), {0: 0}, dtype)
 
     def _begin(self, sequence: Sequence) -> _Counted:
-        self.counts[sequence.seat].zero_()
-        self._write(self.biases[sequence.seat].zero_(), dict(sequence.bias), np.float32)
-        prompt = sequence.request.prompt if sequence.penalized else []
+        self.counts[sequence.req_index].zero_()
+        self._write(self.biases[sequence.req_index].zero_(), dict(sequence.bias), np.float32)
+        prompt = sequence.request.prompt_token_ids if sequence.penalized else []
         return _Counted(sequence.attempt, len(prompt), Counter(dict.fromkeys(prompt, IN_PROMPT)))
 
     def _write(self, table: Tensor, values: dict[int, Any], dtype: type[np.generic]) -> None:

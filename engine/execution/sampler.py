@@ -19,14 +19,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from thinkgate.engine.core.sequence import SETTINGS, Sequence
-from thinkgate.engine.execution.buffers import NO_MASK, Tables
-from thinkgate.engine.execution.cuda_graphs import Launching, Replay
-from thinkgate.engine.execution.model_runner import Runner
+from thinkgate.engine.execution.buffers import NO_MASK, DeviceBuffers
+from thinkgate.engine.execution.cuda_graphs import CudaGraphRunner, GraphConfig
+from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.penalties import Penalties
 from thinkgate.engine.execution.transfer import Download, to_device
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.kernels.reference.penalties import PenaltyRows
-from thinkgate.engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata
+from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.protocol import Logprobs
 from thinkgate.reasoning.vocabulary import Vocabulary
 
@@ -41,12 +41,12 @@ _HIDDEN, _POSITION, _SAMPLE_INDEX, _MASK, _PENALTY_INDEX, _RAW_INDEX, _SETTINGS 
 _DRAFTS = _SETTINGS + SETTINGS.size // 4
 
 
-class Draw(NamedTuple):
+class SampleRequest(NamedTuple):
     """Samples at consecutive places of one sequence's window."""
 
     sequence: Sequence
     line: int
-    """The line of `Runner.hidden` that predicts the first."""
+    """The line of `ModelRunner.hidden` that predicts the first."""
     place: int
     """The first one's place in the window: 0 follows the last committed token."""
     masks: list[int]
@@ -80,30 +80,30 @@ class Samples:
 class Sampler:
     def __init__(
         self,
-        runner: Runner,
-        tables: Tables,
+        runner: ModelRunner,
+        buffers: DeviceBuffers,
         penalties: Penalties,
         vocabulary: Vocabulary,
-        launching: Launching,
+        graph_config: GraphConfig,
         *,
         logprobs: bool,
     ) -> None:
-        self._runner, self._tables, self._penalties = runner, tables, penalties
-        self._platform, device = launching.platform, launching.platform.device
+        self._runner, self._buffers, self._penalties = runner, buffers, penalties
+        self._platform, device = graph_config.platform, graph_config.platform.device
         self._kernels, self._reports_logprobs = kernels_for(device), logprobs
         ends_turn = np.isin(np.arange(len(vocabulary)), vocabulary.end_of_turn)
         self._ends_turn = to_device(ends_turn, np.int8, self._platform).bool()
         self._drawn = torch.zeros(MAX_ROWS, dtype=torch.int32, device=device)
         raw_shape = (MAX_LOGPROB_ROWS if logprobs else 1, len(vocabulary))
         self._raw_logits = torch.empty(raw_shape, dtype=torch.float32, device=device)
-        self._padding = np.full(_DRAFTS + tables.shape.window, -1, np.int32)
-        self._padding[:_MASK] = 0, 0, tables.samples.spare_cell
+        self._padding = np.full(_DRAFTS + buffers.limits.window, -1, np.int32)
+        self._padding[:_MASK] = 0, 0, buffers.samples.padding_index
         self._padding[_SETTINGS:_DRAFTS] = 0
-        self.replay = Replay(self._run, len(self._padding) * MAX_ROWS, launching)
+        self.replay = CudaGraphRunner(self._run, len(self._padding) * MAX_ROWS, graph_config)
 
-    def draw(self, draws: list[Draw]) -> Samples:
+    def sample(self, draws: list[SampleRequest]) -> Samples:
         """Launch. The results come in the order of `draws`, end to end."""
-        self._tables.masks.flush()
+        self._buffers.masks.flush()
         self._penalties.update([draw.sequence for draw in draws if draw.sequence.adjusted])
         fields, parts, found = self._fields(draws), [], list[_LogprobRows]()
         asking, alternatives = self._asking(draws)
@@ -132,14 +132,20 @@ class Sampler:
         self._raw_logits.zero_()
         self._logprobs(list(range(len(self._raw_logits))), 0, 20)
 
-    def _fields(self, draws: list[Draw]) -> NDArray[np.int32]:
+    def _fields(self, draws: list[SampleRequest]) -> NDArray[np.int32]:
         """[fields, samples]"""
-        cell = self._tables.samples.cell
+        index_of = self._buffers.samples.index_of
         counts = np.array([len(draw.masks) for draw in draws])
         starts = counts.cumsum() - counts
         table = np.repeat(self._padding[None], len(draws), 0)
         table[:, :_RAW_INDEX] = [
-            (line, len(s.tokens) + place, cell(s.seat, place), NO_MASK, s.seat if s.adjusted else -1)
+            (
+                line,
+                len(s.tokens) + place,
+                index_of(s.req_index, place),
+                NO_MASK,
+                s.req_index if s.adjusted else -1,
+            )
             for s, line, place, _ in draws
         ]
         settings = np.frombuffer(b"".join([draw.sequence.settings for draw in draws]), np.int32)
@@ -152,16 +158,16 @@ class Sampler:
                 fields[_DRAFTS + index, start + max(index + 1 - place, 0) : start + len(masks)] = token
         return fields
 
-    def _asking(self, draws: list[Draw]) -> tuple[list[int], int]:
+    def _asking(self, draws: list[SampleRequest]) -> tuple[list[int], int]:
         """The samples that want log-probabilities, and the most alternatives that one wants."""
         rows: list[int] = []
-        first = most = 0
+        first = max_drafts = 0
         for sequence, _, _, masks in draws if self._reports_logprobs else ():
             if sequence.logprobs is not None:
                 rows += range(first, first + len(masks))
-                most = max(most, sequence.logprobs)
+                max_drafts = max(max_drafts, sequence.logprobs)
             first += len(masks)
-        return rows, most
+        return rows, max_drafts
 
     def _launch(self, fields: NDArray[np.int32], eager: bool = False) -> Tensor:
         count = fields.shape[1]
@@ -183,19 +189,23 @@ class Sampler:
 
     def _run(self, inputs: Tensor, size: int) -> None:
         fields = inputs[: len(self._padding) * size].view(-1, size)
-        key_low, key_high, top_k, closer = fields[_SETTINGS : _SETTINGS + 4]
+        key_low, key_high, top_k, reasoning_end_token_id = fields[_SETTINGS : _SETTINGS + 4]
         temperature, top_p, min_p, *weights = fields[_SETTINGS + 4 : _DRAFTS].view(torch.float32)
         repetition, presence, frequency = weights
-        penalties = PenaltyRows(
+        penalties = PenaltyMetadata(
             *(fields[_PENALTY_INDEX], fields[_DRAFTS:], repetition, presence, frequency),
             *(self._penalties.counts, self._penalties.biases, fields[_RAW_INDEX], self._raw_logits),
         )
-        rows = SampleRows(
+        rows = SamplingMetadata(
             *(key_low, key_high, fields[_POSITION], top_k, fields[_MASK]),
-            *(temperature, top_p, min_p, self._tables.masks.device),
+            *(temperature, top_p, min_p, self._buffers.masks.device),
         )
         logits = self._runner.model.logits(self._runner.hidden.index_select(0, fields[_HIDDEN]))
         drawn = self._kernels.sample(self._kernels.apply_penalties(logits, penalties), rows)
         self._drawn[:size] = drawn
-        fed = torch.where(self._ends_turn.index_select(0, drawn) & (closer >= 0), closer, drawn)
-        self._tables.samples.device.index_copy_(0, fields[_SAMPLE_INDEX].long(), fed)
+        fed = torch.where(
+            self._ends_turn.index_select(0, drawn) & (reasoning_end_token_id >= 0),
+            reasoning_end_token_id,
+            drawn,
+        )
+        self._buffers.samples.device.index_copy_(0, fields[_SAMPLE_INDEX].long(), fed)

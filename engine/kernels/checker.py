@@ -85,10 +85,10 @@ def difference(actual: Tensor, expected: Tensor, tolerance: float) -> str | None
 def _results(name: str, kernel: Callable[..., Any], operands: tuple[Any, ...]) -> list[Tensor]:
     """What a kernel returns, and what it writes, which goes to blank copies."""
     if name == "rotate_and_store":
-        *inputs, slots, cache = operands
+        *inputs, slot_mapping, cache = operands
         blank = LayerCache(torch.zeros_like(cache.keys), torch.zeros_like(cache.values))
         # Padding tokens race for slot 0.
-        return [kernel(*inputs, slots, blank), blank.keys[1:], blank.values[1:]]
+        return [kernel(*inputs, slot_mapping, blank), blank.keys[1:], blank.values[1:]]
     if name == "apply_penalties":
         rows = replace(operands[1], raw=torch.zeros_like(operands[1].raw))
         return [kernel(operands[0], rows), rows.raw]

@@ -26,18 +26,18 @@ from thinkgate.engine.kernels.reference import gemm as products_twin
 from thinkgate.engine.kernels.reference import moe as experts_twin
 from thinkgate.engine.kernels.reference import penalties as penalties_twin
 from thinkgate.engine.kernels.reference import sampling as sampling_twin
-from thinkgate.engine.kernels.reference.penalties import PenaltyRows
-from thinkgate.engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata
+from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.kernels.types import (
+    AttentionMetadata,
+    AttentionParams,
     Experts,
-    Fold,
+    Fusion,
     Int4Matrix,
     LayerCache,
     Matrix,
-    Norm,
-    Rotation,
-    Rows,
-    Scoring,
+    RMSNorm,
+    RotaryEmbedding,
 )
 
 logger = logging.getLogger(__name__)
@@ -51,16 +51,16 @@ class Kernels:
     """The twins' docstrings say what each of these does."""
 
     name: str
-    add_norm: Callable[[Tensor, Tensor | None, Norm], tuple[Tensor, Tensor]]
-    rotate_and_store: Callable[[Tensor, Rotation, Tensor, Tensor, LayerCache], Tensor]
+    add_norm: Callable[[Tensor, Tensor | None, RMSNorm], tuple[Tensor, Tensor]]
+    rotate_and_store: Callable[[Tensor, RotaryEmbedding, Tensor, Tensor, LayerCache], Tensor]
     silu_multiply: Callable[[Tensor], Tensor]
-    plan_attention: Callable[[Rows, int, int], Any]
-    attend: Callable[[Tensor, LayerCache, Any, Scoring], Tensor]
-    mix_experts: Callable[[Tensor, Tensor, Experts], Tensor]
-    folded_product: Callable[[Tensor, Matrix | Int4Matrix, Fold], Tensor]
-    sample: Callable[[Tensor, SampleRows], Tensor]
-    apply_penalties: Callable[[Tensor, PenaltyRows], Tensor]
-    fp8_product: Callable[[Tensor, Matrix], Tensor] | None = None
+    plan_attention: Callable[[AttentionMetadata, int, int], Any]
+    attend: Callable[[Tensor, LayerCache, Any, AttentionParams], Tensor]
+    fused_moe: Callable[[Tensor, Tensor, Experts], Tensor]
+    quantized_gemm: Callable[[Tensor, Matrix | Int4Matrix, Fusion], Tensor]
+    sample: Callable[[Tensor, SamplingMetadata], Tensor]
+    apply_penalties: Callable[[Tensor, PenaltyMetadata], Tensor]
+    fp8_gemm: Callable[[Tensor, Matrix], Tensor] | None = None
     """None on a device with no FP8 arithmetic, where such weights are widened as they are loaded."""
     pack: Callable[[Sequence[Matrix], torch.dtype], PackedMatrix] | None = None
     """For kernels whose GEMMs read a layout of their own."""
@@ -71,41 +71,46 @@ class Kernels:
     """From now on, compiling a kernel is worth a warning."""
 
 
-TWINS = Kernels(
+REFERENCE = Kernels(
     "torch",
     layers_twin.add_norm,
     layers_twin.rotate_and_store,
     layers_twin.silu_multiply,
     attention_twin.plan_attention,
     attention_twin.attend,
-    experts_twin.mix_experts,
-    products_twin.folded_product,
+    experts_twin.fused_moe,
+    products_twin.quantized_gemm,
     sampling_twin.sample,
     penalties_twin.apply_penalties,
 )
 _REFERENCES: dict[str, Callable[..., Any]] = {
-    **{name: getattr(TWINS, name) for name in ("add_norm", "rotate_and_store", "silu_multiply", "attend")},
-    **{name: getattr(TWINS, name) for name in ("mix_experts", "folded_product", "sample", "apply_penalties")},
-    "fp8_product": products_twin.product,
+    **{
+        name: getattr(REFERENCE, name) for name in ("add_norm", "rotate_and_store", "silu_multiply", "attend")
+    },
+    **{
+        name: getattr(REFERENCE, name)
+        for name in ("fused_moe", "quantized_gemm", "sample", "apply_penalties")
+    },
+    "fp8_gemm": products_twin.product,
 }
 
 
 def kernels_for(device: torch.device) -> Kernels:
     if device.type != "cpu":
         return triton_kernels(Card.of(device), os.environ.get(REFERENCE_KERNELS_VARIABLE, ""))
-    return cpu_kernels(os.environ.get(CPU_KERNELS_VARIABLE) or next(iter(abi.backends()), TWINS.name))
+    return cpu_kernels(os.environ.get(CPU_KERNELS_VARIABLE) or next(iter(abi.backends()), REFERENCE.name))
 
 
 @cache
 def cpu_kernels(name: str) -> Kernels:
-    if name == TWINS.name:
-        return TWINS
+    if name == REFERENCE.name:
+        return REFERENCE
     if name not in abi.backends():
-        usable = ", ".join([*abi.backends(), TWINS.name])
+        usable = ", ".join([*abi.backends(), REFERENCE.name])
         raise StartupError(f"{CPU_KERNELS_VARIABLE} is {name!r}; this install and CPU can run {usable}.")
     native = ops.Ops(abi.backends()[name])
     return replace(
-        TWINS,
+        REFERENCE,
         name=f"C ({name})",
         add_norm=native.add_norm,
         rotate_and_store=native.rotate_and_store,
@@ -142,8 +147,8 @@ def triton_kernels(card: Card, replaced: str = "") -> Kernels:
         layers.silu_multiply,
         partial(attention_plan.plan_attention, card),
         partial(attention.attend, card),
-        experts.mix_experts,
-        folded.folded_product,
+        experts.fused_moe,
+        folded.quantized_gemm,
         sampling_search.sample,
         penalties.apply_penalties,
         products.product if card.has_fp8 else None,
@@ -166,6 +171,6 @@ def _with_twins(kernels: Kernels, names: list[str]) -> Kernels:
         )
     twins: dict[str, Any] = {name: _REFERENCES[name] for name in names}
     if "attend" in names:
-        twins["plan_attention"] = TWINS.plan_attention
+        twins["plan_attention"] = REFERENCE.plan_attention
     words = f"{kernels.name} (torch for {', '.join(names)})"
     return replace(kernels, name=words, graphable=False, **twins) if names else kernels

@@ -12,7 +12,7 @@ INT4_GROUP_SIZE = 64
 
 
 @dataclass(frozen=True)
-class Norm:
+class RMSNorm:
     """An RMS norm over the last dimension."""
 
     weight: Tensor
@@ -78,10 +78,10 @@ def int4_parameters(parameters: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class Fold:
+class Fusion:
     """The steps that a product takes on, in their order."""
 
-    norm: Norm | None = None
+    norm: RMSNorm | None = None
     """Of the inputs."""
     gated: bool = False
     """Return SiLU of the first half of the outputs, times the second half."""
@@ -98,18 +98,18 @@ class LayerCache:
 
 
 @dataclass(frozen=True)
-class Rows:
+class AttentionMetadata:
     """Where a batch's tokens lie in the paged cache. The tensors are those of `Batch`."""
 
     positions: Tensor
-    row_starts: Tensor
-    seats: Tensor
+    query_start_loc: Tensor
+    req_indices: Tensor
     block_table: Tensor
     block_size: int
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionParams:
     """How a layer weighs the keys that a query can see."""
 
     scale: float
@@ -121,13 +121,13 @@ class Scoring:
 
 
 @dataclass(frozen=True)
-class Rotation:
+class RotaryEmbedding:
     """What happens to queries and keys before they meet: a norm for each head, if any, and then RoPE."""
 
     table: Tensor
     """[positions, head size] in float32: cosines, then sines. Later positions take the last line."""
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
+    query_norm: RMSNorm | None = None
+    key_norm: RMSNorm | None = None
 
 
 @dataclass(frozen=True)

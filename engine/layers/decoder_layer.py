@@ -10,7 +10,7 @@ from torch import Tensor
 
 from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.kernels.types import Matrix, Rotation, Scoring
+from thinkgate.engine.kernels.types import AttentionParams, Matrix, RotaryEmbedding
 from thinkgate.engine.layers.kv_cache import CacheView
 from thinkgate.engine.layers.linear import linear
 from thinkgate.engine.layers.mlp import Mlp, read_mlp
@@ -61,8 +61,8 @@ class Attention:
         if layer in shape.no_rope_layers:
             # One angle, zero, for every position.
             table = torch.tensor([[1.0, 0.0]], device=table.device).repeat_interleave(size // 2, 1)
-        self.rotation = Rotation(table, *norms)
-        self.scoring = Scoring(size**-0.5, shape.windows[layer])
+        self.rotation = RotaryEmbedding(table, *norms)
+        self.scoring = AttentionParams(size**-0.5, shape.windows[layer])
 
     def __call__(self, hidden: Tensor, cache: CacheView) -> Tensor:
         return self._shard.sum(self.out(self.mix(self.qkv(hidden), cache)))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from thinkgate.engine.kernels.cpu import abi, ops
 from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
-from thinkgate.engine.kernels.types import Fold
+from thinkgate.engine.kernels.types import Fusion
 from thinkgate.engine.layers.decoder_layer import Layer
 from thinkgate.engine.layers.kv_cache import CacheView
 from thinkgate.engine.layers.linear import Linear, QuantizedLinear
@@ -52,9 +52,9 @@ class EpilogueLayer:
     def __call__(self, update: Tensor, residual: Tensor | None, cache: CacheView) -> tuple[Tensor, None]:
         layer, (qkv, out, gate_up, down) = self._layer, self._linears
         stream = update if residual is None else update + residual
-        mixed = layer.attention.mix(qkv(stream, Fold(layer.attention_norm)), cache)
-        stream = out(mixed, Fold(residual=stream))
-        return down(gate_up(stream, Fold(layer.mlp_norm, gated=True)), Fold(residual=stream)), None
+        mixed = layer.attention.mix(qkv(stream, Fusion(layer.attention_norm)), cache)
+        stream = out(mixed, Fusion(residual=stream))
+        return down(gate_up(stream, Fusion(layer.mlp_norm, gated=True)), Fusion(residual=stream)), None
 
 
 class CLayers:
@@ -75,9 +75,9 @@ class CLayers:
         stream[0] = update
         if residual is not None:
             stream[1] = residual
-        slots, (new_update, new_residual) = cache.batch.slots.contiguous(), stream
+        slot_mapping, (new_update, new_residual) = cache.batch.slot_mapping.contiguous(), stream
         layers = self._structs, self._caches, len(self._layers)
-        pointers = slots.data_ptr(), new_update.data_ptr(), new_residual.data_ptr()
+        pointers = slot_mapping.data_ptr(), new_update.data_ptr(), new_residual.data_ptr()
         abi.check(abi.library().tg_decoder_layers(self._backend, *layers, cache.plan.batch, *pointers))
         return new_update.to(update.dtype), new_residual.to(update.dtype)
 

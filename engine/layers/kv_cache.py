@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.kernels.dispatch import Kernels, kernels_for
-from thinkgate.engine.kernels.types import LayerCache, Rotation, Rows, Scoring
+from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, LayerCache, RotaryEmbedding
 from thinkgate.engine.models.base import Batch, LoadOptions
 
 
@@ -24,15 +24,17 @@ class CacheView:
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Each is [tokens, KV heads, head size]."""
-        self.layers[layer].keys[self.batch.slots] = keys
-        self.layers[layer].values[self.batch.slots] = values
+        self.layers[layer].keys[self.batch.slot_mapping] = keys
+        self.layers[layer].values[self.batch.slot_mapping] = values
 
-    def rotate_and_store(self, layer: int, qkv: Tensor, rotation: Rotation) -> Tensor:
+    def rotate_and_store(self, layer: int, qkv: Tensor, rotation: RotaryEmbedding) -> Tensor:
         """Store the keys and values of [tokens, heads + 2 * KV heads, head size], and return its queries."""
         batch = self.batch
-        return self.kernels.rotate_and_store(qkv, rotation, batch.positions, batch.slots, self.layers[layer])
+        return self.kernels.rotate_and_store(
+            qkv, rotation, batch.positions, batch.slot_mapping, self.layers[layer]
+        )
 
-    def attend(self, layer: int, queries: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, scoring: AttentionParams) -> Tensor:
         """[tokens, heads, head size] to the same shape."""
         return self.kernels.attend(queries, self.layers[layer], self.plan, scoring)
 
@@ -56,6 +58,8 @@ class PagedCache:
         self._block_size = block_size
 
     def view(self, batch: Batch) -> CacheView:
-        rows = Rows(batch.positions, batch.row_starts, batch.seats, batch.block_table, self._block_size)
+        rows = AttentionMetadata(
+            batch.positions, batch.query_start_loc, batch.req_indices, batch.block_table, self._block_size
+        )
         plan = self._kernels.plan_attention(rows, self._heads, self._kv_heads)
         return CacheView(batch, self._layers, plan, self._kernels)

@@ -14,7 +14,7 @@ from torch.nn import functional
 from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.dispatch import Kernels, kernels_for
 from thinkgate.engine.kernels.quantize import quantize
-from thinkgate.engine.kernels.types import Fold, Int4Matrix, Matrix, merged_bias
+from thinkgate.engine.kernels.types import Fusion, Int4Matrix, Matrix, merged_bias
 from thinkgate.engine.models.base import LoadOptions
 
 _FEW_TOKENS = range(1, 65)
@@ -63,8 +63,8 @@ class DenseLinear:
 
 class Fp8Linear(DenseLinear):
     def __call__(self, inputs: Tensor) -> Tensor:
-        assert self.kernels.fp8_product is not None
-        return self.kernels.fp8_product(inputs, self.matrix)
+        assert self.kernels.fp8_gemm is not None
+        return self.kernels.fp8_gemm(inputs, self.matrix)
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ class QuantizedLinear:
     matrix: Matrix | Int4Matrix
     kernels: Kernels
 
-    def __call__(self, inputs: Tensor, fold: Fold | None = None) -> Tensor:
-        return self.kernels.folded_product(inputs, self.matrix, fold or Fold())
+    def __call__(self, inputs: Tensor, fold: Fusion | None = None) -> Tensor:
+        return self.kernels.quantized_gemm(inputs, self.matrix, fold or Fusion())
 
     def rows(self, outputs: Tensor) -> Tensor:
         assert isinstance(self.matrix, Matrix)
@@ -88,7 +88,7 @@ class QuantizedLinear:
 
 def stays_fp8(matrix: Matrix, options: LoadOptions) -> bool:
     """Whether the device can multiply by this matrix as it is stored. An FP8 instruction takes 32 inputs."""
-    if matrix.scales is None or kernels_for(options.device).fp8_product is None:
+    if matrix.scales is None or kernels_for(options.device).fp8_gemm is None:
         return False
     groups = matrix.scales.shape[-1]
     return groups == 1 or matrix.weight.shape[-1] // groups % 32 == 0

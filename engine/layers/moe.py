@@ -40,7 +40,7 @@ class ExpertMlp:
     def __call__(self, hidden: Tensor) -> Tensor:
         experts, mixture, logits = self._experts, self._mixture, self._router(hidden)
         if isinstance(experts, Experts):
-            return self._shard.sum(self._kernels.mix_experts(hidden, logits, experts))
+            return self._shard.sum(self._kernels.fused_moe(hidden, logits, experts))
         runs = [expert.partial for expert in experts]
         return self._shard.sum(route(hidden, logits, runs, mixture.per_token, mixture.renormalize))
 
@@ -58,12 +58,12 @@ def _read_experts(weights: Weights, module: str, width: int, mixture: Mixture) -
         return (read_mlp(weights, f"{module}.{expert}", width, inner) for expert in range(count))
     # Stacked, as transformers holds them.
     part = intermediate_part(weights, inner)
-    gates, ups = (
+    factory, ups = (
         weights.weight(f"{module}.gate_up_proj", [count, 2 * inner, width], [range(count), outputs])
         for outputs in (part, range(inner + part.start, inner + part.stop))
     )
     downs = weights.weight(f"{module}.down_proj", [count, width, inner], [range(count), range(width), part])
-    return (MlpMatrices(*map(Matrix, expert)) for expert in zip(gates, ups, downs, strict=True))
+    return (MlpMatrices(*map(Matrix, expert)) for expert in zip(factory, ups, downs, strict=True))
 
 
 def _stack(matrices: Sequence[Matrix], options: LoadOptions) -> Matrix:

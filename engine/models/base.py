@@ -21,7 +21,7 @@ class Batch:
     forgets all that came after: rollback is only a length. A row may read blocks that an earlier row of the
     same batch writes.
 
-    Both lengths may be padded. Padding rows are empty. Padding tokens lie past `row_starts[-1]`, at position
+    Both lengths may be padded. Padding rows are empty. Padding tokens lie past `query_start_loc[-1]`, at position
     0, with a slot in block 0, which no sequence owns; their outputs are never read.
     """
 
@@ -29,11 +29,11 @@ class Batch:
     """[tokens]"""
     positions: Tensor
     """[tokens]"""
-    slots: Tensor
+    slot_mapping: Tensor
     """[tokens]: where each token's KV goes, as block * block size + offset."""
-    row_starts: Tensor
-    """[rows + 1]: row r is tokens[row_starts[r] : row_starts[r + 1]]."""
-    seats: Tensor
+    query_start_loc: Tensor
+    """[rows + 1]: row r is tokens[query_start_loc[r] : query_start_loc[r + 1]]."""
+    req_indices: Tensor
     """[rows]: each row's line of `block_table`. A sequence keeps its seat for as long as it runs."""
     block_table: Tensor
     """[seats, blocks]"""
@@ -62,7 +62,7 @@ class ModelTraits:
     """False if state is kept by seat, outside the block table, so that prefixes cannot be shared."""
     graphable: bool = True
     """`forward` and `logits` never wait for the device, and their launches depend on shapes alone."""
-    bytes_per_seat: int = 0
+    state_bytes_per_request: int = 0
     """State of a fixed size, such as a recurrent layer's."""
 
 
@@ -78,11 +78,11 @@ class Model(Protocol):
     def logits(self, hidden: Tensor) -> Tensor:
         """[samples, width] to [samples, vocab_size]. A token that a draft cannot propose gets -inf."""
 
-    def release(self, seat: int) -> None:
+    def release(self, req_index: int) -> None:
         """Drop whatever is kept for this seat outside the paged cache."""
 
 
-class Head(Model, Protocol):
+class DraftHead(Model, Protocol):
     """A drafter that reads the target's hidden states: MTP or EAGLE-3.
 
     At position p it takes the state of position p and token p + 1, and predicts token p + 2. What `forward`

@@ -82,7 +82,7 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         return self._shard.join(self._head(hidden[:, : self.shape.width]), self.shape.vocab_size)
 
-    def release(self, seat: int) -> None:
+    def release(self, req_index: int) -> None:
         """All state is in the paged cache."""
 
     def _describe(self, weights: Weights) -> str:
@@ -91,7 +91,7 @@ class Decoder:
             stacked = self.shape.mixture and not self._kernels.pack
             return f"{words}, {scheme} weights{' outside the experts' if stacked else ''}"
         if weights.fp8:
-            return f"{words}, FP8 {'products' if self._kernels.fp8_product else 'weights widened on load'}"
+            return f"{words}, FP8 {'products' if self._kernels.fp8_gemm else 'weights widened on load'}"
         return words
 
     def _read_head(self, weights: Weights, embedding: str) -> Linear:

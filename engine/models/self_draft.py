@@ -28,5 +28,5 @@ class SelfDraft:
     def allocate_cache(self, blocks: int, block_size: int) -> None:
         """The cache is the target's."""
 
-    def release(self, seat: int) -> None:
+    def release(self, req_index: int) -> None:
         """All state is in that cache."""

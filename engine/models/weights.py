@@ -17,7 +17,7 @@ from torch import Tensor
 from thinkgate.engine.checkpoint import Checkpoint, first_line
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.kernels.types import Matrix, Norm
+from thinkgate.engine.kernels.types import Matrix, RMSNorm
 from thinkgate.engine.layers.quantization import fp8_format
 from thinkgate.engine.models.base import LoadOptions
 
@@ -59,8 +59,8 @@ class Weights:
         read = self._read if kernels_for(self.options.device).pack else self.tensor
         return read(name, shape, part)
 
-    def norm(self, module: str, width: int, epsilon: float) -> Norm:
-        return Norm(self.tensor(f"{module}.weight", [width]), epsilon)
+    def norm(self, module: str, width: int, epsilon: float) -> RMSNorm:
+        return RMSNorm(self.tensor(f"{module}.weight", [width]), epsilon)
 
     def matrix(
         self, module: str, shape: Sequence[int], outputs: range | None = None, inputs: range | None = None

@@ -12,10 +12,10 @@ from dataclasses import fields
 from operator import attrgetter
 from typing import Any, BinaryIO
 
-from thinkgate.engine.protocol import Output, Stats, Token
+from thinkgate.engine.protocol import EngineCoreOutput, Stats, Token
 
 _LENGTH = struct.Struct("!I")
-_other_fields = attrgetter(*(field.name for field in fields(Output)[2:]))
+_other_fields = attrgetter(*(field.name for field in fields(EngineCoreOutput)[2:]))
 
 
 def encode(message: object) -> bytes:
@@ -23,16 +23,17 @@ def encode(message: object) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-def encode_report(outputs: list[Output], stats: Stats) -> bytes:
+def encode_report(outputs: list[EngineCoreOutput], stats: Stats) -> bytes:
     """Tokens and outputs cross as plain tuples, which pickle several times faster than classes."""
     plain = [(o.request_id, list(map(tuple, o.tokens)), _other_fields(o)) for o in outputs]
     return encode((plain, stats))
 
 
-async def receive_report(stream: asyncio.StreamReader) -> tuple[list[Output], Stats]:
+async def receive_report(stream: asyncio.StreamReader) -> tuple[list[EngineCoreOutput], Stats]:
     plain, stats = await receive(stream)
     return [
-        Output(request_id, list(map(Token._make, tokens)), *rest) for request_id, tokens, rest in plain
+        EngineCoreOutput(request_id, list(map(Token._make, tokens)), *rest)
+        for request_id, tokens, rest in plain
     ], stats
 
 

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from thinkgate.engine.config import EngineConfig, StartupError
 from thinkgate.engine.process import ipc as wire
-from thinkgate.engine.protocol import Output, Request, Stats
+from thinkgate.engine.protocol import EngineCoreOutput, EngineCoreRequest, Stats
 
 if TYPE_CHECKING:
     from thinkgate.engine.core.engine_core import EngineCore
@@ -51,7 +51,7 @@ class Worker:
                 while True:
                     message = wire.read(stream)
                     requests = self._core.requests
-                    handle = requests.add if isinstance(message, Request) else requests.abort
+                    handle = requests.add if isinstance(message, EngineCoreRequest) else requests.abort
                     requests.inbox.put(partial(handle, message))
         finally:
             # Its own group, with the ranks in it, and never a group that it was merely started in.
@@ -71,7 +71,7 @@ class Worker:
                     core.requests.inbox.get(timeout=self._heartbeat_seconds)()
             core.requests.drain_inbox()
 
-    def _send(self, outputs: list[Output], stats: Stats) -> None:
+    def _send(self, outputs: list[EngineCoreOutput], stats: Stats) -> None:
         now = time.monotonic()
         if outputs or stats != self._last_stats or now - self._last_sent >= self._heartbeat_seconds:
             with self._sending:

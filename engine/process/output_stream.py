@@ -5,14 +5,14 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 
-from thinkgate.engine.protocol import Fault, Output, RequestError
+from thinkgate.engine.protocol import EngineCoreOutput, ErrorCode, RequestError
 
 
-class Generation:
+class OutputStream:
     def __init__(self, abort: Callable[[], None], max_backlog: int | None) -> None:
         self._abort = abort
         self._max_backlog = max_backlog
-        self._unread: Output | None = None
+        self._unread: EngineCoreOutput | None = None
         self._error: RequestError | None = None
         self._admitted = self._over = False
         self._changed = asyncio.Event()
@@ -25,12 +25,12 @@ class Generation:
             await self._change()
 
     def cancel(self) -> None:
-        self.fail(RequestError(Fault.UNAVAILABLE, "The request was cancelled."))
+        self.fail(RequestError(ErrorCode.UNAVAILABLE, "The request was cancelled."))
 
-    def __aiter__(self) -> Generation:
+    def __aiter__(self) -> OutputStream:
         return self
 
-    async def __anext__(self) -> Output:
+    async def __anext__(self) -> EngineCoreOutput:
         while self._unread is None:
             if self._error is not None:
                 raise self._error
@@ -40,7 +40,7 @@ class Generation:
         output, self._unread = self._unread, None
         return output
 
-    def deliver(self, output: Output) -> None:
+    def deliver(self, output: EngineCoreOutput) -> None:
         if output.error is not None:
             self.fail(output.error)
             return
@@ -49,7 +49,7 @@ class Generation:
             if self._max_backlog is not None and len(self._unread.tokens) > self._max_backlog:
                 self._unread = None
                 message = f"The client fell more than {self._max_backlog} tokens behind in reading the reply."
-                self.fail(RequestError(Fault.SLOW_READER, message))
+                self.fail(RequestError(ErrorCode.SLOW_READER, message))
                 return
             self._unread.tokens += output.tokens
             output.tokens = self._unread.tokens

@@ -12,7 +12,7 @@ FORCING_ROWS = 16
 """Asking a grammar for forced tokens costs as much as a mask. In a larger batch the host has no time for it."""
 
 
-class Verified(NamedTuple):
+class TargetOutput(NamedTuple):
     """One row of the target's pass."""
 
     sequence: Sequence
@@ -28,7 +28,7 @@ class Verified(NamedTuple):
 class Drafter:
     """On its own, the drafter that guesses nothing."""
 
-    def catch_up(self, rows: list[Verified], length: int) -> bool:
+    def catch_up(self, rows: list[TargetOutput], length: int) -> bool:
         """Launch what can be done before the samples are known. False if a backlog made it cost more."""
         return True
 
@@ -38,5 +38,5 @@ class Drafter:
     def collect(self) -> None:
         """Wait for drafts that are still on the device, and push them into their windows."""
 
-    def release(self, seat: int) -> None:
+    def release(self, req_index: int) -> None:
         """Forget the sequence that had this seat."""

@@ -11,32 +11,41 @@ from typing import cast
 
 from thinkgate.engine.config import SpeculativeConfig
 from thinkgate.engine.core.sequence import Sequence
-from thinkgate.engine.execution.buffers import Tables
-from thinkgate.engine.execution.model_runner import Row, Runner
+from thinkgate.engine.execution.buffers import DeviceBuffers
+from thinkgate.engine.execution.model_runner import ForwardRequest, ModelRunner
 from thinkgate.engine.execution.sampler import Sampler
-from thinkgate.engine.models.base import Head
-from thinkgate.engine.spec_decode.autoregressive import NetworkDrafter
-from thinkgate.engine.spec_decode.base import Verified
+from thinkgate.engine.models.base import DraftHead
+from thinkgate.engine.spec_decode.autoregressive import AutoregressiveDrafter
+from thinkgate.engine.spec_decode.base import TargetOutput
 
 
-class HeadDrafter(NetworkDrafter):
+class EagleDrafter(AutoregressiveDrafter):
     lag = 1
 
     def __init__(
-        self, config: SpeculativeConfig, runner: Runner, sampler: Sampler, tables: Tables, target: Runner
+        self,
+        config: SpeculativeConfig,
+        runner: ModelRunner,
+        sampler: Sampler,
+        buffers: DeviceBuffers,
+        target: ModelRunner,
     ) -> None:
-        super().__init__(config, runner, sampler, tables)
+        super().__init__(config, runner, sampler, buffers)
         self._target = target
 
-    def catch_up(self, rows: list[Verified], length: int) -> bool:
-        launched: dict[Sequence, Row] = {}
+    def catch_up(self, rows: list[TargetOutput], length: int) -> bool:
+        launched: dict[Sequence, ForwardRequest] = {}
         for sequence, start, count, line, samples in rows:
             tokens = sequence.tokens[start + 1 : start + count + 1]
-            tokens += self._tables.samples.references(sequence.seat, 0, samples)
+            tokens += self._buffers.samples.references(sequence.req_index, 0, samples)
             if tokens:
-                launched[sequence] = Row(sequence.seat, start, tokens, range(line, line + len(tokens)))
+                launched[sequence] = ForwardRequest(
+                    sequence.req_index, start, tokens, range(line, line + len(tokens))
+                )
         if launched:
             used = rows[-1].line + rows[-1].length
-            self._runner.hidden[:used] = cast(Head, self._runner.model).project(self._target.hidden[:used])
+            self._runner.hidden[:used] = cast(DraftHead, self._runner.model).project(
+                self._target.hidden[:used]
+            )
         self._launch(launched, {row.sequence: row.sampled for row in rows if row.sampled})
         return True

@@ -28,12 +28,12 @@ class _Cost:
 
 
 class LengthPolicy:
-    def __init__(self, most: int, adaptive: bool = True) -> None:
-        self._most = most
-        self._adaptive = adaptive and most > 0
+    def __init__(self, max_drafts: int, adaptive: bool = True) -> None:
+        self._max_drafts = max_drafts
+        self._adaptive = adaptive and max_drafts > 0
         self._costs: defaultdict[int, dict[int, _Cost]] = defaultdict(dict)
-        self._trials, self._successes = [0.0] * most, [0.0] * most
-        self._best = self._chosen = (most + 1) // 2
+        self._trials, self._successes = [0.0] * max_drafts, [0.0] * max_drafts
+        self._best = self._chosen = (max_drafts + 1) // 2
         self._trial: int | None = None
         self._trial_ends = self._step = self._steady_steps = 0
         self._credit = _SAVED_STEPS
@@ -41,7 +41,7 @@ class LengthPolicy:
 
     def choose(self, sequences: int) -> int:
         if not self._adaptive:
-            return self._most
+            return self._max_drafts
         if sequences:
             self._bucket = round(math.log(sequences, _BUCKET_RATIO))
             costs, yields = self._costs[self._bucket], self._yields()
@@ -59,7 +59,7 @@ class LengthPolicy:
         if not self._adaptive or not windows:
             return
         kept = math.exp(-len(windows) / _MEMORY)
-        for place in range(self._most):
+        for place in range(self._max_drafts):
             reached = [accepted > place for asked, accepted in windows if asked > place and accepted >= place]
             self._trials[place] = self._trials[place] * kept + len(reached)
             self._successes[place] = self._successes[place] * kept + sum(reached)
@@ -94,8 +94,10 @@ class LengthPolicy:
         if not costs or self._credit <= 0:
             return None
         # Drafting has a fixed cost, so resting may beat length 1 and still lose to a longer one.
-        beside = (self._best + 1, self._best - 1, 0) if self._best else (1, min(3, self._most))
-        ages = {n: self._step - costs[n].step if n in costs else math.inf for n in beside if n <= self._most}
+        beside = (self._best + 1, self._best - 1, 0) if self._best else (1, min(3, self._max_drafts))
+        ages = {
+            n: self._step - costs[n].step if n in costs else math.inf for n in beside if n <= self._max_drafts
+        }
         stalest = max(ages, key=ages.__getitem__)
         return stalest if ages[stalest] > _STALE_STEPS else None
 

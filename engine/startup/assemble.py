@@ -12,23 +12,23 @@ from thinkgate.engine.config import EngineConfig
 from thinkgate.engine.core.block_pool import BlockPool
 from thinkgate.engine.core.engine_core import EngineCore
 from thinkgate.engine.core.prefill_pacer import PrefillPacer
-from thinkgate.engine.core.request_manager import Lifecycle
+from thinkgate.engine.core.request_manager import RequestManager
 from thinkgate.engine.core.scheduler import Scheduler
-from thinkgate.engine.core.sequence_factory import Gates
-from thinkgate.engine.distributed.driver import Leader
-from thinkgate.engine.execution.buffers import Shape, Tables
-from thinkgate.engine.execution.cuda_graphs import Launching, bucket_sizes
-from thinkgate.engine.execution.model_runner import Runner
+from thinkgate.engine.core.sequence_factory import SequenceFactory
+from thinkgate.engine.distributed.driver import Driver
+from thinkgate.engine.execution.buffers import BufferLimits, DeviceBuffers
+from thinkgate.engine.execution.cuda_graphs import GraphConfig, bucket_sizes
+from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.model_worker import ModelWorker, capture_graphs, warm_up
 from thinkgate.engine.execution.penalties import Penalties
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.execution.sampler import Sampler
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.models.base import Head, LoadOptions, Model
+from thinkgate.engine.models.base import DraftHead, LoadOptions, Model
 from thinkgate.engine.protocol import EngineInfo
 from thinkgate.engine.spec_decode.base import FORCED_TOKENS, FORCING_ROWS, Drafter
 from thinkgate.engine.spec_decode.draft_model import ModelDrafter
-from thinkgate.engine.spec_decode.eagle import HeadDrafter
+from thinkgate.engine.spec_decode.eagle import EagleDrafter
 from thinkgate.engine.spec_decode.length_policy import LengthPolicy
 from thinkgate.engine.spec_decode.ngram import NgramDrafter
 from thinkgate.engine.spec_decode.self_draft import SelfDrafter
@@ -43,7 +43,7 @@ _FIRST_CPU_CHUNK = 128  # Tokens.
 
 
 @dataclass(frozen=True)
-class Networks:
+class LoadedModels:
     target: Model
     draft: Model | None
     options: LoadOptions
@@ -56,32 +56,36 @@ class Networks:
 
 @torch.inference_mode()
 def assemble(
-    config: EngineConfig, networks: Networks, vocabulary: Vocabulary, compiler: Compiler, padded: bool = False
+    config: EngineConfig,
+    loaded: LoadedModels,
+    vocabulary: Vocabulary,
+    compiler: Compiler,
+    padded: bool = False,
 ) -> EngineCore:
     """`padded` pads batches as if for CUDA graphs, where there are none."""
-    platform, speculative = networks.platform, config.speculative
-    shape = _shape(config, networks.options.max_model_len)
-    gates = Gates(vocabulary, config.reasoning)
-    tables = Tables(shape, gates.boundary.words, platform)
-    penalties = Penalties(shape.seats, len(vocabulary), platform)
-    workers = _workers(config, networks, tables, penalties, vocabulary, padded)
-    cache = _prepare_device(config, networks, workers, tables, penalties)
+    platform, speculative = loaded.platform, config.speculative
+    limits = _limits(config, loaded.options.max_model_len)
+    factory = SequenceFactory(vocabulary, config.reasoning)
+    buffers = DeviceBuffers(limits, factory.boundary.words, platform)
+    penalties = Penalties(limits.max_num_seqs, len(vocabulary), platform)
+    workers = _workers(config, loaded, buffers, penalties, vocabulary, padded)
+    cache = _prepare_device(config, loaded, workers, buffers, penalties)
 
-    def vacate(seat: int) -> None:
-        networks.target.release(seat)
-        drafter.release(seat)
-        penalties.release(seat)
+    def free(req_index: int) -> None:
+        loaded.target.release(req_index)
+        drafter.release(req_index)
+        penalties.release(req_index)
 
-    prefix_caching = config.enable_prefix_caching and all(model.traits.paged for model in networks.models)
-    scheduler = Scheduler(BlockPool(cache.blocks), tables, cache.seats, vacate, prefix_caching)
-    drafter = _drafter(config, workers, tables, scheduler)
+    prefix_caching = config.enable_prefix_caching and all(model.traits.paged for model in loaded.models)
+    scheduler = Scheduler(BlockPool(cache.blocks), buffers, cache.max_num_seqs, free, prefix_caching)
+    drafter = _drafter(config, workers, buffers, scheduler)
     return EngineCore(
         EngineInfo(
-            cache.max_model_len, len(vocabulary), _summary(config, networks, workers[0].launching, cache)
+            cache.max_model_len, len(vocabulary), _summary(config, loaded, workers[0].graph_config, cache)
         ),
-        Lifecycle(config, gates, compiler, scheduler),
+        RequestManager(config, factory, compiler, scheduler),
         scheduler,
-        tables,
+        buffers,
         workers[0].runner,
         workers[0].sampler,
         drafter,
@@ -89,99 +93,105 @@ def assemble(
         if speculative
         else LengthPolicy(0),
         PrefillPacer(
-            shape.prefill_tokens, shape.prefill_tokens if platform.asynchronous else _FIRST_CPU_CHUNK
+            limits.prefill_tokens, limits.prefill_tokens if platform.asynchronous else _FIRST_CPU_CHUNK
         ),
-        networks.options.progress,
+        loaded.options.progress,
         config.async_scheduling,
     )
 
 
-def _shape(config: EngineConfig, max_model_len: int) -> Shape:
-    speculative, seats = config.speculative, config.max_num_seqs
+def _limits(config: EngineConfig, max_model_len: int) -> BufferLimits:
+    speculative, max_num_seqs = config.speculative, config.max_num_seqs
     length = speculative.num_speculative_tokens if speculative else 0
     forced = FORCED_TOKENS if speculative and speculative.forced_tokens else 0
-    drafts = length + forced, seats * length + min(seats, FORCING_ROWS) * forced
-    return Shape(seats, max_model_len, config.block_size, config.max_num_batched_tokens, *drafts)
+    drafts = length + forced, max_num_seqs * length + min(max_num_seqs, FORCING_ROWS) * forced
+    return BufferLimits(
+        max_num_seqs, max_model_len, config.block_size, config.max_num_batched_tokens, *drafts
+    )
 
 
 def _workers(
     config: EngineConfig,
-    networks: Networks,
-    tables: Tables,
+    loaded: LoadedModels,
+    buffers: DeviceBuffers,
     penalties: Penalties,
     vocabulary: Vocabulary,
     padded: bool,
 ) -> list[ModelWorker]:
-    graphs = networks.platform.asynchronous and not config.enforce_eager
-    graphs = graphs and kernels_for(networks.platform.device).graphable
-    plain = Launching(networks.platform, overlap=config.async_scheduling)
-    sizes = bucket_sizes(min(tables.shape.batch_tokens, _LARGEST_GRAPH)) if graphs or padded else ()
+    graphs = loaded.platform.asynchronous and not config.enforce_eager
+    graphs = graphs and kernels_for(loaded.platform.device).graphable
+    plain = GraphConfig(loaded.platform, overlap=config.async_scheduling)
+    sizes = bucket_sizes(min(buffers.limits.batch_tokens, _LARGEST_GRAPH)) if graphs or padded else ()
     bucketed = replace(plain, sizes=sizes, graphs=graphs)
-    if isinstance(networks.target, Leader):
+    if isinstance(loaded.target, Driver):
         # For the draft too: a head borrows the target's embedding and output matrix.
-        bucketed = replace(bucketed, announce=networks.target.announce)
+        bucketed = replace(bucketed, announce=loaded.target.announce)
     workers: list[ModelWorker] = []
-    for model in networks.models:
-        launching = bucketed if model.traits.graphable else plain
+    for model in loaded.models:
+        graph_config = bucketed if model.traits.graphable else plain
         if graphs and not model.traits.graphable:
             logger.warning("No CUDA graph can hold %s, so it is slower.", model.traits.description)
         states = None
         if workers and config.speculative and config.speculative.method in ("mtp", "eagle3"):
-            states = cast(Head, model).project(workers[0].runner.hidden[:1])
+            states = cast(DraftHead, model).project(workers[0].runner.hidden[:1])
         # Until the cache is sized, every position lands in the padding block.
         model.allocate_cache(1, config.block_size)
-        runner = Runner(model, tables, launching, states)
-        sampler = Sampler(runner, tables, penalties, vocabulary, launching, logprobs=not workers)
-        workers.append(ModelWorker(runner, sampler, launching))
-        with checking_kernels(networks.platform):
-            workers[-1].forward(1, tables.shape)
+        runner = ModelRunner(model, buffers, graph_config, states)
+        sampler = Sampler(runner, buffers, penalties, vocabulary, graph_config, logprobs=not workers)
+        workers.append(ModelWorker(runner, sampler, graph_config))
+        with checking_kernels(loaded.platform):
+            workers[-1].forward(1, buffers.limits)
     return workers
 
 
 def _prepare_device(
-    config: EngineConfig, networks: Networks, workers: list[ModelWorker], tables: Tables, penalties: Penalties
+    config: EngineConfig,
+    loaded: LoadedModels,
+    workers: list[ModelWorker],
+    buffers: DeviceBuffers,
+    penalties: Penalties,
 ) -> CachePlan:
     """Check the kernels, warm up, give the cache what is left, then capture graphs and check those."""
-    platform, scratch = networks.platform, 0
+    platform, scratch = loaded.platform, 0
     if platform.asynchronous:
-        check_kernels(workers, tables, platform, penalties.counts.shape[1])
+        check_kernels(workers, buffers, platform, penalties.counts.shape[1])
         penalties.warm_up()
-        scratch = warm_up(workers, tables.shape, platform)
+        scratch = warm_up(workers, buffers.limits, platform)
     cache = plan_cache(
-        config, networks.models, cache_bytes(config, platform, scratch), tables.shape.max_model_len
+        config, loaded.models, cache_bytes(config, platform, scratch), buffers.limits.max_model_len
     )
-    for model in networks.models:
+    for model in loaded.models:
         model.allocate_cache(cache.blocks, config.block_size)
     capture_graphs(workers)
-    check_graphs(workers, tables, platform, cache.blocks)
+    check_graphs(workers, buffers, platform, cache.blocks)
     return cache
 
 
 def _drafter(
-    config: EngineConfig, workers: list[ModelWorker], tables: Tables, scheduler: Scheduler
+    config: EngineConfig, workers: list[ModelWorker], buffers: DeviceBuffers, scheduler: Scheduler
 ) -> Drafter:
     speculative, draft = config.speculative, workers[-1]
     if speculative is None:
         return Drafter()
     if speculative.method == "ngram":
-        return NgramDrafter(speculative, tables)
+        return NgramDrafter(speculative, buffers)
     if speculative.method == "self":
-        return SelfDrafter(speculative, draft.runner, draft.sampler, tables)
+        return SelfDrafter(speculative, draft.runner, draft.sampler, buffers)
     if speculative.method == "draft_model":
-        return ModelDrafter(speculative, draft.runner, draft.sampler, tables, scheduler)
-    return HeadDrafter(speculative, draft.runner, draft.sampler, tables, workers[0].runner)
+        return ModelDrafter(speculative, draft.runner, draft.sampler, buffers, scheduler)
+    return EagleDrafter(speculative, draft.runner, draft.sampler, buffers, workers[0].runner)
 
 
-def _summary(config: EngineConfig, networks: Networks, launching: Launching, cache: CachePlan) -> str:
-    options, speculative = networks.options, config.speculative
+def _summary(config: EngineConfig, loaded: LoadedModels, graph_config: GraphConfig, cache: CachePlan) -> str:
+    options, speculative = loaded.options, config.speculative
     drafting = "no drafter"
     if speculative:
         bound = "up to " if speculative.adaptive else ""
         drafting = f"{bound}{speculative.num_speculative_tokens} drafts by {speculative.method}"
     parts = (
-        f"{networks.platform.name} in {str(options.dtype).removeprefix('torch.')}",
-        networks.target.traits.description,
-        "CUDA graphs" if launching.graphs else "no CUDA graphs",
+        f"{loaded.platform.name} in {str(options.dtype).removeprefix('torch.')}",
+        loaded.target.traits.description,
+        "CUDA graphs" if graph_config.graphs else "no CUDA graphs",
         drafting,
         f"a context of {cache.max_model_len:,} tokens",
         f"KV cache for {(cache.blocks - 1) * config.block_size:,} tokens",

@@ -73,7 +73,7 @@ class Footprint:
         if scheme and self._is_linear(tensor):
             return 1 if "embed" in tensor.name or "lm_head" in tensor.name else _QUANTIZED_BYTES[scheme]
         if tensor.dtype.startswith(("U8", "I8")) or (
-            tensor.dtype.startswith("F8") and self._kernels.fp8_product
+            tensor.dtype.startswith("F8") and self._kernels.fp8_gemm
         ):
             return 1
         stays_narrow = tensor.dtype in ("BF16", "F16") and self._kernels.pack and self._is_linear(tensor)

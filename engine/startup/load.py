@@ -10,14 +10,14 @@ import torch
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig, StartupError
 from thinkgate.engine.core.engine_core import EngineCore
-from thinkgate.engine.distributed.driver import Leader
+from thinkgate.engine.distributed.driver import Driver
 from thinkgate.engine.execution.platform import Platform, platform_for
 from thinkgate.engine.kernels.cpu.abi import library_path
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.models.base import LoadOptions, Model
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.models.self_draft import SelfDraft
-from thinkgate.engine.startup.assemble import Networks, assemble
+from thinkgate.engine.startup.assemble import LoadedModels, assemble
 from thinkgate.engine.startup.devices import choose_device
 from thinkgate.engine.startup.memory import check_fit
 from thinkgate.grammar.compiler import Compiler
@@ -46,9 +46,9 @@ def build_core(config: EngineConfig, platform: Platform | None = None) -> Engine
     compiler = Compiler(vocabulary, config.grammar)
     try:
         ranks = config.tensor_parallel_size
-        target = Leader(checkpoint, options, ranks) if ranks > 1 else load_model(checkpoint, options)
+        target = Driver(checkpoint, options, ranks) if ranks > 1 else load_model(checkpoint, options)
         draft = _load_draft(config, draft_checkpoint, target, options)
-        core = assemble(config, Networks(target, draft, options, platform), vocabulary, compiler)
+        core = assemble(config, LoadedModels(target, draft, options, platform), vocabulary, compiler)
         compiler.warm()
         kernels_for(device).end_warm_up()
         return core

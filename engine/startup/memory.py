@@ -21,7 +21,7 @@ _DRIVER_BYTES = (
 @dataclass(frozen=True)
 class CachePlan:
     blocks: int
-    seats: int
+    max_num_seqs: int
     max_model_len: int
 
 
@@ -95,14 +95,14 @@ def cache_bytes(config: EngineConfig, platform: Platform, spoken_for: int) -> in
 
 def plan_cache(config: EngineConfig, models: list[Model], memory: int, max_model_len: int) -> CachePlan:
     """A length that the operator did not set shrinks to what the cache holds."""
-    size, seats = config.block_size, config.max_num_seqs
-    if per_seat := sum(model.traits.bytes_per_seat for model in models):
-        seats = min(seats, max(memory // 2 // per_seat, 1))
+    size, max_num_seqs = config.block_size, config.max_num_seqs
+    if per_seat := sum(model.traits.state_bytes_per_request for model in models):
+        max_num_seqs = min(max_num_seqs, max(memory // 2 // per_seat, 1))
     per_token = sum(model.traits.kv_bytes_per_token for model in models)
-    usable = _usable_blocks(config, memory - seats * per_seat, per_token, max_model_len)
+    usable = _usable_blocks(config, memory - max_num_seqs * per_seat, per_token, max_model_len)
     # The rest of a small model's memory could never be in use at once.
-    usable = min(usable, 4 * seats * -(-max_model_len // size))
-    return CachePlan(usable + 1, seats, min(max_model_len, usable * size))
+    usable = min(usable, 4 * max_num_seqs * -(-max_model_len // size))
+    return CachePlan(usable + 1, max_num_seqs, min(max_model_len, usable * size))
 
 
 def _usable_blocks(config: EngineConfig, memory: int, bytes_per_token: int, max_model_len: int) -> int:

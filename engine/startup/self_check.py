@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.execution.buffers import Tables
-from thinkgate.engine.execution.model_runner import Row
+from thinkgate.engine.execution.buffers import DeviceBuffers
+from thinkgate.engine.execution.model_runner import ForwardRequest
 from thinkgate.engine.execution.model_worker import ModelWorker
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.execution.sampler import MAX_ROWS
 from thinkgate.engine.kernels.checker import KernelError, difference
 from thinkgate.engine.kernels.dispatch import REFERENCE_KERNELS_VARIABLE, Kernels, kernels_for
-from thinkgate.engine.kernels.reference.penalties import PenaltyRows
-from thinkgate.engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata
+from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 
 _PROMPT_TOKENS = 300  # Enough for the prefill tiles, and for attention to split a context.
 _WINDOW = 3
@@ -50,15 +50,15 @@ def checking_kernels(platform: Platform) -> Iterator[None]:
 
 
 def check_kernels(
-    workers: Sequence[ModelWorker], tables: Tables, platform: Platform, vocab_size: int
+    workers: Sequence[ModelWorker], buffers: DeviceBuffers, platform: Platform, vocab_size: int
 ) -> None:
     """A prompt, then a window of drafts. Before the cache is sized, on a small one."""
-    length = min(_PROMPT_TOKENS, tables.shape.prefill_tokens, tables.shape.max_model_len - 1)
-    window = min(_WINDOW, tables.shape.max_model_len - length, length)
-    blocks = -(-(length + window) // tables.shape.block_size)
+    length = min(_PROMPT_TOKENS, buffers.limits.prefill_tokens, buffers.limits.max_model_len - 1)
+    window = min(_WINDOW, buffers.limits.max_model_len - length, length)
+    blocks = -(-(length + window) // buffers.limits.block_size)
     for worker in workers:
-        worker.runner.model.allocate_cache(1 + blocks, tables.shape.block_size)
-    with checking_kernels(platform), _lent_blocks(tables, blocks):
+        worker.runner.model.allocate_cache(1 + blocks, buffers.limits.block_size)
+    with checking_kernels(platform), _lent_blocks(buffers, blocks):
         for worker in workers:
             for start, count in ((0, length), (length, window)):
                 _run(worker, start, count)
@@ -67,12 +67,16 @@ def check_kernels(
             worker.runner.model.release(0)
 
 
-def check_graphs(workers: Sequence[ModelWorker], tables: Tables, platform: Platform, blocks: int) -> None:
+def check_graphs(
+    workers: Sequence[ModelWorker], buffers: DeviceBuffers, platform: Platform, blocks: int
+) -> None:
     """On the real cache, which has `blocks` blocks and no owner yet. A few sizes stand for all."""
-    shape = tables.shape
-    longest = min(_PROMPT_TOKENS, shape.prefill_tokens, shape.max_model_len, (blocks - 1) * shape.block_size)
-    with _lent_blocks(tables, -(-longest // shape.block_size)):
-        for worker in filter(lambda worker: worker.launching.graphs, workers):
+    limits = buffers.limits
+    longest = min(
+        _PROMPT_TOKENS, limits.prefill_tokens, limits.max_model_len, (blocks - 1) * limits.block_size
+    )
+    with _lent_blocks(buffers, -(-longest // limits.block_size)):
+        for worker in filter(lambda worker: worker.graph_config.graphs, workers):
             for count in sorted({1, min(21, longest), longest}):
                 replayed, eager = (_outputs(worker, count, eager) for eager in (False, True))
                 for part, ours, expected in zip(("forward pass", "sampler"), replayed, eager, strict=True):
@@ -84,10 +88,10 @@ def check_graphs(workers: Sequence[ModelWorker], tables: Tables, platform: Platf
 
 
 @contextmanager
-def _lent_blocks(tables: Tables, count: int) -> Iterator[None]:
-    tables.blocks.write(0, 0, list(range(count, 0, -1)))
+def _lent_blocks(buffers: DeviceBuffers, count: int) -> Iterator[None]:
+    buffers.blocks.write(0, 0, list(range(count, 0, -1)))
     yield
-    tables.blocks.write(0, 0, [0] * count)
+    buffers.blocks.write(0, 0, [0] * count)
 
 
 def _run(worker: ModelWorker, start: int, count: int, eager: bool = False) -> None:
@@ -95,7 +99,7 @@ def _run(worker: ModelWorker, start: int, count: int, eager: bool = False) -> No
     runner, generator = worker.runner, torch.Generator().manual_seed(count)
     runner.hidden[:count] = torch.randn(count, runner.hidden.shape[1], generator=generator).to(runner.hidden)
     tokens = torch.randint(runner.model.traits.vocab_size, (count,), generator=generator).tolist()
-    runner.forward([Row(0, start, tokens, range(count))], eager=eager)
+    runner.forward([ForwardRequest(0, start, tokens, range(count))], eager=eager)
 
 
 def _outputs(worker: ModelWorker, count: int, eager: bool) -> tuple[Tensor, Tensor]:
@@ -108,20 +112,20 @@ def _sample(kernels: Kernels, logits: Tensor, vocab_size: int) -> None:
     """Rows with and without penalties and masks, under every filter."""
     count, generator = len(logits), torch.Generator().manual_seed(0)
 
-    def integers(low: int, high: int, *shape: int) -> Tensor:
-        return torch.randint(low, high, shape, generator=generator, dtype=torch.int32).to(logits.device)
+    def integers(low: int, high: int, *limits: int) -> Tensor:
+        return torch.randint(low, high, limits, generator=generator, dtype=torch.int32).to(logits.device)
 
-    def floats(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator).to(logits.device)
+    def floats(*limits: int) -> Tensor:
+        return torch.rand(limits, generator=generator).to(logits.device)
 
     numbers = torch.arange(count, dtype=torch.int32, device=logits.device)
-    tables = integers(0, 4, 2, vocab_size).short(), floats(2, vocab_size)
+    buffers = integers(0, 4, 2, vocab_size).short(), floats(2, vocab_size)
     weights = 1 + floats(count), floats(count), floats(count)
     drafts, saved = integers(-1, vocab_size, 2, count), numbers - 1
-    penalties = PenaltyRows(numbers % 3 - 1, drafts, *weights, *tables, saved, floats(count, vocab_size))
+    penalties = PenaltyMetadata(numbers % 3 - 1, drafts, *weights, *buffers, saved, floats(count, vocab_size))
     filters = torch.tensor((_FILTERS * 2)[:count], dtype=torch.float32, device=logits.device)
     temperature, top_k, top_p, min_p = filters.T.contiguous()
     keys, masks = integers(-(2**31), 2**31, 2, count), integers(-(2**31), 2**31, 1, -(-vocab_size // 32))
     masked = numbers // len(_FILTERS) - 1
-    rows = SampleRows(keys[0], keys[1], numbers, top_k.int(), masked, temperature, top_p, min_p, masks)
+    rows = SamplingMetadata(keys[0], keys[1], numbers, top_k.int(), masked, temperature, top_p, min_p, masks)
     kernels.sample(kernels.apply_penalties(logits, penalties), rows)

@@ -17,7 +17,7 @@ from thinkgate.grammar.constraints import ConstraintError
 from thinkgate.grammar.ir.emit import CONTROL_PREFIX
 from thinkgate.grammar.ir.emptiness import limits
 from thinkgate.grammar.matcher import Mask, MatcherError
-from thinkgate.grammar.vocabulary import Lexicon
+from thinkgate.grammar.vocabulary import TokenizerInfo
 
 # Where the lexer can take any text of a slice's form, all the slice's tokens are allowed at one stroke.
 _PLAIN = r'(?u:[^"\\\x00-\x1F\x7F\u2028\u2029])'
@@ -46,12 +46,14 @@ class _Tokens:
 
     bos_token_id = None
 
-    def __init__(self, lexicon: Lexicon, encode: Callable[[str], list[int]]) -> None:
+    def __init__(self, tokenizer_info: TokenizerInfo, encode: Callable[[str], list[int]]) -> None:
         # The library never lets a token that starts with 0xFF match text.
-        self.tokens = [piece or b"\xff<%d>" % token for token, piece in enumerate(lexicon.text_pieces())]
-        for token, piece in lexicon.markers.items():
+        self.tokens = [
+            piece or b"\xff<%d>" % token for token, piece in enumerate(tokenizer_info.text_pieces())
+        ]
+        for token, piece in tokenizer_info.markers.items():
             self.tokens[token] = CONTROL_PREFIX + piece
-        self.eos_token_id = lexicon.end_of_turn[0]
+        self.eos_token_id = tokenizer_info.end_of_turn[0]
         self._encode = encode
 
     def __call__(self, text: str) -> list[int]:
@@ -61,14 +63,16 @@ class _Tokens:
 
 
 class Guidance:
-    def __init__(self, lexicon: Lexicon, encode: Callable[[str], list[int]] = lambda text: []) -> None:
+    def __init__(
+        self, tokenizer_info: TokenizerInfo, encode: Callable[[str], list[int]] = lambda text: []
+    ) -> None:
         """Only `forced_tokens` needs `encode`."""
-        tokens = _Tokens(lexicon, encode)
-        self.stops = frozenset(lexicon.end_of_turn)
-        self.pieces = lexicon.pieces
-        self.mask_bytes = (len(lexicon.pieces) + 31) // 32 * 4
+        tokens = _Tokens(tokenizer_info, encode)
+        self.stops = frozenset(tokenizer_info.end_of_turn)
+        self.pieces = tokenizer_info.pieces
+        self.mask_bytes = (len(tokenizer_info.pieces) + 31) // 32 * 4
         self.tokenizer = LLTokenizer(
-            TokenizerWrapper(tokens), eos_token=list(lexicon.end_of_turn), slices=_SLICES
+            TokenizerWrapper(tokens), eos_token=list(tokenizer_info.end_of_turn), slices=_SLICES
         )
         tokens.tokens.clear()
 

@@ -15,7 +15,7 @@ import numpy as np
 from thinkgate.grammar.backends.time_limit import SLOW_SECONDS, Pace
 from thinkgate.grammar.constraints import ConstraintError
 from thinkgate.grammar.matcher import Mask, MatcherError
-from thinkgate.grammar.vocabulary import Lexicon
+from thinkgate.grammar.vocabulary import TokenizerInfo
 
 _RAW_VOCABULARY = 0
 _TRIAL_TOKENS = 24
@@ -36,11 +36,11 @@ def _bindings() -> Any:
 
 
 class XGrammar:
-    def __init__(self, lexicon: Lexicon) -> None:
-        self.native, self.size = _bindings(), len(lexicon.pieces)
-        stops = list(lexicon.end_of_turn)
+    def __init__(self, tokenizer_info: TokenizerInfo) -> None:
+        self.native, self.size = _bindings(), len(tokenizer_info.pieces)
+        stops = list(tokenizer_info.end_of_turn)
         self._tokens = self.native.TokenizerInfo(
-            lexicon.text_pieces(), _RAW_VOCABULARY, self.size, stops, False
+            tokenizer_info.text_pieces(), _RAW_VOCABULARY, self.size, stops, False
         )
 
     def compile(self, ebnf: str) -> XGrammarMasks:

@@ -35,7 +35,7 @@ from thinkgate.grammar.json_schema.translator import Translator
 from thinkgate.grammar.json_schema.value_syntax import MOST_WHITESPACE, Arguments
 from thinkgate.grammar.tools import call_tag, find_call_format
 from thinkgate.grammar.tools.formats import MARKUPS
-from thinkgate.grammar.vocabulary import Lexicon
+from thinkgate.grammar.vocabulary import TokenizerInfo
 
 
 @dataclass
@@ -50,9 +50,9 @@ class Plan:
     """The schemas that a structural tag has written as JSON, by the rule that matches each."""
 
 
-def plan(constraint: Constraint, lexicon: Lexicon, any_whitespace: bool = True) -> Plan:
+def plan(constraint: Constraint, tokenizer_info: TokenizerInfo, any_whitespace: bool = True) -> Plan:
     """Raises ConstraintError."""
-    planner = _Planner(lexicon, any_whitespace)
+    planner = _Planner(tokenizer_info, any_whitespace)
     try:
         planner.plan.start = planner.join.close(planner.constraint(constraint))
     except TooComplex:
@@ -79,9 +79,9 @@ def whole_pattern(source: str) -> Pattern:
 
 
 class _Planner:
-    def __init__(self, lexicon: Lexicon, any_whitespace: bool) -> None:
+    def __init__(self, tokenizer_info: TokenizerInfo, any_whitespace: bool) -> None:
         self.plan, self.join = Plan(), Joiner()
-        self._lexicon, self._any_whitespace = lexicon, any_whitespace
+        self._tokenizer_info, self._any_whitespace = tokenizer_info, any_whitespace
         self._schemas: dict[tuple[str, str, int], Rule] = {}
         self._calls: ToolUse | None = None
         """Set while the tag for these calls is read."""
@@ -104,7 +104,7 @@ class _Planner:
                     tag = load(source)
                 except SchemaError as error:
                     raise SchemaError(error.finding, "The structural tag") from error
-                return TagReader(self._lexicon, self.join, self).read(tag)
+                return TagReader(self._tokenizer_info, self.join, self).read(tag)
         return self._tool_use(constraint)
 
     def schema(self, schema: Any, style: str, whitespace: int, path: str) -> Fragment:
@@ -136,7 +136,7 @@ class _Planner:
         self, document: Document, style: str, whitespace: int | None, arguments: bool = False
     ) -> Rule:
         translator = Translator(
-            document, style, whitespace if self._any_whitespace else None, self._lexicon.literal
+            document, style, whitespace if self._any_whitespace else None, self._tokenizer_info.literal
         )
         rule = translator.translate(arguments)
         self.plan.findings = translator.findings()
@@ -175,7 +175,9 @@ class _Planner:
             else:
                 _load_tool(tool)
         self._calls = use
-        calls = TagReader(self._lexicon, self.join, self, beside_json=answer is not None).read(call_tag(use))
+        calls = TagReader(self._tokenizer_info, self.join, self, beside_json=answer is not None).read(
+            call_tag(use)
+        )
         self._calls = None
         return calls if answer is None else self.join.either(calls, self.constraint(answer))
 

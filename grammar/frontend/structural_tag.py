@@ -13,7 +13,7 @@ from thinkgate.grammar.ir.fragments import Fragment, Joiner
 from thinkgate.grammar.ir.rules import Rule
 from thinkgate.grammar.json_schema.findings import pointer, show
 from thinkgate.grammar.json_schema.value_syntax import MOST_WHITESPACE, STYLES
-from thinkgate.grammar.vocabulary import Lexicon
+from thinkgate.grammar.vocabulary import TokenizerInfo
 
 MOST_NESTED_REPEATS = 100
 
@@ -37,10 +37,17 @@ class Contents(Protocol):
 
 
 class TagReader:
-    def __init__(self, lexicon: Lexicon, join: Joiner, contents: Contents, beside_json: bool = False) -> None:
+    def __init__(
+        self, tokenizer_info: TokenizerInfo, join: Joiner, contents: Contents, beside_json: bool = False
+    ) -> None:
         """`beside_json` says that a JSON answer may stand in place of this tag."""
-        self._lexicon, self._join, self._contents, self._beside_json = lexicon, join, contents, beside_json
-        self._literal: Callable[[str], Expression] = cache(lexicon.literal)
+        self._tokenizer_info, self._join, self._contents, self._beside_json = (
+            tokenizer_info,
+            join,
+            contents,
+            beside_json,
+        )
+        self._literal: Callable[[str], Expression] = cache(tokenizer_info.literal)
 
     def read(self, tag: Any) -> Fragment:
         if isinstance(tag, dict) and "format" not in tag and "structures" in tag:
@@ -87,8 +94,8 @@ class TagReader:
     def _marker(self, marker: Any, path: str) -> str:
         """The text of a string, a token id or a `token` format."""
         marker = marker.get("token") if isinstance(marker, dict) else marker
-        if type(marker) is int and 0 <= marker < len(self._lexicon.pieces):
-            return self._lexicon.pieces[marker].decode(errors="replace")
+        if type(marker) is int and 0 <= marker < len(self._tokenizer_info.pieces):
+            return self._tokenizer_info.pieces[marker].decode(errors="replace")
         if not isinstance(marker, str):
             raise _error(path, f"has {show(marker)} where a string or a token of this model must be")
         return marker

@@ -12,13 +12,13 @@ from thinkgate.grammar.json_schema.document import Document, load
 from thinkgate.grammar.json_schema.findings import show
 from thinkgate.grammar.tools import Call, CallParser, Content
 from thinkgate.grammar.validation.json_schema import Validator
-from thinkgate.grammar.vocabulary import Lexicon
+from thinkgate.grammar.vocabulary import TokenizerInfo
 
 Judge = Callable[[str], str | None]
 """Says what is wrong with an answer, as a clause, or None."""
 
 
-def judge(constraint: Constraint, lexicon: Lexicon) -> Judge:
+def judge(constraint: Constraint, tokenizer_info: TokenizerInfo) -> Judge:
     match constraint:
         case JsonSchema(source):
             return Validator(Document(load(source))).fault
@@ -28,16 +28,16 @@ def judge(constraint: Constraint, lexicon: Lexicon) -> Judge:
         case Choice(options):
             return lambda answer: None if answer in options else f"{show(answer)} is not one of the choices"
         case StructuralTag():
-            return _tag_judge(constraint, lexicon)
+            return _tag_judge(constraint, tokenizer_info)
         case ToolUse():
-            return _calls_judge(constraint, lexicon)
+            return _calls_judge(constraint, tokenizer_info)
     # The masks are the grammar itself. Matching again could only backtrack for ever.
     return lambda answer: None
 
 
-def _tag_judge(tag: StructuralTag, lexicon: Lexicon) -> Judge:
+def _tag_judge(tag: StructuralTag, tokenizer_info: TokenizerInfo) -> Judge:
     """Parses the answer once more, to learn which parts of it stand for which schema."""
-    planned, validators = plan(tag, lexicon), {}
+    planned, validators = plan(tag, tokenizer_info), {}
     for index, (rule, document) in enumerate(planned.embedded.items()):
         rule.capture = str(index)
         validators[rule.capture] = Validator(document)
@@ -54,10 +54,10 @@ def _tag_judge(tag: StructuralTag, lexicon: Lexicon) -> Judge:
     return fault
 
 
-def _calls_judge(use: ToolUse, lexicon: Lexicon) -> Judge:
+def _calls_judge(use: ToolUse, tokenizer_info: TokenizerInfo) -> Judge:
     schemas = {tool.name: tool.parameters for tool in use.tools}
     judges: dict[str, Judge] = {}
-    plain = judge(use.answer, lexicon) if use.answer is not None else None
+    plain = judge(use.answer, tokenizer_info) if use.answer is not None else None
     if use.choice == "none" or not use.tools:
         return plain or (lambda answer: None)
 
@@ -71,7 +71,7 @@ def _calls_judge(use: ToolUse, lexicon: Lexicon) -> Judge:
             if call.name not in schemas:
                 return f"it calls {show(call.name)}, which is not among the tools"
             if call.name not in judges:
-                judges[call.name] = judge(JsonSchema(schemas[call.name]), lexicon)
+                judges[call.name] = judge(JsonSchema(schemas[call.name]), tokenizer_info)
             if problem := judges[call.name](call.arguments):
                 return f"in the arguments of {show(call.name)}, {problem}"
         if calls or plain is None:

@@ -19,17 +19,17 @@ from thinkgate.grammar.ir.emit import NotExpressible, to_ebnf, to_lark
 from thinkgate.grammar.json_schema.findings import Findings, SchemaError
 from thinkgate.grammar.matcher import MatcherError
 from thinkgate.grammar.validation.answers import judge
-from thinkgate.grammar.vocabulary import Lexicon
+from thinkgate.grammar.vocabulary import TokenizerInfo
 from thinkgate.grammar.workers.protocol import Compiled, Report
 
 _MOST_JUDGES = 256
 
 
 class Jobs:
-    def __init__(self, lexicon: Lexicon, settings: GrammarSettings) -> None:
-        self._lexicon, self._settings = lexicon, settings
-        self._guidance, self.xgrammar = Guidance(lexicon), XGrammar(lexicon)
-        self._judge = lru_cache(_MOST_JUDGES)(lambda constraint: judge(constraint, lexicon))
+    def __init__(self, tokenizer_info: TokenizerInfo, settings: GrammarSettings) -> None:
+        self._tokenizer_info, self._settings = tokenizer_info, settings
+        self._guidance, self.xgrammar = Guidance(tokenizer_info), XGrammar(tokenizer_info)
+        self._judge = lru_cache(_MOST_JUDGES)(lambda constraint: judge(constraint, tokenizer_info))
 
     def warm(self) -> None:
         """Fill the tables that most schemas need, so that every worker starts with them."""
@@ -62,7 +62,7 @@ class Jobs:
     def _compile(self, constraint: Constraint) -> tuple[Compiled, Findings]:
         if isinstance(constraint, Ebnf):
             return self._grammar(constraint.text), Findings()
-        planned = plan(constraint, self._lexicon, self._settings.any_whitespace)
+        planned = plan(constraint, self._tokenizer_info, self._settings.any_whitespace)
         backend: Literal["guidance", "xgrammar"] = "guidance"
         if self._settings.backend == "xgrammar":
             with suppress(NotExpressible):

@@ -21,7 +21,7 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from thinkgate.grammar.constraints import ConstraintError, GrammarSettings
-from thinkgate.grammar.vocabulary import Lexicon
+from thinkgate.grammar.vocabulary import TokenizerInfo
 from thinkgate.grammar.workers.protocol import Job, Reply
 
 QUICK_SECONDS = 0.3
@@ -43,12 +43,12 @@ def as_refusal(error: ConstraintError) -> ConstraintError:
     return error
 
 
-class Workers:
+class WorkerPool:
     _nursery: subprocess.Popen[bytes]
     _greeted: bool
 
-    def __init__(self, lexicon: Lexicon, settings: GrammarSettings) -> None:
-        self._greeting, self._seconds = (lexicon, settings), settings.compile_seconds
+    def __init__(self, tokenizer_info: TokenizerInfo, settings: GrammarSettings) -> None:
+        self._greeting, self._seconds = (tokenizer_info, settings), settings.compile_seconds
         self._lock = threading.Lock()
         self._idle: list[Connection] = []
         self._closed = False

@@ -14,7 +14,7 @@ from thinkgate.grammar.constraints import ConstraintError, GrammarSettings, Json
 from thinkgate.grammar.workers.protocol import Report
 
 if TYPE_CHECKING:
-    from thinkgate.grammar.workers.pool import Workers
+    from thinkgate.grammar.workers.pool import WorkerPool
     from thinkgate.reasoning.vocabulary import Vocabulary
 
 
@@ -23,7 +23,7 @@ class Checker:
         """Without a vocabulary, schemas are compiled for single bytes: only the time differs."""
         self._vocabulary, self._settings = vocabulary, settings
         self._lock = threading.Lock()
-        self._workers: Workers | None = None
+        self._workers: WorkerPool | None = None
 
     def report(self, body: bytes) -> dict[str, Any]:
         """Blocks. Raises ValueError if `body` holds no schema; a schema that is refused is a report too."""
@@ -43,14 +43,16 @@ class Checker:
         if self._workers:
             self._workers.close()
 
-    def _started(self) -> Workers:
-        from thinkgate.grammar.vocabulary import Lexicon
-        from thinkgate.grammar.workers.pool import Workers
+    def _started(self) -> WorkerPool:
+        from thinkgate.grammar.vocabulary import TokenizerInfo
+        from thinkgate.grammar.workers.pool import WorkerPool
 
         with self._lock:
             if self._workers is None:
-                lexicon = Lexicon.of(self._vocabulary) if self._vocabulary else Lexicon.of_bytes()
-                self._workers = Workers(lexicon, self._settings)
+                tokenizer_info = (
+                    TokenizerInfo.of(self._vocabulary) if self._vocabulary else TokenizerInfo.of_bytes()
+                )
+                self._workers = WorkerPool(tokenizer_info, self._settings)
             return self._workers
 
 

@@ -108,7 +108,7 @@ class ChoicesWriter:
         if self._body.return_token_ids:
             fields["token_ids"] = [token.id for token in tokens]
             if delta.finish:
-                fields["prompt_token_ids"] = self.job.requests[delta.index].prompt
+                fields["prompt_token_ids"] = self.job.requests[delta.index].prompt_token_ids
         if self._body.return_token_details:
             fields["token_details"] = [self._details(delta.index, token) for token in tokens]
             fields["speculation"] = {"drafted": delta.drafted, "accepted": delta.accepted}

@@ -6,7 +6,7 @@ import secrets
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 
-from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.grammar.constraints import Constraint, JsonSchema
 from thinkgate.reasoning.budget import EFFORT_BUDGETS, answer_reserve
 from thinkgate.reasoning.formats import Phase
@@ -123,9 +123,9 @@ def plan(model: ServedModel, body: GenerationFields, prompts: list[Prompt], wish
     requests = []
     for index, (prompt, choice) in enumerate(product(prompts, range(body.n))):
         limit = _token_limit(model, body, prompt, wishes)
-        request = Request(
+        request = EngineCoreRequest(
             id=f"{job_id}-{index}",
-            prompt=prompt.tokens,
+            prompt_token_ids=prompt.tokens,
             max_tokens=limit,
             sampling=replace(sampling, choice=choice),
             constraint=wishes.constraint,
@@ -165,7 +165,7 @@ def _token_limit(model: ServedModel, body: GenerationFields, prompt: Prompt, wis
     return limit
 
 
-def _sampling(model: ServedModel, body: GenerationFields, logprobs: int | None) -> Sampling:
+def _sampling(model: ServedModel, body: GenerationFields, logprobs: int | None) -> SamplingParams:
     options = asdict(model.settings.sampling)
     del options["max_new_tokens"]
     options |= {name: getattr(body, name) for name in options if getattr(body, name) is not None}
@@ -174,4 +174,4 @@ def _sampling(model: ServedModel, body: GenerationFields, logprobs: int | None) 
     if options["temperature"] < _LEAST_TEMPERATURE or options["top_p"] == 0:
         options |= {"temperature": 0.0, "top_p": 1.0}
     seed = model.seeds.getrandbits(_SEED_BITS) if body.seed is None else body.seed % (1 << _SEED_BITS)
-    return Sampling(seed=seed, logit_bias=tuple(body.logit_bias.items()), logprobs=logprobs, **options)
+    return SamplingParams(seed=seed, logit_bias=tuple(body.logit_bias.items()), logprobs=logprobs, **options)

@@ -10,7 +10,14 @@ import codecs
 import secrets
 from dataclasses import dataclass
 
-from thinkgate.engine.protocol import Fault, Origin, Output, Request, RequestError, Token
+from thinkgate.engine.protocol import (
+    EngineCoreOutput,
+    EngineCoreRequest,
+    ErrorCode,
+    Origin,
+    RequestError,
+    Token,
+)
 from thinkgate.grammar.constraints import ToolUse
 from thinkgate.grammar.tools import Call, CallParser, Content
 from thinkgate.reasoning.formats import Phase
@@ -34,8 +41,10 @@ class Reading:
 
 
 class ChoiceReader:
-    def __init__(self, index: int, request: Request, reading: Reading, vocabulary: Vocabulary) -> None:
-        self.usage = Usage(prompt=len(request.prompt))
+    def __init__(
+        self, index: int, request: EngineCoreRequest, reading: Reading, vocabulary: Vocabulary
+    ) -> None:
+        self.usage = Usage(prompt=len(request.prompt_token_ids))
         self.forced = 0
         self._index = index
         self._reading = reading
@@ -49,7 +58,7 @@ class ChoiceReader:
         self._reasoning, self._content = Decoder("replace"), Decoder("replace")
         self._tokens = self._undecided = self._accepted = self._calls = 0
 
-    def read(self, output: Output) -> Delta:
+    def read(self, output: EngineCoreOutput) -> Delta:
         delta = Delta(self._index, output.tokens, reasoning_cut=output.reasoning_cut)
         for count, token in enumerate(output.tokens, 1):
             self._count(token)
@@ -112,7 +121,7 @@ class ChoiceReader:
             return
         if self._parser and self._parser.fault and not cut:
             raise RequestError(
-                Fault.INVALID_ANSWER, f"The model's tool call is malformed: {self._parser.fault}"
+                ErrorCode.INVALID_ANSWER, f"The model's tool call is malformed: {self._parser.fault}"
             )
         self._end_content(delta)
         delta.finish = "length" if cut else "tool_calls" if self._calls else "stop"

@@ -8,8 +8,8 @@ import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
-from thinkgate.engine.async_engine import Generation
-from thinkgate.engine.protocol import Request
+from thinkgate.engine.async_engine import OutputStream
+from thinkgate.engine.protocol import EngineCoreRequest
 from thinkgate.grammar.constraints import ToolUse
 from thinkgate.server.metrics import Stopwatch
 from thinkgate.server.outputs.detokenizer import ChoiceReader, Reading
@@ -22,7 +22,7 @@ class Job:
     """A request, checked and ready for the engine."""
 
     id: str
-    requests: list[Request]
+    requests: list[EngineCoreRequest]
     """One for each choice."""
     reading: Reading
     constraint_param: str | None
@@ -39,7 +39,7 @@ class Reply:
         self._service = service
         self._job = job
         self._arrival = arrival
-        self._generations: list[Generation] = []
+        self._generations: list[OutputStream] = []
         self._readers = [
             ChoiceReader(index, request, job.reading, service.model.vocabulary)
             for index, request in enumerate(job.requests)

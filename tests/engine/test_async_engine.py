@@ -13,14 +13,16 @@ from tests.support.scripted import Recital
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.async_engine import AsyncEngine
 from thinkgate.engine.config import EngineConfig, StartupError
-from thinkgate.engine.protocol import Fault, Request, RequestError, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, ErrorCode, RequestError, SamplingParams
 
 VOCABULARY = build_vocabulary()
 RECITAL = Recital((("[long]", "a" * 3000), ("", "Hello.")), step_seconds=0.001)
 
 
 def request(name, text="Hi"):
-    return Request(name, VOCABULARY.encode(f"{text}<|im_start|>assistant\n"), 3000, Sampling(temperature=0))
+    return EngineCoreRequest(
+        name, VOCABULARY.encode(f"{text}<|im_start|>assistant\n"), 3000, SamplingParams(temperature=0)
+    )
 
 
 async def read(generation):
@@ -68,7 +70,7 @@ def test_a_crash_or_a_stall_fails_requests_in_flight_and_is_restarted_until_it_i
             engine.submit(request("crash", "[crash]"))
             with pytest.raises(RequestError, match="died") as caught:
                 await read(bystander)
-            assert caught.value.fault is Fault.UNAVAILABLE and not engine.ready
+            assert caught.value.code is ErrorCode.UNAVAILABLE and not engine.ready
             with pytest.raises(RequestError, match="try again"):
                 engine.submit(request("early"))
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.scripted import shared_compiler
 from tests.support.tokenizer import build_vocabulary, spell
-from thinkgate.engine.core.sequence_factory import Gates
-from thinkgate.engine.protocol import Request
+from thinkgate.engine.core.sequence_factory import SequenceFactory
+from thinkgate.engine.protocol import EngineCoreRequest
 from thinkgate.grammar.constraints import Choice, JsonSchema, Regex
 from thinkgate.reasoning.formats import Phase, find_format
 
@@ -21,8 +21,8 @@ QWEN = find_format("qwen3")
 class Subject:
     def __init__(self, vocabulary=SPECIAL, constraint=NAME, phase=Phase.UNDECIDED, bind=True, **fields):
         self.vocabulary, self.constraint = vocabulary, constraint
-        self.gates = Gates(vocabulary, QWEN)
-        request = Request("", [0], 1000, constraint=constraint, first_phase=phase, **fields)
+        self.gates = SequenceFactory(vocabulary, QWEN)
+        request = EngineCoreRequest("", [0], 1000, constraint=constraint, first_phase=phase, **fields)
         self.gate = self.gates.open(request).gate
         if constraint and bind:
             self.bind()
@@ -97,7 +97,7 @@ def test_a_false_start_of_the_opener_becomes_the_answer():
 def test_an_end_of_turn_in_reasoning_forces_the_whole_marker():
     subject = Subject(PLAIN, phase=Phase.REASONING)
     assert subject.write("a </th<|im_end|>") == ("a </th", "")
-    assert subject.gate.head.token == PLAIN.encode("</")[0]
+    assert subject.gate.last.token == PLAIN.encode("</")[0]
     assert subject.allowed() == {"think"}
     assert subject.gate.forced_tokens() == PLAIN.encode("think>")
 

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.models.progress import Progress
-from thinkgate.engine.protocol import EngineInfo, Origin, Output, Stats, Token
+from thinkgate.engine.protocol import EngineCoreOutput, EngineInfo, Origin, Stats, Token
 from thinkgate.reasoning.formats import Phase
 
 
@@ -39,7 +39,7 @@ class _CannedCore:
         ]
 
     def add(self, request):
-        if b"[crash]" in b"".join(self.vocabulary.pieces[token] for token in request.prompt):
+        if b"[crash]" in b"".join(self.vocabulary.pieces[token] for token in request.prompt_token_ids):
             os._exit(3)
         tokens = itertools.cycle(self.tokens) if request.ignore_eos else self.tokens
         finish = "length" if request.ignore_eos or request.max_tokens < len(self.tokens) else "stop"
@@ -55,7 +55,9 @@ class _CannedCore:
     def step(self, send):
         outputs = []
         for request_id, (tokens, finish) in list(self.running.items()):
-            outputs.append(Output(request_id, list(itertools.islice(tokens, self.canned.tokens_a_step))))
+            outputs.append(
+                EngineCoreOutput(request_id, list(itertools.islice(tokens, self.canned.tokens_a_step)))
+            )
             if len(outputs[-1].tokens) < self.canned.tokens_a_step:
                 outputs[-1].finish = finish
                 del self.running[request_id]

@@ -20,18 +20,18 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support.cards import CARDS
 from thinkgate.engine.kernels.dispatch import triton_kernels
-from thinkgate.engine.kernels.reference.penalties import PenaltyRows
-from thinkgate.engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata
+from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.kernels.types import (
+    AttentionMetadata,
+    AttentionParams,
     Experts,
-    Fold,
+    Fusion,
     Int4Matrix,
     LayerCache,
     Matrix,
-    Norm,
-    Rotation,
-    Rows,
-    Scoring,
+    RMSNorm,
+    RotaryEmbedding,
 )
 
 
@@ -48,10 +48,12 @@ def scaled(dtype, *shape, groups):
 
 
 def attention(kernels, tokens, heads, kv_heads, size, scoring):
-    seats = min(tokens, 256)
-    rows = Rows(indices(tokens), indices(seats + 1), indices(seats), indices(256, 512), 16)
+    req_indices = min(tokens, 256)
+    rows = AttentionMetadata(
+        indices(tokens), indices(req_indices + 1), indices(req_indices), indices(256, 512), 16
+    )
     cache = LayerCache(blank(2**19, kv_heads, size), blank(2**19, kv_heads, size))
-    rotation = Rotation(blank(8192, size, dtype=torch.float32), *[Norm(blank(size), 1e-6)] * 2)
+    rotation = RotaryEmbedding(blank(8192, size, dtype=torch.float32), *[RMSNorm(blank(size), 1e-6)] * 2)
     qkv = blank(tokens, heads + 2 * kv_heads, size)
     queries = kernels.rotate_and_store(qkv, rotation, rows.positions, indices(tokens), cache)
     kernels.attend(queries, cache, kernels.plan_attention(rows, heads, kv_heads), scoring)
@@ -60,34 +62,34 @@ def attention(kernels, tokens, heads, kv_heads, size, scoring):
 def launch_everything(kernels, tokens):
     """At the sizes of Qwen3-8B, Qwen3-0.6B and Qwen3-30B-A3B, and with a head as wide as Gemma's."""
     hidden, fp8 = blank(tokens, 4096), torch.float8_e4m3fn
-    kernels.add_norm(hidden, hidden, Norm(blank(4096), 1e-6))
+    kernels.add_norm(hidden, hidden, RMSNorm(blank(4096), 1e-6))
     kernels.silu_multiply(blank(tokens, 2 * 12288))
-    attention(kernels, tokens, 32, 8, 128, Scoring(0.1))
-    attention(kernels, tokens, 8, 4, 256, Scoring(0.1, 1024, 50.0, blank(8)))
+    attention(kernels, tokens, 32, 8, 128, AttentionParams(0.1))
+    attention(kernels, tokens, 8, 4, 256, AttentionParams(0.1, 1024, 50.0, blank(8)))
     experts = [(Matrix(blank(128, 2048, 2048)), Matrix(blank(128, 2048, 1024)))]
-    if kernels.fp8_product:
-        kernels.fp8_product(hidden, scaled(fp8, 6144, 4096, groups=1))
+    if kernels.fp8_gemm:
+        kernels.fp8_gemm(hidden, scaled(fp8, 6144, 4096, groups=1))
         experts.append((scaled(fp8, 128, 4096, 2048, groups=16), scaled(fp8, 128, 2048, 2048, groups=16)))
     for stacks in experts:
-        kernels.mix_experts(blank(tokens, 2048), blank(tokens, 128), Experts(*stacks, 8, True))
+        kernels.fused_moe(blank(tokens, 2048), blank(tokens, 128), Experts(*stacks, 8, True))
     stream = blank(tokens, 1024)
-    kernels.folded_product(
-        stream, scaled(torch.int8, 6144, 1024, groups=1), Fold(Norm(blank(1024), 1e-6), True)
+    kernels.quantized_gemm(
+        stream, scaled(torch.int8, 6144, 1024, groups=1), Fusion(RMSNorm(blank(1024), 1e-6), True)
     )
-    kernels.folded_product(stream, scaled(torch.int8, 1024, 1024, groups=1), Fold(residual=stream))
+    kernels.quantized_gemm(stream, scaled(torch.int8, 1024, 1024, groups=1), Fusion(residual=stream))
     int4 = Int4Matrix(blank(24576, 2048, dtype=torch.uint8), indices(24576, 64), 4096)
-    kernels.folded_product(hidden, int4, Fold(Norm(blank(4096), 1e-6), True))
-    kernels.folded_product(hidden, int4, Fold())
+    kernels.quantized_gemm(hidden, int4, Fusion(RMSNorm(blank(4096), 1e-6), True))
+    kernels.quantized_gemm(hidden, int4, Fusion())
     integers, floats, table = (
         indices(tokens),
         blank(tokens, dtype=torch.float32),
         blank(64, 151936, dtype=torch.float32),
     )
-    penalties = PenaltyRows(
+    penalties = PenaltyMetadata(
         integers, indices(14, tokens), *[floats] * 3, table.short(), table, integers, table
     )
     logits = kernels.apply_penalties(blank(tokens, 151936), penalties)
-    kernels.sample(logits, SampleRows(*[integers] * 5, *[floats] * 3, indices(tokens, 4748)))
+    kernels.sample(logits, SamplingMetadata(*[integers] * 5, *[floats] * 3, indices(tokens, 4748)))
 
 
 def describe(kernel):

@@ -84,16 +84,19 @@ def load(folder, device="cpu", dtype=torch.float32, loader=load_model, **options
 def make_batch(runs, padding=0, device="cpu", block_size=BLOCK_SIZE, seat_blocks=SEAT_BLOCKS):
     """`runs` is a list of (seat, first position, tokens). Seats own scattered blocks, the same each time."""
     blocks = random.Random(0).sample(range(1, 1 + SEATS * seat_blocks), SEATS * seat_blocks)
-    table = [blocks[seat * seat_blocks : (seat + 1) * seat_blocks] for seat in range(SEATS)]
-    places = [(seat, first + offset) for seat, first, tokens in runs for offset in range(len(tokens))]
+    table = [blocks[req_index * seat_blocks : (req_index + 1) * seat_blocks] for req_index in range(SEATS)]
+    places = [
+        (req_index, first + offset) for req_index, first, tokens in runs for offset in range(len(tokens))
+    ]
     starts = [0, *itertools.accumulate(len(tokens) for _, _, tokens in runs)]
     spare_rows = min(padding, SEATS - len(runs))
     fields = (
         [token for _, _, tokens in runs for token in tokens] + [0] * padding,
         [position for _, position in places] + [0] * padding,
-        [table[seat][at // block_size] * block_size + at % block_size for seat, at in places] + [0] * padding,
+        [table[req_index][at // block_size] * block_size + at % block_size for req_index, at in places]
+        + [0] * padding,
         starts + starts[-1:] * spare_rows,
-        [seat for seat, _, _ in runs] + [0] * spare_rows,
+        [req_index for req_index, _, _ in runs] + [0] * spare_rows,
         table,
     )
     return Batch(*(torch.tensor(field, dtype=torch.int32, device=device) for field in fields))
@@ -103,16 +106,18 @@ def served_logits(model, texts, device="cpu"):
     """Each text's logits, computed as a server would: in uneven chunks, with padding and rejected drafts."""
     chance = random.Random(1)
     logits = [[] for _ in texts]
-    while active := [seat for seat, text in enumerate(texts) if len(logits[seat]) < len(text)]:
-        kept = [texts[seat][len(logits[seat]) :][: chance.choice([1, 1, 5, 19])] for seat in active]
+    while active := [req_index for req_index, text in enumerate(texts) if len(logits[req_index]) < len(text)]:
+        kept = [
+            texts[req_index][len(logits[req_index]) :][: chance.choice([1, 1, 5, 19])] for req_index in active
+        ]
         runs = [
-            (seat, len(logits[seat]), tokens + [7] * chance.randrange(3))
-            for seat, tokens in zip(active, kept, strict=True)
+            (req_index, len(logits[req_index]), tokens + [7] * chance.randrange(3))
+            for req_index, tokens in zip(active, kept, strict=True)
         ]
         batch = make_batch(runs, chance.randrange(4), device)
         output = model.logits(model.forward(batch)).float().cpu()
-        for seat, tokens, start in zip(active, kept, batch.row_starts.tolist(), strict=False):
-            logits[seat] += output[start : start + len(tokens)]
+        for req_index, tokens, start in zip(active, kept, batch.query_start_loc.tolist(), strict=False):
+            logits[req_index] += output[start : start + len(tokens)]
     return torch.stack([line for lines in logits for line in lines])
 
 

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from thinkgate.engine.execution.platform import Platform
-from thinkgate.engine.kernels.dispatch import TWINS, checked
+from thinkgate.engine.kernels.dispatch import REFERENCE, checked
 
 SYNCING = ("_local_scalar_dense", "item", "nonzero", "equal", "is_nonzero")
 
@@ -141,18 +141,18 @@ class LazyPlatform(Platform):
             return lambda *operands: self.launch(partial(kernel, *operands), blank(*operands))
 
         def attend(queries, cache, plan, scoring):
-            return TWINS.attend(queries, cache, TWINS.plan_attention(plan.rows, 0, 0), scoring)
+            return REFERENCE.attend(queries, cache, REFERENCE.plan_attention(plan.rows, 0, 0), scoring)
 
         def like_first(first, *_):
             return torch.empty_like(first)
 
         return replace(
-            TWINS,
+            REFERENCE,
             plan_attention=lambda rows, *_: SimpleNamespace(rows=rows),
             attend=queued(attend, like_first),
-            mix_experts=queued(TWINS.mix_experts, like_first),
-            sample=queued(TWINS.sample, lambda logits, _: torch.empty(len(logits), dtype=torch.int32)),
+            fused_moe=queued(REFERENCE.fused_moe, like_first),
+            sample=queued(REFERENCE.sample, lambda logits, _: torch.empty(len(logits), dtype=torch.int32)),
             apply_penalties=queued(
-                TWINS.apply_penalties, lambda logits, rows: torch.empty(len(logits), rows.counts.shape[1])
+                REFERENCE.apply_penalties, lambda logits, rows: torch.empty(len(logits), rows.counts.shape[1])
             ),
         )

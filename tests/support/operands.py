@@ -6,8 +6,8 @@ import torch
 
 from tests.support.decoders import SEATS, make_batch
 from tests.support.kernels import DEVICE, normal
-from thinkgate.engine.kernels.reference.sampling import SampleRows
-from thinkgate.engine.kernels.types import LayerCache, Rows, Scoring
+from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
+from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, LayerCache
 
 BLOCK_SIZE, SEAT_BLOCKS = 16, 40
 
@@ -16,17 +16,23 @@ def paged(runs, padding=0, device=DEVICE):
     """Rows for a list of (first position, tokens), and the slots of each row's whole context."""
     layout = {"device": device, "block_size": BLOCK_SIZE, "seat_blocks": SEAT_BLOCKS}
     seated = list(zip(reversed(range(SEATS)), runs, strict=False))
-    batch = make_batch([(seat, first, [0] * count) for seat, (first, count) in seated], padding, **layout)
-    slots = [make_batch([(seat, 0, [0] * sum(run))], **layout).slots for seat, run in seated]
-    return Rows(batch.positions, batch.row_starts, batch.seats, batch.block_table, BLOCK_SIZE), slots
+    batch = make_batch(
+        [(req_index, first, [0] * count) for req_index, (first, count) in seated], padding, **layout
+    )
+    slot_mapping = [
+        make_batch([(req_index, 0, [0] * sum(run))], **layout).slot_mapping for req_index, run in seated
+    ]
+    return AttentionMetadata(
+        batch.positions, batch.query_start_loc, batch.req_indices, batch.block_table, BLOCK_SIZE
+    ), slot_mapping
 
 
 def filled_cache(contexts, kv_heads, size, dtype):
     """NaN wherever nothing was written, so that reading there shows."""
     shape = (2, (1 + SEATS * SEAT_BLOCKS) * BLOCK_SIZE, kv_heads, size)
     memory = torch.full(shape, torch.nan, dtype=dtype, device=contexts[0].device)
-    for slots in contexts:
-        memory[:, slots] = normal(2, len(slots), kv_heads, size, dtype=dtype).to(memory.device)
+    for slot_mapping in contexts:
+        memory[:, slot_mapping] = normal(2, len(slot_mapping), kv_heads, size, dtype=dtype).to(memory.device)
     return LayerCache(*memory)
 
 
@@ -37,9 +43,9 @@ def attend(kernels, queries, cache, rows, scoring):
 
 def scoring_for(kind, heads):
     return {
-        "plain": Scoring(0.2),
-        "window": Scoring(0.2, window=70),
-        "sinks and softcap": Scoring(0.2, window=200, softcap=1.5, sinks=normal(heads, scale=3)),
+        "plain": AttentionParams(0.2),
+        "window": AttentionParams(0.2, window=70),
+        "sinks and softcap": AttentionParams(0.2, window=200, softcap=1.5, sinks=normal(heads, scale=3)),
     }[kind]
 
 
@@ -56,12 +62,12 @@ FILTERS = {
 }
 
 
-def make_rows(settings, masks=None, mask_rows=None):
+def make_rows(settings, masks=None, mask_indices=None):
     chance, count = random.Random(0), len(settings)
     keys = [[chance.randrange(-(2**31), 2**31) for _ in range(count)] for _ in range(2)]
     temperature, top_k, top_p, min_p = zip(*settings, strict=True)
-    integers = [*keys, range(1000, 1000 + count), top_k, mask_rows or [-1] * count]
-    return SampleRows(
+    integers = [*keys, range(1000, 1000 + count), top_k, mask_indices or [-1] * count]
+    return SamplingMetadata(
         *torch.tensor(integers, dtype=torch.int32, device=DEVICE),
         *torch.tensor([temperature, top_p, min_p], device=DEVICE),
         torch.zeros(1, 1, dtype=torch.int32, device=DEVICE) if masks is None else masks,

@@ -17,8 +17,8 @@ from thinkgate.engine.config import EngineConfig
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.models.base import LoadOptions, ModelTraits
 from thinkgate.engine.models.progress import Progress
-from thinkgate.engine.protocol import Output, Stats
-from thinkgate.engine.startup.assemble import Networks, assemble
+from thinkgate.engine.protocol import EngineCoreOutput, Stats
+from thinkgate.engine.startup.assemble import LoadedModels, assemble
 from thinkgate.grammar.compiler import Compiler
 
 CHOICES = 4
@@ -49,13 +49,13 @@ class ScriptedModel:
 
     def forward(self, batch):
         self.forwards += 1
-        self.cache.reshape(-1)[batch.slots.numpy()] = batch.tokens.numpy()
+        self.cache.reshape(-1)[batch.slot_mapping.numpy()] = batch.tokens.numpy()
         hidden = np.full((len(batch.tokens), CHOICES), -1, np.float32)
-        starts, positions = batch.row_starts.tolist(), batch.positions.tolist()
-        for seat, first, end in zip(batch.seats.tolist(), starts, starts[1:], strict=False):
+        starts, positions = batch.query_start_loc.tolist(), batch.positions.tolist()
+        for req_index, first, end in zip(batch.req_indices.tolist(), starts, starts[1:], strict=False):
             if first == end:
                 continue
-            blocks = batch.block_table[seat, : positions[end - 1] // self.cache.shape[1] + 1].numpy()
+            blocks = batch.block_table[req_index, : positions[end - 1] // self.cache.shape[1] + 1].numpy()
             context = self.cache[blocks].reshape(-1).tolist()
             # Only the last places of a row are ever sampled.
             for line in range(max(first, end - 24), end):
@@ -70,7 +70,7 @@ class ScriptedModel:
             logits[torch.arange(len(hidden)), hidden[:, rank].long()] = self.margin * (1 + CHOICES - rank)
         return logits[:, :-1].contiguous()
 
-    def release(self, seat):
+    def release(self, req_index):
         pass
 
 
@@ -104,7 +104,7 @@ def assemble_scripted(config, vocabulary, target, draft, compiler, padded=False)
     )
     options = LoadOptions(torch.device("cpu"), torch.float32, config.max_model_len or 4096)
     return assemble(
-        config, Networks(target, draft, options, Platform(options.device)), vocabulary, compiler, padded
+        config, LoadedModels(target, draft, options, Platform(options.device)), vocabulary, compiler, padded
     )
 
 
@@ -176,7 +176,7 @@ class Recital:
 @dataclass
 class Reply:
     tokens: list = field(default_factory=list)
-    last: Output | None = None
+    last: EngineCoreOutput | None = None
 
     @property
     def ids(self):

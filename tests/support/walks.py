@@ -10,7 +10,7 @@ import referencing
 from thinkgate.grammar.backends.guidance import Guidance
 from thinkgate.grammar.backends.unique_keys import KeyTokens, UniqueKeys
 from thinkgate.grammar.constraints import GrammarSettings, JsonSchema
-from thinkgate.grammar.vocabulary import Lexicon
+from thinkgate.grammar.vocabulary import TokenizerInfo
 from thinkgate.grammar.workers.jobs import Jobs
 
 
@@ -18,10 +18,10 @@ class Bench:
     """Compiles in this process, which spares a test the workers' start and shows it every exception."""
 
     def __init__(self, vocabulary, settings=None):
-        self.vocabulary, lexicon = vocabulary, Lexicon.of(vocabulary)
-        self.jobs = Jobs(lexicon, settings or GrammarSettings())
-        self.guidance = Guidance(lexicon, vocabulary.encode)
-        self._keys = KeyTokens(lexicon.text_pieces())
+        self.vocabulary, tokenizer_info = vocabulary, TokenizerInfo.of(vocabulary)
+        self.jobs = Jobs(tokenizer_info, settings or GrammarSettings())
+        self.guidance = Guidance(tokenizer_info, vocabulary.encode)
+        self._keys = KeyTokens(tokenizer_info.text_pieces())
 
     def grammar(self, constraint):
         """A dict or a bool is taken as a schema."""

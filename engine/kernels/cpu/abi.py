@@ -39,12 +39,12 @@ class Matrix(Structure):
     )
 
 
-class Norm(Structure):
+class RMSNorm(Structure):
     _fields_ = (("weight", c_void_p), ("epsilon", c_float))
 
 
 class Rope(Structure):
-    _fields_ = (("table", c_void_p), ("positions", c_int32), *_fields(Norm, "query_norm key_norm"))
+    _fields_ = (("table", c_void_p), ("positions", c_int32), *_fields(RMSNorm, "query_norm key_norm"))
 
 
 class KvCache(Structure):
@@ -68,7 +68,7 @@ class AttentionParams(Structure):
 
 class DecoderLayer(Structure):
     _fields_ = (
-        *_fields(Norm, "attention_norm mlp_norm"),
+        *_fields(RMSNorm, "attention_norm mlp_norm"),
         *_fields(Matrix, "qkv out gate_up down"),
         ("rope", Rope),
         ("attention", AttentionParams),
@@ -92,7 +92,7 @@ class Backend(Structure):
         ("pack", CFUNCTYPE(None, _DATA, _MATRIX)),
         ("quantize", CFUNCTYPE(None, _MATRIX, _MATRIX)),
         ("gemm", CFUNCTYPE(c_bool, _MATRIX, _DATA, _SIZE, _DATA)),
-        ("add_norm", CFUNCTYPE(None, _DATA, _DATA, POINTER(Norm), _SIZE, _SIZE, _DATA, _DATA)),
+        ("add_norm", CFUNCTYPE(None, _DATA, _DATA, POINTER(RMSNorm), _SIZE, _SIZE, _DATA, _DATA)),
         ("silu_multiply", CFUNCTYPE(None, _DATA, _SIZE, _SIZE, _DATA)),
         (
             "rotate_and_store",

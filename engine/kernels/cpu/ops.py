@@ -8,8 +8,14 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.kernels.cpu import abi
-from thinkgate.engine.kernels.reference.sampling import SampleRows
-from thinkgate.engine.kernels.types import LayerCache, Norm, Rotation, Rows, Scoring
+from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
+from thinkgate.engine.kernels.types import (
+    AttentionMetadata,
+    AttentionParams,
+    LayerCache,
+    RMSNorm,
+    RotaryEmbedding,
+)
 
 
 class Arguments:
@@ -24,14 +30,14 @@ class Arguments:
     def ints(self, tensor: Tensor) -> int:
         return self._pointer(tensor.int())
 
-    def norm(self, norm: Norm | None) -> abi.Norm:
-        return abi.Norm(self.floats(norm.weight), norm.epsilon) if norm else abi.Norm()
+    def norm(self, norm: RMSNorm | None) -> abi.RMSNorm:
+        return abi.RMSNorm(self.floats(norm.weight), norm.epsilon) if norm else abi.RMSNorm()
 
-    def rope(self, rotation: Rotation) -> abi.Rope:
+    def rope(self, rotation: RotaryEmbedding) -> abi.Rope:
         norms = self.norm(rotation.query_norm), self.norm(rotation.key_norm)
         return abi.Rope(self.floats(rotation.table), len(rotation.table), *norms)
 
-    def attention(self, scoring: Scoring) -> abi.AttentionParams:
+    def attention(self, scoring: AttentionParams) -> abi.AttentionParams:
         sinks = self.floats(scoring.sinks)
         return abi.AttentionParams(scoring.scale, scoring.softcap or 0, scoring.window or 0, sinks)
 
@@ -46,10 +52,10 @@ class AttentionPlan:
     arguments: Arguments
 
 
-def plan_attention(rows: Rows, heads: int, kv_heads: int) -> AttentionPlan:
+def plan_attention(rows: AttentionMetadata, heads: int, kv_heads: int) -> AttentionPlan:
     arguments = Arguments()
-    indices = map(arguments.ints, (rows.positions, rows.row_starts, rows.seats, rows.block_table))
-    sizes = len(rows.positions), len(rows.seats), rows.block_table.shape[1], rows.block_size
+    indices = map(arguments.ints, (rows.positions, rows.query_start_loc, rows.req_indices, rows.block_table))
+    sizes = len(rows.positions), len(rows.req_indices), rows.block_table.shape[1], rows.block_size
     return AttentionPlan(abi.Batch(*indices, *sizes), arguments)
 
 
@@ -64,7 +70,7 @@ def kv_cache(cache: LayerCache) -> abi.KvCache:
 class Ops:
     backend: abi.Backend
 
-    def add_norm(self, update: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    def add_norm(self, update: Tensor, residual: Tensor | None, norm: RMSNorm) -> tuple[Tensor, Tensor]:
         arguments, size = Arguments(), update.shape[-1]
         normed, stream = _empty(*update.shape), _empty(*update.shape)
         terms = arguments.floats(update), arguments.floats(residual)
@@ -80,25 +86,36 @@ class Ops:
         return outputs.to(gate_up.dtype)
 
     def rotate_and_store(
-        self, qkv: Tensor, rotation: Rotation, positions: Tensor, slots: Tensor, cache: LayerCache
+        self,
+        qkv: Tensor,
+        rotation: RotaryEmbedding,
+        positions: Tensor,
+        slot_mapping: Tensor,
+        cache: LayerCache,
     ) -> Tensor:
         arguments, (tokens, all_heads, head_size) = Arguments(), qkv.shape
         heads = all_heads - 2 * cache.keys.shape[1]
         queries = _empty(tokens, heads, head_size)
-        inputs = arguments.floats(qkv), arguments.rope(rotation), *map(arguments.ints, (positions, slots))
+        inputs = (
+            arguments.floats(qkv),
+            arguments.rope(rotation),
+            *map(arguments.ints, (positions, slot_mapping)),
+        )
         self.backend.rotate_and_store(*inputs, tokens, heads, kv_cache(cache), queries.data_ptr())
         return queries.to(qkv.dtype)
 
-    def attend(self, queries: Tensor, cache: LayerCache, plan: AttentionPlan, scoring: Scoring) -> Tensor:
+    def attend(
+        self, queries: Tensor, cache: LayerCache, plan: AttentionPlan, scoring: AttentionParams
+    ) -> Tensor:
         arguments, outputs = Arguments(), _empty(*queries.shape)
         inputs = arguments.floats(queries), queries.shape[1], kv_cache(cache), plan.batch
         abi.check(self.backend.attend(*inputs, arguments.attention(scoring), outputs.data_ptr()))
         return outputs.to(queries.dtype)
 
-    def sample(self, logits: Tensor, rows: SampleRows) -> Tensor:
+    def sample(self, logits: Tensor, rows: SamplingMetadata) -> Tensor:
         arguments, tokens = Arguments(), torch.empty(len(logits), dtype=torch.int32)
         integers = map(
-            arguments.ints, (rows.key_low, rows.key_high, rows.positions, rows.top_k, rows.mask_rows)
+            arguments.ints, (rows.key_low, rows.key_high, rows.positions, rows.top_k, rows.mask_indices)
         )
         floats = map(arguments.floats, (rows.temperature, rows.top_p, rows.min_p))
         struct = abi.SamplingRows(*integers, *floats, arguments.ints(rows.masks), rows.masks.shape[1])

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from thinkgate.engine.kernels.gpu.attention_plan import MOST_SPLITS, TASK_FIELDS, Plan
 from thinkgate.engine.kernels.gpu.cards import Card, attention_tile
-from thinkgate.engine.kernels.types import LayerCache, Scoring
+from thinkgate.engine.kernels.types import AttentionParams, LayerCache
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = tl.constexpr(-1e30)
 """Stands for the best of no scores, where -inf would give NaN."""
 
 
-def attend(card: Card, queries: Tensor, cache: LayerCache, plan: Plan, scoring: Scoring) -> Tensor:
+def attend(card: Card, queries: Tensor, cache: LayerCache, plan: Plan, scoring: AttentionParams) -> Tensor:
     queries = queries.contiguous()
     tokens, heads, size = queries.shape
     kv_heads, table = cache.keys.shape[1], plan.rows.block_table
@@ -53,7 +53,12 @@ def _attend(
     """One task for one KV head: a running softmax, in base 2, over tiles of keys."""
     kv_head, task = tl.program_id(0), tasks + tl.program_id(1) * TASK_FIELDS
     count, first_token, first_position = tl.load(task), tl.load(task + 1), tl.load(task + 2)
-    seat, split, splits, partial = tl.load(task + 3), tl.load(task + 4), tl.load(task + 5), tl.load(task + 6)
+    req_index, split, splits, partial = (
+        tl.load(task + 3),
+        tl.load(task + 4),
+        tl.load(task + 5),
+        tl.load(task + 6),
+    )
     if count == 0:
         return
     lines, columns = tl.arange(0, LINES), tl.arange(0, PADDED)[None, :]
@@ -66,7 +71,7 @@ def _attend(
     span = tl.cdiv(first_position + count - oldest, splits * KEYS) * KEYS
     start = oldest + split * span
     end = tl.minimum(start + span, first_position + count)
-    blocks = block_table + seat.to(tl.int64) * table_stride
+    blocks = block_table + req_index.to(tl.int64) * table_stride
 
     best, total = tl.full([LINES], _LOWEST, tl.float32), tl.zeros([LINES], tl.float32)
     if sinks is not None:
@@ -75,8 +80,10 @@ def _attend(
     mixed = tl.zeros([LINES, PADDED], tl.float32)
     for first_key in range(start, end, KEYS):
         at = first_key + tl.arange(0, KEYS)
-        slots = tl.load(blocks + at // BLOCK_SIZE, at < end, 0).to(tl.int64) * BLOCK_SIZE + at % BLOCK_SIZE
-        cached = (slots * KV_HEADS + kv_head)[:, None] * SIZE + columns
+        slot_mapping = (
+            tl.load(blocks + at // BLOCK_SIZE, at < end, 0).to(tl.int64) * BLOCK_SIZE + at % BLOCK_SIZE
+        )
+        cached = (slot_mapping * KV_HEADS + kv_head)[:, None] * SIZE + columns
         written = (at < end)[:, None] & (columns < SIZE)
         key, value = tl.load(keys + cached, written, 0.0), tl.load(values + cached, written, 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from thinkgate.engine.kernels.gpu.cards import Card, attention_rows
-from thinkgate.engine.kernels.types import Rows
+from thinkgate.engine.kernels.types import AttentionMetadata
 
 MOST_SPLITS = tl.constexpr(16)
 TASK_FIELDS = tl.constexpr(8)
@@ -22,7 +22,7 @@ _SHORTEST_SPLIT = tl.constexpr(64)
 
 @dataclass(frozen=True)
 class Plan:
-    rows: Rows
+    rows: AttentionMetadata
     tile_lines: int
     tile_tokens: int
     tasks: Tensor
@@ -33,38 +33,47 @@ class Plan:
     """A bound on the tasks that leave a partial result, which has a line for each token of a tile."""
 
 
-def plan_attention(card: Card, rows: Rows, heads: int, kv_heads: int) -> Plan:
+def plan_attention(card: Card, rows: AttentionMetadata, heads: int, kv_heads: int) -> Plan:
     tokens, sharing = len(rows.positions), heads // kv_heads
     tile_lines = max(attention_rows(card, tokens), triton.next_power_of_2(sharing))
     tile_tokens = tile_lines // sharing
     wanted = triton.cdiv(2 * card.multiprocessors, kv_heads)
     # A tile with x times the even share of the work has ceil(x) splits, and the xs add up to `wanted` at
     # most. That is under x + 1 tasks, and under 2x partials since only a tile with x > 1 has any.
-    tiles = min(tokens, len(rows.seats) + tokens // tile_tokens)
+    tiles = min(tokens, len(rows.req_indices) + tokens // tile_tokens)
     count = min(tiles + wanted, tiles * MOST_SPLITS.value)
     tasks = torch.empty(count, TASK_FIELDS.value, dtype=torch.int32, device=rows.positions.device)
     merges = tasks.new_empty(tokens, 2)
     _plan[(max(count, tokens),)](
-        rows.positions, rows.row_starts, rows.seats, tasks, merges, len(rows.seats), count, tokens, wanted,
-        tile_tokens, triton.next_power_of_2(max(len(rows.block_table), len(rows.seats))),
+        rows.positions, rows.query_start_loc, rows.req_indices, tasks, merges,
+        len(rows.req_indices), count, tokens, wanted,
+        tile_tokens, triton.next_power_of_2(max(len(rows.block_table), len(rows.req_indices))),
         num_warps=1,
     )  # fmt: skip
     return Plan(rows, tile_lines, tile_tokens, tasks, merges, min(count, 2 * wanted))
 
 
 @triton.jit(
-    do_not_specialize=["positions", "row_starts", "seats", "row_count", "task_count", "token_count", "wanted"]
+    do_not_specialize=[
+        "positions",
+        "query_start_loc",
+        "req_indices",
+        "row_count",
+        "task_count",
+        "token_count",
+        "wanted",
+    ]
 )
 def _plan(
-    positions: tl.tensor, row_starts: tl.tensor, seats: tl.tensor, tasks: tl.tensor, merges: tl.tensor,
+    positions: tl.tensor, query_start_loc: tl.tensor, req_indices: tl.tensor, tasks: tl.tensor, merges: tl.tensor,
     row_count: tl.tensor, task_count: tl.tensor, token_count: tl.tensor, wanted: tl.tensor,
     TILE_TOKENS: tl.constexpr, MOST_ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Every program works out the whole division, then writes one task and one token's merge."""
     index, rows = tl.program_id(0), tl.arange(0, MOST_ROWS)
-    starts = tl.load(row_starts + rows, rows < row_count, 0)
-    ends = tl.load(row_starts + rows + 1, rows < row_count, 0)
-    row_seats = tl.load(seats + rows, rows < row_count, 0)
+    starts = tl.load(query_start_loc + rows, rows < row_count, 0)
+    ends = tl.load(query_start_loc + rows + 1, rows < row_count, 0)
+    row_seats = tl.load(req_indices + rows, rows < row_count, 0)
     contexts = tl.load(positions + ends - 1, ends > starts, 0) + 1
     tiles = tl.cdiv(ends - starts, TILE_TOKENS)
     share = tl.maximum(tl.cdiv(tl.sum(tiles.to(tl.int64) * contexts), wanted), _SHORTEST_SPLIT).to(tl.int32)

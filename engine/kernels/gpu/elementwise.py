@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from thinkgate.engine.kernels.types import LayerCache, Norm, Rotation
+from thinkgate.engine.kernels.types import LayerCache, RMSNorm, RotaryEmbedding
 
 _ACTIVATION_TILE = 1024
 
 
-def add_norm(update: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+def add_norm(update: Tensor, residual: Tensor | None, norm: RMSNorm) -> tuple[Tensor, Tensor]:
     update = update.contiguous()
     residual = None if residual is None else residual.contiguous()
     width = update.shape[-1]
@@ -44,7 +44,7 @@ def _add_norm(
 
 
 def rotate_and_store(
-    qkv: Tensor, rotation: Rotation, positions: Tensor, slots: Tensor, cache: LayerCache
+    qkv: Tensor, rotation: RotaryEmbedding, positions: Tensor, slot_mapping: Tensor, cache: LayerCache
 ) -> Tensor:
     tokens, all_heads, size = qkv.shape
     kv_heads = cache.keys.shape[1]
@@ -52,7 +52,7 @@ def rotate_and_store(
     queries = qkv.new_empty(tokens, kv_heads * sharing, size)
     query_norm, key_norm = rotation.query_norm, rotation.key_norm
     _rotate_and_store[(tokens, kv_heads)](
-        qkv.contiguous(), queries, cache.keys, cache.values, positions, slots,
+        qkv.contiguous(), queries, cache.keys, cache.values, positions, slot_mapping,
         rotation.table, len(rotation.table) - 1,
         query_norm and query_norm.weight, key_norm and key_norm.weight, key_norm.epsilon if key_norm else 0.0,
         kv_heads, sharing, triton.next_power_of_2(sharing + 1), size, triton.next_power_of_2(size // 2),
@@ -61,10 +61,10 @@ def rotate_and_store(
     return queries
 
 
-@triton.jit(do_not_specialize=["positions", "slots", "last_position"])
+@triton.jit(do_not_specialize=["positions", "slot_mapping", "last_position"])
 def _rotate_and_store(
     qkv: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    positions: tl.tensor, slots: tl.tensor, table: tl.tensor, last_position: tl.tensor,
+    positions: tl.tensor, slot_mapping: tl.tensor, table: tl.tensor, last_position: tl.tensor,
     query_gains: tl.tensor, key_gains: tl.tensor, epsilon: tl.tensor,
     KV_HEADS: tl.constexpr, SHARING: tl.constexpr, LINES: tl.constexpr,
     SIZE: tl.constexpr, PADDED_HALF: tl.constexpr,
@@ -85,7 +85,7 @@ def _rotate_and_store(
     low_value, high_value = tl.load(value, in_half), tl.load(value + HALF, in_half)
     angles = table + tl.minimum(tl.load(positions + token), last_position).to(tl.int64) * SIZE + columns
     cos, sin = tl.load(angles, in_half, 0.0), tl.load(angles + HALF, in_half, 0.0)
-    stored = (tl.load(slots + token).to(tl.int64) * KV_HEADS + kv_head) * SIZE + columns
+    stored = (tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + kv_head) * SIZE + columns
 
     if key_gains is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + epsilon)[:, None]

@@ -16,7 +16,7 @@ from thinkgate.engine.kernels.types import Experts
 _COLUMNS = 512
 
 
-def mix_experts(hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+def fused_moe(hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
     (tokens, count), width, per_token = router_logits.shape, hidden.shape[1], experts.per_token
     counts = hidden.new_zeros(count, dtype=torch.int32)
     routes = Routes(counts, counts.new_empty(count, tokens), per_token)

@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from thinkgate.engine.kernels.reference.penalties import IN_REPLY, PenaltyRows
+from thinkgate.engine.kernels.reference.penalties import IN_REPLY, PenaltyMetadata
 
 _TILE = 2048
 _IN_REPLY = tl.constexpr(IN_REPLY)
 
 
-def apply_penalties(logits: Tensor, rows: PenaltyRows) -> Tensor:
+def apply_penalties(logits: Tensor, rows: PenaltyMetadata) -> Tensor:
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     count, vocab_size = len(logits), rows.counts.shape[1]
     result = logits.new_empty(count, vocab_size, dtype=torch.float32)

@@ -12,10 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from thinkgate.engine.kernels.gpu.cards import quantized_tile
-from thinkgate.engine.kernels.types import Fold, Int4Matrix, Matrix
+from thinkgate.engine.kernels.types import Fusion, Int4Matrix, Matrix
 
 
-def folded_product(inputs: Tensor, matrix: Matrix | Int4Matrix, fold: Fold) -> Tensor:
+def quantized_gemm(inputs: Tensor, matrix: Matrix | Int4Matrix, fold: Fusion) -> Tensor:
     tokens, width = inputs.shape
     height = len(matrix.weight) // (2 if fold.gated else 1)
     output = inputs.new_empty(tokens, height)
@@ -26,7 +26,7 @@ def folded_product(inputs: Tensor, matrix: Matrix | Int4Matrix, fold: Fold) -> T
         step = max(step, group_size)
     else:
         scales, group_size = cast(Tensor, matrix.scales), 0
-    _folded_product[(triton.cdiv(tokens, tile.rows), triton.cdiv(height, tile.columns))](
+    _quantized_gemm[(triton.cdiv(tokens, tile.rows), triton.cdiv(height, tile.columns))](
         inputs.contiguous(), matrix.weight, scales, matrix.bias,
         fold.norm and fold.norm.weight, fold.norm.epsilon if fold.norm else 0.0,
         None if fold.residual is None else fold.residual.contiguous(), output, tokens, height, width,
@@ -36,7 +36,7 @@ def folded_product(inputs: Tensor, matrix: Matrix | Int4Matrix, fold: Fold) -> T
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _folded_product(
+def _quantized_gemm(
     inputs: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor,
     gains: tl.tensor, epsilon: tl.tensor, residual: tl.tensor, output: tl.tensor,
     tokens: tl.tensor, height: tl.tensor, width: tl.tensor,

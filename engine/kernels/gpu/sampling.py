@@ -15,17 +15,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from thinkgate.engine.kernels.reference.sampling import SampleRows
+from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 
 _GROUP = tl.constexpr(64)
 _CHUNK = tl.constexpr(64)
 """Groups that a program reads at once."""
 _INFINITY = tl.constexpr(float("inf"))
-_SETTINGS = ["masks", "mask_stride", "mask_words", "mask_rows", "key_low", "key_high", "positions"]
+_SETTINGS = ["masks", "mask_stride", "mask_words", "mask_indices", "key_low", "key_high", "positions"]
 _SETTINGS += ["temperatures", "top_ks"]
 
 
-def sample(logits: Tensor, rows: SampleRows) -> Tensor:
+def sample(logits: Tensor, rows: SamplingMetadata) -> Tensor:
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     count, width = logits.shape
     chunks = triton.cdiv(width, _GROUP.value * _CHUNK.value)
@@ -35,7 +35,7 @@ def sample(logits: Tensor, rows: SampleRows) -> Tensor:
     tokens = lists.new_empty(count)
     shared = (
         logits, logits.stride(0), width, rows.masks, rows.masks.stride(0), rows.masks.shape[1],
-        rows.mask_rows, rows.key_low, rows.key_high, rows.positions, rows.temperature, rows.top_k, summaries,
+        rows.mask_indices, rows.key_low, rows.key_high, rows.positions, rows.temperature, rows.top_k, summaries,
     )  # fmt: skip
     _summarize[(count, chunks)](*shared, groups, num_warps=8)
     _search[(count,)](*shared, rows.top_p, rows.min_p, lists, tokens, groups, num_warps=8, num_stages=1)
@@ -45,13 +45,13 @@ def sample(logits: Tensor, rows: SampleRows) -> Tensor:
 @triton.jit(do_not_specialize=_SETTINGS)
 def _summarize(
     logits: tl.tensor, stride: tl.tensor, width: tl.tensor,
-    masks: tl.tensor, mask_stride: tl.tensor, mask_words: tl.tensor, mask_rows: tl.tensor,
+    masks: tl.tensor, mask_stride: tl.tensor, mask_words: tl.tensor, mask_indices: tl.tensor,
     key_low: tl.tensor, key_high: tl.tensor, positions: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor,
     summaries: tl.tensor, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each group's largest logit and, where top-k will not narrow the row, its mass and best noisy score."""
     index = tl.program_id(0).to(tl.int64)
-    row = _open_row(logits + index * stride, width, masks, mask_stride, mask_words, mask_rows, index)
+    row = _open_row(logits + index * stride, width, masks, mask_stride, mask_words, mask_indices, index)
     groups = tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
     summary = summaries + index * (3 * GROUPS) + groups
     ids, values = _read(row, groups, groups < GROUPS)
@@ -68,13 +68,13 @@ def _summarize(
 @triton.jit(do_not_specialize=[*_SETTINGS, "top_ps", "min_ps"])
 def _search(
     logits: tl.tensor, stride: tl.tensor, width: tl.tensor,
-    masks: tl.tensor, mask_stride: tl.tensor, mask_words: tl.tensor, mask_rows: tl.tensor,
+    masks: tl.tensor, mask_stride: tl.tensor, mask_words: tl.tensor, mask_indices: tl.tensor,
     key_low: tl.tensor, key_high: tl.tensor, positions: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor,
     summaries: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor, lists: tl.tensor, tokens: tl.tensor,
     GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     index, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)
-    row = _open_row(logits + index * stride, width, masks, mask_stride, mask_words, mask_rows, index)
+    row = _open_row(logits + index * stride, width, masks, mask_stride, mask_words, mask_indices, index)
     keys = _keys(key_low, key_high, positions, index)
     temperature, top_k = tl.load(temperatures + index), tl.load(top_ks + index)
     top_p, min_p = tl.load(top_ps + index), tl.load(min_ps + index)
@@ -121,10 +121,10 @@ def _search(
 @triton.jit
 def _open_row(
     logits: tl.tensor, width: tl.tensor,
-    masks: tl.tensor, mask_stride: tl.tensor, mask_words: tl.tensor, mask_rows: tl.tensor, index: tl.tensor,
+    masks: tl.tensor, mask_stride: tl.tensor, mask_words: tl.tensor, mask_indices: tl.tensor, index: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
     """A row with no mask has one of no words, beyond which all is allowed."""
-    line = tl.load(mask_rows + index)
+    line = tl.load(mask_indices + index)
     mask = masks + line.to(tl.int64) * mask_stride
     return logits, width, mask, tl.where(line < 0, 0, mask_words), tl.where(line < 0, -1, 0)
 

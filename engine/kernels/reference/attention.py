@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from thinkgate.engine.kernels.types import LayerCache, Rows, Scoring
+from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, LayerCache
 
 _SHORT_CONTEXT = 256
 """Contexts up to this long are padded to each other; longer ones only within a factor of two."""
@@ -24,7 +24,7 @@ _MOST_QUERIES = 256
 @dataclass(frozen=True)
 class _Run:
     first_token: int
-    seat: int
+    req_index: int
     context: int
 
 
@@ -34,7 +34,7 @@ class _Group:
 
     tokens: Tensor
     """[runs, queries]"""
-    slots: Tensor
+    slot_mapping: Tensor
     """[runs * keys]"""
     mask: Tensor
     """[runs, 1, queries * heads for each KV head, keys]: 0 or -inf."""
@@ -42,26 +42,26 @@ class _Group:
 
 @dataclass(frozen=True)
 class Plan:
-    rows: Rows
+    rows: AttentionMetadata
     runs: dict[tuple[int, int], list[_Run]]
     """By number of queries and class of context length."""
     groups: dict[int | None, list[_Group]] = field(default_factory=dict)
     """By window, filled in by the first layer that has it."""
 
 
-def plan_attention(rows: Rows, heads: int, kv_heads: int) -> Plan:
+def plan_attention(rows: AttentionMetadata, heads: int, kv_heads: int) -> Plan:
     """The work that all the layers of one forward share."""
-    starts, positions = rows.row_starts.tolist(), rows.positions.tolist()
+    starts, positions = rows.query_start_loc.tolist(), rows.positions.tolist()
     runs = defaultdict(list)
-    for start, end, seat in zip(starts, starts[1:], rows.seats.tolist(), strict=False):
+    for start, end, req_index in zip(starts, starts[1:], rows.req_indices.tolist(), strict=False):
         for first in range(start, end, _MOST_QUERIES):
             queries = min(end - first, _MOST_QUERIES)
             context = positions[first] + queries
-            runs[queries, (context // _SHORT_CONTEXT).bit_length()].append(_Run(first, seat, context))
+            runs[queries, (context // _SHORT_CONTEXT).bit_length()].append(_Run(first, req_index, context))
     return Plan(rows, runs)
 
 
-def attend(queries: Tensor, cache: LayerCache, plan: Plan, scoring: Scoring) -> Tensor:
+def attend(queries: Tensor, cache: LayerCache, plan: Plan, scoring: AttentionParams) -> Tensor:
     """[tokens, heads, head size] to the same shape. Padding tokens get zeros."""
     _, heads, size = queries.shape
     kv_heads = cache.keys.shape[1]
@@ -73,8 +73,10 @@ def attend(queries: Tensor, cache: LayerCache, plan: Plan, scoring: Scoring) -> 
     output = queries.new_zeros(queries.shape)
     for group in plan.groups[scoring.window]:
         runs, length = group.tokens.shape
-        keys = cache.keys.index_select(0, group.slots).view(runs, -1, kv_heads, size).transpose(1, 2)
-        values = cache.values.index_select(0, group.slots).view(runs, -1, kv_heads, size).transpose(1, 2)
+        keys = cache.keys.index_select(0, group.slot_mapping).view(runs, -1, kv_heads, size).transpose(1, 2)
+        values = (
+            cache.values.index_select(0, group.slot_mapping).view(runs, -1, kv_heads, size).transpose(1, 2)
+        )
         # The heads that share a KV head count as more queries, so that keys are not repeated.
         folded = queries[group.tokens].unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
         mixed = _mix(folded, keys, values, group.mask, scoring)
@@ -83,11 +85,16 @@ def attend(queries: Tensor, cache: LayerCache, plan: Plan, scoring: Scoring) -> 
 
 
 def _group(
-    rows: Rows, runs: list[_Run], length: int, sharing: int, window: int | None, dtype: torch.dtype
+    rows: AttentionMetadata,
+    runs: list[_Run],
+    length: int,
+    sharing: int,
+    window: int | None,
+    dtype: torch.dtype,
 ) -> _Group:
     device = rows.positions.device
-    table = torch.tensor([(run.first_token, run.seat, run.context) for run in runs], device=device)
-    first_tokens, seats, contexts = table[:, :, None].unbind(1)
+    table = torch.tensor([(run.first_token, run.req_index, run.context) for run in runs], device=device)
+    first_tokens, req_indices, contexts = table[:, :, None].unbind(1)
     longest = max(run.context for run in runs)
     span = min(longest, window + length - 1) if window else longest
     offsets = torch.arange(length, device=device)
@@ -96,11 +103,14 @@ def _group(
     hidden = (distances < 0) | (distances >= (window or longest))
     mask = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
     written = key_positions.minimum(contexts - 1)
-    slots = rows.block_table[seats, written // rows.block_size] * rows.block_size + written % rows.block_size
-    return _Group(first_tokens + offsets, slots.flatten(), mask.repeat_interleave(sharing, 1)[:, None])
+    slot_mapping = (
+        rows.block_table[req_indices, written // rows.block_size] * rows.block_size
+        + written % rows.block_size
+    )
+    return _Group(first_tokens + offsets, slot_mapping.flatten(), mask.repeat_interleave(sharing, 1)[:, None])
 
 
-def _mix(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+def _mix(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: AttentionParams) -> Tensor:
     if scoring.softcap is None and scoring.sinks is None:
         return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
     scores = queries.float() @ keys.float().mT * scoring.scale

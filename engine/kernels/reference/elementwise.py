@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from thinkgate.engine.kernels.types import LayerCache, Norm, Rotation
+from thinkgate.engine.kernels.types import LayerCache, RMSNorm, RotaryEmbedding
 
 
-def add_norm(update: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+def add_norm(update: Tensor, residual: Tensor | None, norm: RMSNorm) -> tuple[Tensor, Tensor]:
     """Add [tokens, width] to the residual stream. Returns the new stream normed, and as it is."""
     stream = update if residual is None else update + residual
     return _normed(stream, norm), stream
 
 
 def rotate_and_store(
-    qkv: Tensor, rotation: Rotation, positions: Tensor, slots: Tensor, cache: LayerCache
+    qkv: Tensor, rotation: RotaryEmbedding, positions: Tensor, slot_mapping: Tensor, cache: LayerCache
 ) -> Tensor:
     """Store the keys and values of [tokens, heads + 2 * KV heads, head size], and return its queries."""
     kv_heads = cache.keys.shape[1]
@@ -27,8 +27,8 @@ def rotate_and_store(
     cos, sin = rotation.table[positions.clamp_max(len(rotation.table) - 1), None].chunk(2, -1)
     low, high = turning.chunk(2, -1)
     turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
-    cache.keys[slots] = turned[:, -kv_heads:]
-    cache.values[slots] = values
+    cache.keys[slot_mapping] = turned[:, -kv_heads:]
+    cache.values[slot_mapping] = values
     return turned[:, :-kv_heads]
 
 
@@ -38,5 +38,5 @@ def silu_multiply(gate_up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
-def _normed(values: Tensor, norm: Norm) -> Tensor:
+def _normed(values: Tensor, norm: RMSNorm) -> Tensor:
     return functional.rms_norm(values, values.shape[-1:], norm.weight, norm.epsilon)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from thinkgate.engine.kernels.reference.elementwise import add_norm, silu_multiply
-from thinkgate.engine.kernels.types import Fold, Int4Matrix, Matrix
+from thinkgate.engine.kernels.types import Fusion, Int4Matrix, Matrix
 
 FP8_LARGEST = 448.0
 _SLICE_OUTPUTS = 4096
@@ -24,7 +24,7 @@ def product(inputs: Tensor, matrix: Matrix) -> Tensor:
     return output if matrix.bias is None else output + matrix.bias
 
 
-def folded_product(inputs: Tensor, matrix: Matrix | Int4Matrix, fold: Fold) -> Tensor:
+def quantized_gemm(inputs: Tensor, matrix: Matrix | Int4Matrix, fold: Fusion) -> Tensor:
     """The product with int4 weights, or int8 ones that have a scale for each output, and the steps around it."""
     if fold.norm:
         inputs, _ = add_norm(inputs, None, fold.norm)

@@ -13,7 +13,7 @@ from thinkgate.engine.kernels.reference.gemm import product
 from thinkgate.engine.kernels.types import Experts, Matrix
 
 
-def mix_experts(hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+def fused_moe(hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
     """Send each of [tokens, width] through the experts that rank first in [tokens, experts]."""
     runs = [partial(_run_expert, experts, expert) for expert in range(router_logits.shape[1])]
     return route(hidden, router_logits, runs, experts.per_token, experts.renormalize)
@@ -26,7 +26,7 @@ def route(
     per_token: int,
     renormalize: bool,
 ) -> Tensor:
-    """`mix_experts`, with a function for each expert."""
+    """`fused_moe`, with a function for each expert."""
     # A stable sort gives a tie to the lower expert, as the kernel does.
     ranked = router_logits.float().softmax(-1).sort(dim=-1, descending=True, stable=True)
     shares, chosen = ranked.values[:, :per_token], ranked.indices[:, :per_token]

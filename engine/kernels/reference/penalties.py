@@ -13,7 +13,7 @@ IN_PROMPT, IN_REPLY = 1, 2
 
 
 @dataclass(frozen=True)
-class PenaltyRows:
+class PenaltyMetadata:
     table_indices: Tensor
     """[rows] int32: each row's place in `counts` and `biases`, or -1 to leave its logits alone."""
     drafts: Tensor
@@ -32,7 +32,7 @@ class PenaltyRows:
     """[some rows, vocabulary] float32."""
 
 
-def apply_penalties(logits: Tensor, rows: PenaltyRows) -> Tensor:
+def apply_penalties(logits: Tensor, rows: PenaltyMetadata) -> Tensor:
     """[rows, any size] to [rows, vocabulary] in float32. A draft's vocabulary may be padded differently."""
     missing = rows.counts.shape[1] - logits.shape[1]
     logits = functional.pad(logits.float(), (0, missing), value=-torch.inf) if missing else logits.float()
@@ -47,7 +47,7 @@ def apply_penalties(logits: Tensor, rows: PenaltyRows) -> Tensor:
     return result
 
 
-def _penalized(logits: Tensor, rows: PenaltyRows, row: int, index: int) -> Tensor:
+def _penalized(logits: Tensor, rows: PenaltyMetadata, row: int, index: int) -> Tensor:
     counts, repetition = rows.counts[index].int(), rows.repetition[row]
     for token in rows.drafts[:, row].tolist():
         if token >= 0:

@@ -23,7 +23,7 @@ _FIRST_CANDIDATES = 64
 
 
 @dataclass(frozen=True)
-class SampleRows:
+class SamplingMetadata:
     """Every tensor but `masks` is [rows] and contiguous."""
 
     key_low: Tensor
@@ -32,7 +32,7 @@ class SampleRows:
     positions: Tensor
     top_k: Tensor
     """0 keeps every token."""
-    mask_rows: Tensor
+    mask_indices: Tensor
     """Each row's line of `masks`, or -1 for none."""
     temperature: Tensor
     """float32, as are the next two."""
@@ -42,9 +42,9 @@ class SampleRows:
     """[lines, ceil(vocabulary / 32)] int32. The logits may be narrower or wider: ids past a line are masked."""
 
 
-def sample(logits: Tensor, rows: SampleRows) -> Tensor:
+def sample(logits: Tensor, rows: SamplingMetadata) -> Tensor:
     """[rows, vocabulary] of any float type to [rows] int32. `logits` is left as it is."""
-    columns = (rows.key_low, rows.key_high, rows.positions, rows.top_k, rows.mask_rows)
+    columns = (rows.key_low, rows.key_high, rows.positions, rows.top_k, rows.mask_indices)
     settings = zip(*(c.tolist() for c in (*columns, rows.temperature, rows.top_p, rows.min_p)), strict=True)
     masks, tokens = rows.masks.cpu().numpy(), []
     for scores, setting in zip(logits.float().cpu().numpy(), settings, strict=True):

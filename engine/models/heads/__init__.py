@@ -8,7 +8,7 @@ import torch
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.models.base import Head, LoadOptions, Model
+from thinkgate.engine.models.base import DraftHead, LoadOptions, Model
 from thinkgate.engine.models.heads.eagle3 import Eagle3Head
 from thinkgate.engine.models.heads.mtp import load_mtp
 from thinkgate.engine.models.heads.target import Target
@@ -16,7 +16,7 @@ from thinkgate.engine.models.heads.target import Target
 
 def load_head(
     method: Literal["mtp", "eagle3"], checkpoint: Checkpoint, target: Model, options: LoadOptions
-) -> Head:
+) -> DraftHead:
     """From now on the target's `forward` also returns what the head's `project` needs."""
     if not isinstance(target, Target):
         raise StartupError(f"An {method} head cannot read the states of {target.traits.description}.")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.kernels.types import Norm
+from thinkgate.engine.kernels.types import RMSNorm
 from thinkgate.engine.layers.decoder_layer import Attention, Embedding, Layer
 from thinkgate.engine.layers.kv_cache import CacheView, PagedCache
 from thinkgate.engine.layers.linear import linear
@@ -53,7 +53,7 @@ class _Fusion:
     def __init__(self, weights: Weights, root: str, settings: Eagle3Settings, target_width: int) -> None:
         count, epsilon = len(settings.taps), settings.config.rms_norm_eps
         self._add_norm = kernels_for(weights.options.device).add_norm
-        self._stages: list[list[Norm]] = []
+        self._stages: list[list[RMSNorm]] = []
         if settings.norm_before_fc:
             self._stages.append([weights.norm(f"{root}input_norm", count * target_width, epsilon)])
         if settings.fc_norm:
@@ -128,7 +128,7 @@ class Eagle3Head:
             1, self._ids, logits
         )
 
-    def release(self, seat: int) -> None:
+    def release(self, req_index: int) -> None:
         """All state is in the paged cache."""
 
 

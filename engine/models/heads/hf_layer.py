@@ -49,8 +49,8 @@ class GeneralBlock:
     def run(self, batch: Batch, inputs: Tensor) -> Tensor:
         return self._stack.run(batch, inputs)
 
-    def release(self, seat: int) -> None:
-        self._stack.release(seat)
+    def release(self, req_index: int) -> None:
+        self._stack.release(req_index)
 
 
 class _StreamBody(Body):

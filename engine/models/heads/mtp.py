@@ -96,8 +96,8 @@ class MtpHead:
     def logits(self, hidden: Tensor) -> Tensor:
         return self._target.logits(hidden)
 
-    def release(self, seat: int) -> None:
-        self._block.release(seat)
+    def release(self, req_index: int) -> None:
+        self._block.release(req_index)
 
 
 def load_mtp(checkpoint: Checkpoint, target: Target, options: LoadOptions) -> MtpHead:

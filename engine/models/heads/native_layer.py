@@ -31,7 +31,7 @@ class Block(Protocol):
 
     def run(self, batch: Batch, inputs: Tensor) -> Tensor: ...
 
-    def release(self, seat: int) -> None: ...
+    def release(self, req_index: int) -> None: ...
 
 
 class OwnBlock:
@@ -59,5 +59,5 @@ class OwnBlock:
         update, residual = self._layer(inputs, None, self._cache.view(batch))
         return self._kernels.add_norm(update, residual, self._norm)[0]
 
-    def release(self, seat: int) -> None:
+    def release(self, req_index: int) -> None:
         """All state is in the paged cache."""

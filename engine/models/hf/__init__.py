@@ -75,8 +75,8 @@ class GeneralModel:
         with self._own_weights():
             return self._tail(hidden[:, : self._tail.width])
 
-    def release(self, seat: int) -> None:
-        self._stack.release(seat)
+    def release(self, req_index: int) -> None:
+        self._stack.release(req_index)
 
 
 def load_general(checkpoint: Checkpoint, options: LoadOptions) -> GeneralModel:

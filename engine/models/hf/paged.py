@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 from transformers import AttentionInterface
 
-from thinkgate.engine.kernels.types import Scoring
+from thinkgate.engine.kernels.types import AttentionParams
 from thinkgate.engine.layers.kv_cache import PagedCache
 from thinkgate.engine.models.base import Batch, LoadOptions
 from thinkgate.engine.models.hf.backbone import Body
@@ -36,7 +36,7 @@ class Site:
     """Among the layers of that shape in the cache."""
     stores: bool
     """False if it reads the keys and values of an earlier site."""
-    scoring: Scoring
+    scoring: AttentionParams
 
 
 class PagedStack:
@@ -51,7 +51,7 @@ class PagedStack:
         for cache in self._caches.values():
             cache.allocate(blocks, block_size)
 
-    def release(self, seat: int) -> None:
+    def release(self, req_index: int) -> None:
         """All state is in the paged cache."""
 
     def run(self, batch: Batch, inputs: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ def find_sites(body: Body, inputs: Tensor, positions: Tensor) -> list[Site]:
             raise ValueError("This attention takes more than queries, keys and values of one size.")
         shape = (queries.shape[1], keys.shape[1], keys.shape[3])
         scale = settings.get("scaling") or shape[2] ** -0.5
-        scoring = Scoring(
+        scoring = AttentionParams(
             scale, settings.get("sliding_window"), settings.get("softcap"), settings.get("s_aux")
         )
         shared = [

@@ -59,13 +59,13 @@ class SeatStack:
     def allocate_cache(self, blocks: int, block_size: int) -> None:
         self._seats.clear()
 
-    def release(self, seat: int) -> None:
-        self._seats.pop(seat, None)
+    def release(self, req_index: int) -> None:
+        self._seats.pop(req_index, None)
 
     def run(self, batch: Batch, inputs: Tensor) -> Tensor:
-        bounds, positions = batch.row_starts.tolist(), batch.positions.tolist()
+        bounds, positions = batch.query_start_loc.tolist(), batch.positions.tolist()
         rows = []
-        for number, begin, end in zip(batch.seats.tolist(), bounds, bounds[1:], strict=False):
+        for number, begin, end in zip(batch.req_indices.tolist(), bounds, bounds[1:], strict=False):
             if begin < end:
                 if positions[begin] == 0 or number not in self._seats:
                     self._seats[number] = Seat()
@@ -74,43 +74,53 @@ class SeatStack:
         hidden = torch.cat(rows) if rows else self.run_row(Seat(), 0, inputs[:1])
         return torch.nn.functional.pad(hidden, (0, 0, 0, len(inputs) - len(hidden)))
 
-    def run_row(self, seat: Seat, start: int, inputs: Tensor) -> Tensor:
-        known = seat.length if seat.inputs is None else len(seat.inputs)
+    def run_row(self, req_index: Seat, start: int, inputs: Tensor) -> Tensor:
+        known = req_index.length if req_index.inputs is None else len(req_index.inputs)
         if start > known:
             raise ValueError(f"A row starts at position {start}, but its seat holds only {known} tokens.")
         if self._rules.rollback is Rollback.CROP:
-            crop(seat.cache, start)
-            seat.length = start
-            return self._extend(seat, inputs)
-        seat.inputs = inputs.clone() if seat.inputs is None else torch.cat([seat.inputs[:start], inputs])
+            crop(req_index.cache, start)
+            req_index.length = start
+            return self._extend(req_index, inputs)
+        req_index.inputs = (
+            inputs.clone() if req_index.inputs is None else torch.cat([req_index.inputs[:start], inputs])
+        )
         if self._rules.rollback is Rollback.RECOMPUTE:
-            positions = torch.arange(len(seat.inputs), device=inputs.device)
-            return self._body(seat.inputs, positions, use_cache=False)[0][start:]
-        if start < seat.length:
-            self._rewind(seat, start)
-        if start - (seat.snapshots[-1].length if seat.snapshots else 0) >= _SNAPSHOT_INTERVAL:
-            while seat.length < start:
-                self._extend(seat, seat.inputs[seat.length : min(start, seat.length + _PASS_TOKENS)])
-            seat.snapshots = [*seat.snapshots[1 - SNAPSHOTS :], Snapshot(seat.cache, start)]
-        return self._extend(seat, seat.inputs[seat.length :])[-len(inputs) :]
+            positions = torch.arange(len(req_index.inputs), device=inputs.device)
+            return self._body(req_index.inputs, positions, use_cache=False)[0][start:]
+        if start < req_index.length:
+            self._rewind(req_index, start)
+        if start - (req_index.snapshots[-1].length if req_index.snapshots else 0) >= _SNAPSHOT_INTERVAL:
+            while req_index.length < start:
+                self._extend(
+                    req_index,
+                    req_index.inputs[req_index.length : min(start, req_index.length + _PASS_TOKENS)],
+                )
+            req_index.snapshots = [*req_index.snapshots[1 - SNAPSHOTS :], Snapshot(req_index.cache, start)]
+        return self._extend(req_index, req_index.inputs[req_index.length :])[-len(inputs) :]
 
-    def _rewind(self, seat: Seat, start: int) -> None:
-        seat.snapshots = [snapshot for snapshot in seat.snapshots if snapshot.length <= start]
-        if seat.snapshots:
-            seat.cache, seat.length = seat.snapshots[-1].restore(seat.cache), seat.snapshots[-1].length
+    def _rewind(self, req_index: Seat, start: int) -> None:
+        req_index.snapshots = [snapshot for snapshot in req_index.snapshots if snapshot.length <= start]
+        if req_index.snapshots:
+            req_index.cache, req_index.length = (
+                req_index.snapshots[-1].restore(req_index.cache),
+                req_index.snapshots[-1].length,
+            )
         else:
-            seat.cache, seat.length = None, 0
+            req_index.cache, req_index.length = None, 0
 
-    def _extend(self, seat: Seat, inputs: Tensor) -> Tensor:
-        if seat.cache is None and self._rules.standard_cache:
-            seat.cache = new_cache(self._body.module.config)
+    def _extend(self, req_index: Seat, inputs: Tensor) -> Tensor:
+        if req_index.cache is None and self._rules.standard_cache:
+            req_index.cache = new_cache(self._body.module.config)
         parts = []
         while len(inputs):
-            count = min(len(inputs), _PASS_TOKENS if self._rules.continues_in_runs or not seat.length else 1)
-            positions = torch.arange(seat.length, seat.length + count, device=inputs.device)
-            arguments = {str(self._body.cache_keyword): seat.cache}
-            hidden, seat.cache = self._body(inputs[:count], positions, use_cache=True, **arguments)
+            count = min(
+                len(inputs), _PASS_TOKENS if self._rules.continues_in_runs or not req_index.length else 1
+            )
+            positions = torch.arange(req_index.length, req_index.length + count, device=inputs.device)
+            arguments = {str(self._body.cache_keyword): req_index.cache}
+            hidden, req_index.cache = self._body(inputs[:count], positions, use_cache=True, **arguments)
             parts.append(hidden)
-            seat.length += count
+            req_index.length += count
             inputs = inputs[count:]
         return torch.cat(parts)

@@ -46,7 +46,7 @@ class Stack(Protocol):
     def run(self, batch: Batch, inputs: Tensor) -> Tensor:
         """`inputs` are the batch's tokens, or what stands for their embeddings."""
 
-    def release(self, seat: int) -> None: ...
+    def release(self, req_index: int) -> None: ...
 
 
 def choose_stack(body: Body, sample: Tensor, options: LoadOptions) -> tuple[Stack, ModelTraits]:
@@ -110,8 +110,8 @@ class _Trial:
         return float(torch.cat(errors[1:]).median())
 
     def _errors(self, stack: Stack, rows: tuple[tuple[int, int, int], ...]) -> Tensor:
-        inputs = torch.cat([self._texts[seat][start:end] for seat, start, end in rows])
-        expected = torch.cat([self._expected[seat][start:end] for seat, start, end in rows])
+        inputs = torch.cat([self._texts[req_index][start:end] for req_index, start, end in rows])
+        expected = torch.cat([self._expected[req_index][start:end] for req_index, start, end in rows])
         found = stack.run(_trial_batch(rows, inputs.device), inputs)
         return (found - expected).norm(dim=-1) / expected.norm(dim=-1)
 
@@ -121,11 +121,14 @@ def _stepwise_rules(body: Body, inputs: Tensor) -> tuple[SeatRules, Any]:
     _, cache = body(inputs, torch.arange(len(inputs), device=inputs.device), use_cache=True)
     if cache is None:
         return SeatRules(Rollback.RECOMPUTE), None
-    rules, seat = SeatRules(Rollback.SNAPSHOT, type(cache) is DynamicCache, continues_in_runs=False), Seat()
-    SeatStack(body, rules).run_row(seat, 0, inputs)
-    if holds_only_keys_and_values(seat.cache):
+    rules, req_index = (
+        SeatRules(Rollback.SNAPSHOT, type(cache) is DynamicCache, continues_in_runs=False),
+        Seat(),
+    )
+    SeatStack(body, rules).run_row(req_index, 0, inputs)
+    if holds_only_keys_and_values(req_index.cache):
         rules = replace(rules, rollback=Rollback.CROP)
-    return rules, seat.cache
+    return rules, req_index.cache
 
 
 def _paged(body: Body, inputs: Tensor, cache: Any, options: LoadOptions) -> tuple[Stack, ModelTraits]:
@@ -149,10 +152,10 @@ def _seated(body: Body, sample: Tensor, rules: SeatRules) -> tuple[Stack, ModelT
     stack, step = SeatStack(body, rules), max(len(sample) // 2, 1)
     sizes = []
     for length in (step, 2 * step):
-        seat = Seat()
-        stack.run_row(seat, 0, sample[:length])
-        snapshot = Snapshot(seat.cache, length) if rules.rollback is Rollback.SNAPSHOT else None
-        sizes.append(weigh(seat) + SNAPSHOTS * weigh(snapshot))
+        req_index = Seat()
+        stack.run_row(req_index, 0, sample[:length])
+        snapshot = Snapshot(req_index.cache, length) if rules.rollback is Rollback.SNAPSHOT else None
+        sizes.append(weigh(req_index) + SNAPSHOTS * weigh(snapshot))
     per_token = math.ceil((sizes[1] - sizes[0]) / step)
     stride = "" if rules.continues_in_runs else ", one token a pass"
     return stack, ModelTraits(
@@ -161,19 +164,19 @@ def _seated(body: Body, sample: Tensor, rules: SeatRules) -> tuple[Stack, ModelT
         per_token,
         paged=False,
         graphable=False,
-        bytes_per_seat=max(sizes[0] - per_token * step, 0),
+        state_bytes_per_request=max(sizes[0] - per_token * step, 0),
     )
 
 
 def _trial_batch(rows: tuple[tuple[int, int, int], ...], device: torch.device) -> Batch:
-    places = [(seat, position) for seat, start, end in rows for position in range(start, end)]
+    places = [(req_index, position) for req_index, start, end in rows for position in range(start, end)]
     fields = (
         [0] * len(places),
         [position for _, position in places],
-        [(1 + seat) * _TRIAL_LENGTH + position for seat, position in places],
+        [(1 + req_index) * _TRIAL_LENGTH + position for req_index, position in places],
         [0, *itertools.accumulate(end - start for _, start, end in rows)],
-        [seat for seat, _, _ in rows],
-        [[1 + seat] for seat in range(len(rows))],
+        [req_index for req_index, _, _ in rows],
+        [[1 + req_index] for req_index in range(len(rows))],
     )
     return Batch(*(torch.tensor(field, dtype=torch.int32, device=device) for field in fields))
 

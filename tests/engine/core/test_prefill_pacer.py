@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.scripted import ScriptedModel, generate, scripted_core
 from tests.support.tokenizer import build_vocabulary
-from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 
 VOCABULARY = build_vocabulary()
 
@@ -36,7 +36,7 @@ def engine(monkeypatch):
 
 
 def prompt(name, length, max_tokens=1):
-    return Request(str(name), [name] * length, max_tokens, Sampling(temperature=0))
+    return EngineCoreRequest(str(name), [name] * length, max_tokens, SamplingParams(temperature=0))
 
 
 def test_a_stream_waits_about_a_second_for_a_long_prompt_even_as_the_machine_slows(engine):

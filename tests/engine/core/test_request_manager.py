@@ -6,7 +6,7 @@ import pytest
 from tests.support.scripted import ScriptedModel, generate, reciting, scripted_core, shared_compiler
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import SpeculativeConfig
-from thinkgate.engine.protocol import Fault, Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, ErrorCode, SamplingParams
 from thinkgate.grammar.constraints import ConstraintError, JsonSchema, Regex, Tool, ToolUse
 from thinkgate.reasoning.formats import Phase, find_format
 
@@ -46,7 +46,9 @@ def core_for(text, speculative=None, **settings):
 
 
 def request(name="r", constraint=DIGITS, limit=100, **fields):
-    return Request(name, PROMPT, limit, Sampling(temperature=0), constraint, Phase.REASONING, **fields)
+    return EngineCoreRequest(
+        name, PROMPT, limit, SamplingParams(temperature=0), constraint, Phase.REASONING, **fields
+    )
 
 
 def run_until_idle(core):
@@ -74,13 +76,13 @@ def test_an_answer_that_fails_its_check_is_held_back_and_drawn_again_after_the_s
 def test_redraws_are_bounded_and_nothing_invalid_is_sent():
     stub = Stub(verdicts=["too odd"] * 9, checked_afterwards=True)
     (reply,) = generate(core_for("a</think>123", compiler=stub, max_redraws=2), [request()])
-    assert (reply.error.fault, reply.answer, len(stub.answers)) == (Fault.INVALID_ANSWER, "", 3)
+    assert (reply.error.code, reply.answer, len(stub.answers)) == (ErrorCode.INVALID_ANSWER, "", 3)
     assert "3 attempts: too odd" in reply.error.message
 
 
 def test_a_streamed_answer_that_fails_its_check_is_an_error_and_never_a_stop():
     (reply,) = generate(core_for("a</think>123", compiler=Stub(verdicts=["no"])), [request()])
-    assert (reply.finish, reply.error.fault) == (None, Fault.INVALID_ANSWER)
+    assert (reply.finish, reply.error.code) == (None, ErrorCode.INVALID_ANSWER)
 
 
 @with_and_without_drafts
@@ -114,7 +116,7 @@ def test_a_constraint_that_fails_to_compile_is_refused_even_if_the_reply_was_alr
     assert run_until_idle(core) == []
     stub.future.set_exception(ConstraintError("no such keyword"))
     (output,) = run_until_idle(core)
-    assert (output.tokens, output.error.fault) == ([], Fault.BAD_CONSTRAINT)
+    assert (output.tokens, output.error.code) == ([], ErrorCode.BAD_CONSTRAINT)
 
 
 @with_and_without_drafts
@@ -134,14 +136,16 @@ def test_a_fault_in_one_matcher_fails_that_request_alone(speculative, verb):
     stub.matcher = Broken
     core = core_for("a</think>123", speculative, compiler=stub)
     broken, other = generate(core, [request(), request("other", None)])
-    assert (broken.error.fault, other.answer, other.finish) == (Fault.INTERNAL, "123", "stop")
+    assert (broken.error.code, other.answer, other.finish) == (ErrorCode.INTERNAL, "123", "stop")
     assert core.scheduler.pool.free == core.scheduler.pool.capacity
 
 
 def test_logits_that_are_not_finite_fail_a_constrained_request_and_not_the_engine():
     model = ScriptedModel(VOCABULARY, lambda context: -1)
     model.base[:] = float("nan")
-    (reply,) = generate(scripted_core(VOCABULARY, model), [Request("r", PROMPT, 9, constraint=DIGITS)])
+    (reply,) = generate(
+        scripted_core(VOCABULARY, model), [EngineCoreRequest("r", PROMPT, 9, constraint=DIGITS)]
+    )
     assert "no finite logit" in reply.error.message
 
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support.scripted import generate, scripted_core
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import SpeculativeConfig
-from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 
 VOCABULARY = build_vocabulary()
 
@@ -25,15 +25,18 @@ def mostly_right(context):
 
 def check_invariants(core):
     scheduler, pool = core.scheduler, core.scheduler.pool
-    owners = Counter(block for sequence in scheduler.running for block in sequence.blocks)
+    owners = Counter(block for sequence in scheduler.running for block in sequence.block_ids)
     assert 0 not in owners and pool.free == pool.capacity - len(owners)
-    assert len({sequence.seat for sequence in scheduler.running}) == len(scheduler.running)
-    assert not any(sequence.blocks or sequence.window.fed for sequence in scheduler.waiting)
+    assert len({sequence.req_index for sequence in scheduler.running}) == len(scheduler.running)
+    assert not any(sequence.block_ids or sequence.window.fed for sequence in scheduler.waiting)
     for sequence in scheduler.running:
-        assert core.tables.blocks.host[sequence.seat, : len(sequence.blocks)].tolist() == sequence.blocks
-        assert all(owners[block] == 1 for block in sequence.blocks[len(sequence.block_hashes) :])
-        cached = core.target.model.cache[sequence.blocks].reshape(-1)
-        assert cached[: sequence.computed].tolist() == sequence.tokens[: sequence.computed]
+        assert (
+            core.buffers.blocks.host[sequence.req_index, : len(sequence.block_ids)].tolist()
+            == sequence.block_ids
+        )
+        assert all(owners[block] == 1 for block in sequence.block_ids[len(sequence.block_hashes) :])
+        cached = core.target.model.cache[sequence.block_ids].reshape(-1)
+        assert cached[: sequence.num_computed_tokens].tolist() == sequence.tokens[: sequence.computed]
 
 
 @pytest.mark.parametrize("method", [None, "ngram", "draft_model"])
@@ -56,7 +59,9 @@ def test_every_reply_is_right_and_every_block_comes_back(method, seed):
 
     def request(name):
         prompt = chance.choice(stems)[: chance.randrange(1, 31)]
-        return Request(name, prompt, chance.randrange(1, 81 - len(prompt)), Sampling(temperature=0))
+        return EngineCoreRequest(
+            name, prompt, chance.randrange(1, 81 - len(prompt)), SamplingParams(temperature=0)
+        )
 
     strays = []
 
@@ -70,10 +75,10 @@ def test_every_reply_is_right_and_every_block_comes_back(method, seed):
 
     requests, stats = [request(str(number)) for number in range(25)], []
     for sent, reply in zip(requests, generate(core, requests, stats, disturb), strict=True):
-        tokens = list(sent.prompt)
+        tokens = list(sent.prompt_token_ids)
         for _ in range(sent.max_tokens):
             tokens.append(checksum(tokens))
-        assert (sent.prompt + reply.ids, reply.finish) == (tokens, "length")
+        assert (sent.prompt_token_ids + reply.ids, reply.finish) == (tokens, "length")
     for name in strays:
         core.requests.abort(name)
     assert core.scheduler.pool.free == core.scheduler.pool.capacity
@@ -82,6 +87,8 @@ def test_every_reply_is_right_and_every_block_comes_back(method, seed):
 
 def test_choices_of_one_prompt_share_its_prefill_within_a_step():
     core = scripted_core(VOCABULARY, checksum)
-    replies = generate(core, [Request(str(n), list(range(50)), 3, Sampling(temperature=0)) for n in range(3)])
+    replies = generate(
+        core, [EngineCoreRequest(str(n), list(range(50)), 3, SamplingParams(temperature=0)) for n in range(3)]
+    )
     assert [reply.last.cached_tokens for reply in replies] == [0, 48, 48]
     assert replies[0].ids == replies[1].ids == replies[2].ids

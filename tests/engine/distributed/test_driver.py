@@ -16,7 +16,7 @@ from tests.support.decoders import (
 )
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.distributed.driver import Leader
+from thinkgate.engine.distributed.driver import Driver
 from thinkgate.engine.distributed.shard import Shard
 from thinkgate.engine.distributed.worker import Follower
 from thinkgate.engine.execution.platform import Platform
@@ -32,7 +32,7 @@ def threads_restored():
 
 
 def spread(folder, size, **options):
-    return closing(load(folder, loader=partial(Leader, size=size), **options))
+    return closing(load(folder, loader=partial(Driver, size=size), **options))
 
 
 def assert_same_logits(model, reference):

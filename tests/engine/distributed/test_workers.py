@@ -15,15 +15,15 @@ from tests.support.checkpoints import save_pair
 from tests.support.scripted import generate
 from thinkgate.engine.async_engine import AsyncEngine
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig
-from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.engine.startup.load import build_core
 from thinkgate.grammar.constraints import JsonSchema
 
 SCHEMA = JsonSchema(json.dumps({"type": "array", "items": {"type": "boolean"}, "minItems": 3, "maxItems": 5}))
 REQUESTS = [
-    Request("greedy", list(range(5, 45)), 30, Sampling(temperature=0), ignore_eos=True),
-    Request("sampled", [9, 8, 7], 30, Sampling(seed=3, top_k=20, top_p=0.9), ignore_eos=True),
-    Request("schema", [20, 21], 60, Sampling(seed=4), SCHEMA),
+    EngineCoreRequest("greedy", list(range(5, 45)), 30, SamplingParams(temperature=0), ignore_eos=True),
+    EngineCoreRequest("sampled", [9, 8, 7], 30, SamplingParams(seed=3, top_k=20, top_p=0.9), ignore_eos=True),
+    EngineCoreRequest("schema", [20, 21], 60, SamplingParams(seed=4), SCHEMA),
 ]
 
 

@@ -9,7 +9,7 @@ from tests.support.scripted import ScriptedModel, generate, scripted_core
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import SpeculativeConfig
 from thinkgate.engine.execution import sampler
-from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 
 VOCABULARY = build_vocabulary()
 
@@ -33,7 +33,8 @@ def draw(count, length, drafting=True, **options):
     draft = FixedModel(logits(0) + 0.4 * logits(1)) if drafting else None
     core = scripted_core(VOCABULARY, FixedModel(logits(0)), draft, speculative=speculative, max_num_seqs=64)
     requests = [
-        Request(str(n), [1], length, Sampling(seed=n, **options), ignore_eos=True) for n in range(count)
+        EngineCoreRequest(str(n), [1], length, SamplingParams(seed=n, **options), ignore_eos=True)
+        for n in range(count)
     ]
     return [reply.ids for reply in generate(core, requests)]
 

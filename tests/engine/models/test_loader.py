@@ -17,7 +17,7 @@ from tests.support.decoders import (
 )
 from tests.support.kernels import DEVICE, TRITON, relative_error, use_fp8
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.kernels.dispatch import TWINS
+from thinkgate.engine.kernels.dispatch import REFERENCE
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_a_quantized_model_stays_near_the_whole(
 def test_an_int4_layer_on_the_triton_kernels_gives_what_the_references_give(tmp_path, monkeypatch):
     save_tiny(tmp_path, "qwen2")
     logits = []
-    for kernels, device in ((TWINS, "cpu"), (TRITON, DEVICE)):
+    for kernels, device in ((REFERENCE, "cpu"), (TRITON, DEVICE)):
         monkeypatch.setattr(
             "thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name, kernels=kernels: kernels
         )

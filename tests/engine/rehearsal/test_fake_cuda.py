@@ -11,9 +11,9 @@ import yaml
 from tests.support.cards import QWEN3_06B, QWEN3_8B
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig
 from thinkgate.engine.execution.buffers import SampleTable
-from thinkgate.engine.execution.model_runner import Runner
+from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.sampler import Sampler
-from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.grammar.constraints import Regex
 from thinkgate.reasoning.formats import Phase, find_format
 from thinkgate.server.cli.configure import settings_from
@@ -23,10 +23,10 @@ fake_cuda = pytest.importorskip("tests.support.fake_cuda")
 
 ANY_TEXT = Regex(".*")  # The fake card samples the same token, whatever the mask.
 SAMPLINGS = [
-    Sampling(temperature=0.6, top_k=20, top_p=0.95),
-    Sampling(presence_penalty=1.5),
-    Sampling(logit_bias=((5, 1.0),), repetition_penalty=1.1),
-    Sampling(logprobs=5),
+    SamplingParams(temperature=0.6, top_k=20, top_p=0.95),
+    SamplingParams(presence_penalty=1.5),
+    SamplingParams(logit_bias=((5, 1.0),), repetition_penalty=1.1),
+    SamplingParams(logprobs=5),
 ]
 
 
@@ -66,7 +66,9 @@ def step(core, count=1):
 
 
 def add(core, name, sampling, length=20, constraint=None):
-    core.requests.add(Request(name, [len(name) + 70] * length, 900, sampling, constraint, Phase.ANSWER))
+    core.requests.add(
+        EngineCoreRequest(name, [len(name) + 70] * length, 900, sampling, constraint, Phase.ANSWER)
+    )
 
 
 def serve_a_mix(core):
@@ -102,7 +104,7 @@ def test_one_requests_penalties_and_biases_leave_the_batch_in_its_graphs(models)
     with serving("H100", configure(models, "draft_model")) as (gpu, core):
         counts = []
         for name, sampling in enumerate(SAMPLINGS):
-            core.requests.add(Request(str(name), [70] * 20, 900, sampling))
+            core.requests.add(EngineCoreRequest(str(name), [70] * 20, 900, sampling))
             step(core, 3)
             gpu.counts.clear()
             step(core)
@@ -132,18 +134,18 @@ def leave_a_tensor_on_the_host(patch):
 
 
 def wait_in_a_capture(patch):
-    run = Runner._run
+    run = ModelRunner._run
 
     def waiting(self, inputs, size):
         run(self, inputs, size)
         self.replay._launching.platform.record_event()()
 
-    patch.setattr(Runner, "_run", waiting)
+    patch.setattr(ModelRunner, "_run", waiting)
 
 
 def miss_a_dtype_in_warm_up(patch):
     """Logits are widened only where a request has penalties, as no request in the warm-up has."""
-    draw = Sampler.draw
+    draw = Sampler.sample
 
     def widening(self, draws):
         logits = self._runner.model.logits
@@ -151,7 +153,7 @@ def miss_a_dtype_in_warm_up(patch):
             patch.setattr(self._runner.model, "logits", lambda hidden: logits(hidden).float())
         return draw(self, draws)
 
-    patch.setattr(Sampler, "draw", widening)
+    patch.setattr(Sampler, "sample", widening)
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from tests.support.scripted import generate
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
 from thinkgate.engine.execution.buffers import MaskTable
-from thinkgate.engine.execution.model_runner import Runner
+from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.transfer import Download
-from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.engine.startup.load import build_core
 from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.formats import Phase, find_format
@@ -28,13 +28,17 @@ DISTINCT = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum
 DISTINCT = JsonSchema(json.dumps(DISTINCT | {"minItems": 4, "maxItems": 4}), False)
 PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.4}
 JOBS = [
-    (Sampling(temperature=0), OBJECT, 50),
-    (Sampling(seed=1, temperature=0.6, top_k=20, top_p=0.95, logprobs=3), None, 20),
-    (Sampling(seed=2, temperature=0.4, logit_bias=((40, 3.0),), **PENALTIES), None, 24),
-    (Sampling(seed=3, logit_bias=((build_vocabulary().encode("1")[0], 4.0),), **PENALTIES), DISTINCT, 40),
+    (SamplingParams(temperature=0), OBJECT, 50),
+    (SamplingParams(seed=1, temperature=0.6, top_k=20, top_p=0.95, logprobs=3), None, 20),
+    (SamplingParams(seed=2, temperature=0.4, logit_bias=((40, 3.0),), **PENALTIES), None, 24),
+    (
+        SamplingParams(seed=3, logit_bias=((build_vocabulary().encode("1")[0], 4.0),), **PENALTIES),
+        DISTINCT,
+        40,
+    ),
 ]
 REQUESTS = [
-    Request(str(n), prompt, limit, sampling, constraint, Phase.REASONING, thinking_budget=5 + n)
+    EngineCoreRequest(str(n), prompt, limit, sampling, constraint, Phase.REASONING, thinking_budget=5 + n)
     for n, ((sampling, constraint, limit), prompt) in enumerate(
         zip(JOBS, random_texts([21, 3, 14, 9]), strict=True)
     )
@@ -110,7 +114,7 @@ def assert_same(replies, expected):
 def test_every_drafter_gives_the_tokens_of_a_plain_cpu(folder, expected, rehearse, method, model, settings):
     replies, stats, platform = rehearse(configure(folder, method, model, **settings))
     assert_same(replies, expected[model])
-    assert sum(report.preemptions for report in stats) and sum(report.redraws for report in stats)
+    assert sum(report.preemptions for report in stats) and sum(report.resamples for report in stats)
     assert platform.replays > 50
 
 
@@ -151,13 +155,13 @@ def test_a_seeded_error_on_the_stream_changes_the_tokens(folder, expected, rehea
 
 @pytest.fixture
 def rebound_buffer(monkeypatch):
-    run = Runner._run
+    run = ModelRunner._run
 
     def rebinding(self, inputs, size):
         self._hidden = None if self._hidden is None else self._hidden.clone()
         run(self, inputs, size)
 
-    monkeypatch.setattr(Runner, "_run", rebinding)
+    monkeypatch.setattr(ModelRunner, "_run", rebinding)
 
 
 def test_a_graph_whose_buffer_was_rebound_stops_start_up(folder, rehearse, rebound_buffer):

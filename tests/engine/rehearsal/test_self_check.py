@@ -14,15 +14,15 @@ from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
 from thinkgate.engine.execution.platform import Platform, platform_for
 from thinkgate.engine.kernels import dispatch as suite
-from thinkgate.engine.kernels.dispatch import TWINS, checked, triton_kernels
-from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.kernels.dispatch import REFERENCE, checked, triton_kernels
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.engine.startup.load import build_core
 from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.formats import Phase, find_format
 
 SCHEMA = JsonSchema(json.dumps({"enum": ["yes", "no"]}))
-SAMPLING = Sampling(seed=1, temperature=0.7, top_k=20, top_p=0.9, presence_penalty=0.5, logprobs=2)
-REQUEST = Request("r", [5, 9, 70], 12, SAMPLING, SCHEMA, Phase.REASONING, thinking_budget=2)
+SAMPLING = SamplingParams(seed=1, temperature=0.7, top_k=20, top_p=0.9, presence_penalty=0.5, logprobs=2)
+REQUEST = EngineCoreRequest("r", [5, 9, 70], 12, SAMPLING, SCHEMA, Phase.REASONING, thinking_budget=2)
 
 
 class CheckedCpu(Platform):
@@ -91,14 +91,14 @@ def spoiled(kernel):
         "rotate_and_store",
         "silu_multiply",
         "attend",
-        "mix_experts",
-        "folded_product",
+        "fused_moe",
+        "quantized_gemm",
         "sample",
         "apply_penalties",
     ],
 )
 def test_a_wrong_kernel_stops_start_up_and_is_named_with_a_way_round(config, monkeypatch, name):
-    kernels = checked(replace(TWINS, **{name: spoiled(getattr(TWINS, name))}))
+    kernels = checked(replace(REFERENCE, **{name: spoiled(getattr(REFERENCE, name))}))
     with pytest.raises(
         StartupError, match=f"on cpu: the kernel {name} differs .*THINKGATE_REFERENCE_KERNELS={name} "
     ):
@@ -110,18 +110,18 @@ def test_a_kernel_that_cannot_launch_is_named_too(config, monkeypatch):
         raise RuntimeError("out of resource: shared memory")
 
     with pytest.raises(StartupError, match=r"the kernel attend failed \(RuntimeError: out of resource"):
-        serve_on(checked(replace(TWINS, attend=attend)), config, monkeypatch)
+        serve_on(checked(replace(REFERENCE, attend=attend)), config, monkeypatch)
 
 
 def test_the_way_round_puts_references_in_place_of_the_named_kernels_alone():
     kernels = triton_kernels(CARD, "attend, sample")
     assert (kernels.attend, kernels.plan_attention, kernels.sample) == (
-        TWINS.attend,
-        TWINS.plan_attention,
-        TWINS.sample,
+        REFERENCE.attend,
+        REFERENCE.plan_attention,
+        REFERENCE.sample,
     )
     assert (
-        kernels.add_norm != TWINS.add_norm
+        kernels.add_norm != REFERENCE.add_norm
         and not kernels.graphable
         and "torch for attend, sample" in kernels.name
     )

@@ -10,7 +10,7 @@ import pytest
 from tests.support.scripted import generate, scripted_core, shared_compiler
 from tests.support.tokenizer import build_vocabulary, spell
 from thinkgate.engine.config import SpeculativeConfig
-from thinkgate.engine.protocol import Origin, Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
 from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.formats import Phase, find_format
 
@@ -89,7 +89,9 @@ def engine(vocabulary, length, overlap=True, **speculation):
 
 
 def ask(core, **fields):
-    request = Request("r", PROMPT, 200, Sampling(temperature=0), SCHEMA, Phase.REASONING, **fields)
+    request = EngineCoreRequest(
+        "r", PROMPT, 200, SamplingParams(temperature=0), SCHEMA, Phase.REASONING, **fields
+    )
     return generate(core, [request])[0]
 
 

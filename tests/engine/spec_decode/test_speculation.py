@@ -15,7 +15,7 @@ from thinkgate.engine.config import SpeculativeConfig
 from thinkgate.engine.models.base import LoadOptions
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.models.self_draft import SelfDraft
-from thinkgate.engine.protocol import Origin, Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
 from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.formats import Phase, find_format
 
@@ -23,10 +23,12 @@ VOCABULARY = build_vocabulary()
 FIELDS = {"name": {"type": "string", "maxLength": 4}, "character_age": {"enum": [7, 19, None]}}
 SCHEMA = JsonSchema(json.dumps({"type": "object", "properties": FIELDS, "required": list(FIELDS)}), False)
 OPTIONS = [
-    Sampling(temperature=0),
-    Sampling(seed=1, temperature=0.6, top_k=20, top_p=0.95, logprobs=3),
-    Sampling(seed=2, temperature=1.1, min_p=0.05, logit_bias=((40, 3.0), (41, 3.0))),
-    Sampling(seed=3, temperature=0.4, repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.4),
+    SamplingParams(temperature=0),
+    SamplingParams(seed=1, temperature=0.6, top_k=20, top_p=0.95, logprobs=3),
+    SamplingParams(seed=2, temperature=1.1, min_p=0.05, logit_bias=((40, 3.0), (41, 3.0))),
+    SamplingParams(
+        seed=3, temperature=0.4, repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.4
+    ),
 ]
 
 
@@ -34,7 +36,7 @@ def build_requests():
     chance = random.Random(0)
     shared = chance.choices(range(256), k=20)
     return [
-        Request(
+        EngineCoreRequest(
             f"{number} {bool(constraint)}",
             shared + chance.choices(range(256), k=chance.randrange(1, 20)),
             70 if constraint else 37,
@@ -94,7 +96,7 @@ def assert_same(replies, expected, tolerance=0):
 
 
 def test_greedy_tokens_and_logprobs_are_those_of_transformers(pair, build):
-    prompt = REQUESTS[0].prompt
+    prompt = REQUESTS[0].prompt_token_ids
     options = {
         "max_new_tokens": 20,
         "do_sample": False,
@@ -102,8 +104,8 @@ def test_greedy_tokens_and_logprobs_are_those_of_transformers(pair, build):
         "output_logits": True,
     }
     reference = pair[1].generate(torch.tensor([prompt]), repetition_penalty=1.3, **options)
-    sampling = Sampling(temperature=0, repetition_penalty=1.3, logprobs=2)
-    (reply,) = generate(build("draft"), [Request("r", prompt, 20, sampling)])
+    sampling = SamplingParams(temperature=0, repetition_penalty=1.3, logprobs=2)
+    (reply,) = generate(build("draft"), [EngineCoreRequest("r", prompt, 20, sampling)])
     assert reply.ids == reference.sequences[0, len(prompt) :].tolist()
     for token, logits in zip(reply.tokens, reference.logits, strict=True):
         values = logits[0].log_softmax(-1)
@@ -144,14 +146,21 @@ def test_a_transformers_model_drafts_with_its_own_copy_too(build, expected):
 
 
 def test_the_self_draft_leaves_none_of_its_own_kv_in_the_prefix_cache(build):
-    sampling, followers = Sampling(seed=5, logprobs=0), []
+    sampling, followers = SamplingParams(seed=5, logprobs=0), []
     for drafter in (None, "self"):
         core = build(drafter)
-        (first,) = generate(core, [Request("first", REQUESTS[0].prompt, 50, sampling, ignore_eos=True)])
-        followers += generate(
-            core, [Request("next", REQUESTS[0].prompt + first.ids, 5, sampling, ignore_eos=True)]
+        (first,) = generate(
+            core, [EngineCoreRequest("first", REQUESTS[0].prompt_token_ids, 50, sampling, ignore_eos=True)]
         )
-        assert followers[-1].last.cached_tokens > len(REQUESTS[0].prompt) + 40
+        followers += generate(
+            core,
+            [
+                EngineCoreRequest(
+                    "next", REQUESTS[0].prompt_token_ids + first.ids, 5, sampling, ignore_eos=True
+                )
+            ],
+        )
+        assert followers[-1].last.cached_tokens > len(REQUESTS[0].prompt_token_ids) + 40
     assert_same(followers[1:], followers[:1])
 
 
@@ -167,8 +176,12 @@ def test_the_target_as_its_own_draft_is_always_right_since_they_share_their_nois
     core, chance, stats = build("target", max_num_batched_tokens=12), random.Random(0), []
     core.policy.choose = lambda sequences: chance.choice(lengths)
     for seed in range(3):  # From the second on, with a prefix that is cached.
-        sampling = Sampling(seed=seed, temperature=1.5)
-        generate(core, [Request(str(seed), REQUESTS[0].prompt, 60, sampling, ignore_eos=True)], stats)
+        sampling = SamplingParams(seed=seed, temperature=1.5)
+        generate(
+            core,
+            [EngineCoreRequest(str(seed), REQUESTS[0].prompt_token_ids, 60, sampling, ignore_eos=True)],
+            stats,
+        )
     windows = [window for report in stats for window in report.windows]
     assert windows and all(drafts == accepted for _, drafts, accepted in windows)
 
@@ -178,4 +191,8 @@ def test_a_shared_prefix_is_reused_unless_the_salts_differ(build):
     again = [replace(request, id="same"), replace(request, id="other", cache_salt="tenant")]
     first, same, other = (generate(core, [each])[0] for each in (request, *again))
     assert first.ids == same.ids == other.ids
-    assert [r.last.cached_tokens for r in (first, same, other)] == [0, (len(request.prompt) - 1) // 4 * 4, 0]
+    assert [r.last.cached_tokens for r in (first, same, other)] == [
+        0,
+        (len(request.prompt_token_ids) - 1) // 4 * 4,
+        0,
+    ]

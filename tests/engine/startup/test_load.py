@@ -10,7 +10,7 @@ from tests.support.checkpoints import save_pair, save_tokenizer
 from tests.support.scripted import generate
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
 from thinkgate.engine.execution.cuda_graphs import bucket_sizes
-from thinkgate.engine.protocol import Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.engine.startup import memory
 from thinkgate.engine.startup.load import build_core
 
@@ -82,7 +82,7 @@ def test_what_cannot_fit_is_refused_before_the_load_with_what_would(
 def test_a_cpu_sends_each_token_before_it_starts_on_the_next(folder):
     core, sent = build_core(configure(folder, "self")), []
     try:
-        core.requests.add(Request("r", [1, 2, 3], 9, ignore_eos=True))
+        core.requests.add(EngineCoreRequest("r", [1, 2, 3], 9, ignore_eos=True))
         core.drafter.propose = lambda *_: sent.append("drafting")
         core.step(lambda outputs, stats: sent.extend("token" for output in outputs for _ in output.tokens))
         assert sent == ["token", "drafting"]
@@ -94,7 +94,7 @@ def test_a_context_that_was_not_set_shrinks_to_the_cache_and_a_draft_may_be_padd
     core = build_core(configure(folder, "draft", kv_cache_memory_bytes=1024 * 16 * 5))
     try:
         assert core.info.max_model_len == 64
-        assert len(generate(core, [Request("r", [319, 1], 62, ignore_eos=True)])[0].ids) == 62
+        assert len(generate(core, [EngineCoreRequest("r", [319, 1], 62, ignore_eos=True)])[0].ids) == 62
     finally:
         core.requests.close()
 
@@ -108,7 +108,10 @@ def test_padding_to_a_bucket_wastes_at_most_a_quarter_of_a_large_batch():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
 @pytest.mark.parametrize("draft", [None, "draft", "self"])
 def test_cuda_graphs_give_the_tokens_of_the_cpu(folder, draft):
-    requests = [Request(str(n), [1, 2, n], 40, Sampling(seed=n, top_k=20), ignore_eos=True) for n in range(5)]
+    requests = [
+        EngineCoreRequest(str(n), [1, 2, n], 40, SamplingParams(seed=n, top_k=20), ignore_eos=True)
+        for n in range(5)
+    ]
     config, replies = configure(folder, draft, dtype="float32", max_num_seqs=8), []
     for device in ("cpu", "cuda"):
         core = build_core(replace(config, device=device, kv_cache_memory_bytes=1 << 24))

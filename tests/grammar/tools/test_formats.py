@@ -19,7 +19,7 @@ from tests.support.calls import (
 from tests.support.scripted import generate, scripted_core
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import SpeculativeConfig
-from thinkgate.engine.protocol import Origin, Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
 from thinkgate.grammar.compiler import Compiler
 from thinkgate.grammar.constraints import GrammarSettings, JsonSchema
 from thinkgate.grammar.tools import CALL_FORMATS, detect_call_format, find_call_format
@@ -159,7 +159,9 @@ def test_reasoning_ends_at_every_slot_of_a_window(family):
             # A prompt of one token says which script it is.
             number = len(requests)
             requests.append(
-                Request(str(number), [number], 400, Sampling(temperature=0), constraint, family.on)
+                EngineCoreRequest(
+                    str(number), [number], 400, SamplingParams(temperature=0), constraint, family.on
+                )
             )
             scripts.append([*vocabulary.encode(text), *vocabulary.end_of_turn[:1] * 20])
             wanted.append((thought, answer, "stop"))

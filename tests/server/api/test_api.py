@@ -34,7 +34,9 @@ def planned(model, body, route=chat_route):
 
 
 def prompt_of(model, body, route=chat_route):
-    return b"".join(model.vocabulary.pieces[token] for token in planned(model, body, route).prompt).decode()
+    return b"".join(
+        model.vocabulary.pieces[token] for token in planned(model, body, route).prompt_token_ids
+    ).decode()
 
 
 def test_defaults_come_from_the_generation_config_and_null_is_unset(model):
@@ -42,7 +44,7 @@ def test_defaults_come_from_the_generation_config_and_null_is_unset(model):
         model, chat(temperature=None, top_p=0.5, top_k=None, max_tokens=None, tools=None, unheard_of=1)
     )
     assert (request.sampling.top_k, request.sampling.top_p) == (20, 0.5)
-    assert request.max_tokens == 1000 - len(request.prompt)
+    assert request.max_tokens == 1000 - len(request.prompt_token_ids)
 
 
 def test_a_seed_is_random_unless_sent_and_shared_by_the_choices(model):

@@ -6,15 +6,15 @@ from torch.utils._pytree import tree_map_only
 
 from tests.support.kernels import assert_close
 from tests.support.operands import FILTERS, attend, filled_cache, make_rows, paged, scoring_for, varied_logits
-from thinkgate.engine.kernels.dispatch import TWINS
-from thinkgate.engine.kernels.reference.sampling import SampleRows
-from thinkgate.engine.kernels.types import LayerCache, Norm, Rotation
+from thinkgate.engine.kernels.dispatch import REFERENCE
+from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
+from thinkgate.engine.kernels.types import LayerCache, RMSNorm, RotaryEmbedding
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def on_cpu(rows):
-    return SampleRows(**tree_map_only(torch.Tensor, torch.Tensor.cpu, vars(rows)))
+    return SamplingMetadata(**tree_map_only(torch.Tensor, torch.Tensor.cpu, vars(rows)))
 
 
 def cpu_scoring(kind, heads):
@@ -24,11 +24,13 @@ def cpu_scoring(kind, heads):
 
 @pytest.mark.parametrize("size", [1, 37, 256])
 def test_the_norm_and_the_activation_match_their_references(kernels, size):
-    update, residual, norm = torch.randn(3, size), torch.randn(3, size), Norm(torch.randn(size), 0.1)
+    update, residual, norm = torch.randn(3, size), torch.randn(3, size), RMSNorm(torch.randn(size), 0.1)
     for term in (None, residual):
-        torch.testing.assert_close(kernels.add_norm(update, term, norm), TWINS.add_norm(update, term, norm))
+        torch.testing.assert_close(
+            kernels.add_norm(update, term, norm), REFERENCE.add_norm(update, term, norm)
+        )
     gate_up = torch.randn(3, 2 * size) * torch.tensor([[1], [10], [100]])
-    torch.testing.assert_close(kernels.silu_multiply(gate_up), TWINS.silu_multiply(gate_up))
+    torch.testing.assert_close(kernels.silu_multiply(gate_up), REFERENCE.silu_multiply(gate_up))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -36,13 +38,15 @@ def test_the_norm_and_the_activation_match_their_references(kernels, size):
 def test_rope_matches_its_reference(kernels, dtype, normed):
     qkv, norms = (
         torch.randn(4, 7, 22).to(dtype),
-        [Norm(torch.rand(22).to(dtype), 0.1) for _ in range(2 * normed)],
+        [RMSNorm(torch.rand(22).to(dtype), 0.1) for _ in range(2 * normed)],
     )
-    positions, slots = torch.tensor([[0, 3, 4, 99], [5, 0, 2, 3]], dtype=torch.int32)
-    rotation, results = Rotation(torch.rand(5, 22), *norms), []
-    for each in (kernels, TWINS):
+    positions, slot_mapping = torch.tensor([[0, 3, 4, 99], [5, 0, 2, 3]], dtype=torch.int32)
+    rotation, results = RotaryEmbedding(torch.rand(5, 22), *norms), []
+    for each in (kernels, REFERENCE):
         memory = torch.zeros(2, 2, 6, 22, dtype=dtype).transpose(1, 2)
-        results.append((each.rotate_and_store(qkv, rotation, positions, slots, LayerCache(*memory)), memory))
+        results.append(
+            (each.rotate_and_store(qkv, rotation, positions, slot_mapping, LayerCache(*memory)), memory)
+        )
     for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected)
 
@@ -52,7 +56,9 @@ def test_values_are_rounded_into_a_narrow_cache_as_torch_rounds_them(kernels, dt
     values = torch.randint(-(2**31), 2**31, (4000,), dtype=torch.int32).view(torch.float32)
     values = torch.cat([values, torch.logspace(-9, 5, 4000), 1 + torch.arange(4000) / 2048])
     memory, zero = torch.zeros(2, 1, 1, len(values), dtype=dtype), torch.zeros(1, dtype=torch.int32)
-    kernels.rotate_and_store(values.repeat(1, 3, 1), Rotation(values[None]), zero, zero, LayerCache(*memory))
+    kernels.rotate_and_store(
+        values.repeat(1, 3, 1), RotaryEmbedding(values[None]), zero, zero, LayerCache(*memory)
+    )
     torch.testing.assert_close(memory[1, 0, 0], values.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 
@@ -66,7 +72,9 @@ def test_attention_matches_its_reference_and_reads_no_unwritten_slot(
     cache, scoring = filled_cache(contexts, kv_heads, size, dtype), cpu_scoring(kind, heads)
     queries = torch.randn(len(rows.positions), heads, size)
     wide = LayerCache(cache.keys.float(), cache.values.float())
-    assert_close(attend(kernels, queries, cache, rows, scoring), attend(TWINS, queries, wide, rows, scoring))
+    assert_close(
+        attend(kernels, queries, cache, rows, scoring), attend(REFERENCE, queries, wide, rows, scoring)
+    )
 
 
 @pytest.mark.parametrize("kind", ["plain", "window", "sinks and softcap"])
@@ -90,14 +98,14 @@ def test_sampled_tokens_equal_the_references(kernels, name):
     for _ in range(5):
         logits, rows = varied_logits(FILTERS[name])
         operands = logits.cpu(), on_cpu(rows)
-        assert kernels.sample(*operands).equal(TWINS.sample(*operands))
+        assert kernels.sample(*operands).equal(REFERENCE.sample(*operands))
 
 
 def test_filters_that_want_more_tokens_than_are_finite_keep_those_that_are(kernels):
     logits = torch.full((40, 501), -torch.inf)
     logits[:, [3, 77, 500]] = torch.randn(40, 3)
     rows = on_cpu(make_rows([(2.0, 20, 0.99, 0.0)] * 40))
-    assert kernels.sample(logits, rows).equal(TWINS.sample(logits, rows))
+    assert kernels.sample(logits, rows).equal(REFERENCE.sample(logits, rows))
     assert set(kernels.sample(logits, rows).tolist()) == {3, 77, 500}
 
 

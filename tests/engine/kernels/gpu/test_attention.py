@@ -6,8 +6,8 @@ import torch
 from tests.support.decoders import SEATS
 from tests.support.kernels import DEVICE, DTYPES, TRITON, assert_close, normal
 from tests.support.operands import attend, filled_cache, paged, scoring_for
-from thinkgate.engine.kernels.dispatch import TWINS
-from thinkgate.engine.kernels.types import LayerCache, Rotation, Rows, Scoring
+from thinkgate.engine.kernels.dispatch import REFERENCE
+from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, LayerCache, RotaryEmbedding
 
 
 @pytest.mark.parametrize("kind", ["plain", "window", "sinks and softcap"])
@@ -16,17 +16,19 @@ def test_the_twin_matches_attention_written_out_token_by_token(kind):
     rows, contexts = paged(runs)
     cache, queries = filled_cache(contexts, 2, 8, torch.float32), normal(297, 4, 8)
     seen = [
-        slots[: first + 1 + i] for (first, n), slots in zip(runs, contexts, strict=True) for i in range(n)
+        slot_mapping[: first + 1 + i]
+        for (first, n), slot_mapping in zip(runs, contexts, strict=True)
+        for i in range(n)
     ]
     expected = []
-    for query, slots in zip(queries, seen, strict=True):
-        slots = slots[-(scoring.window or len(slots)) :]
-        keys, values = (each[slots].repeat_interleave(2, 1) for each in (cache.keys, cache.values))
+    for query, slot_mapping in zip(queries, seen, strict=True):
+        slot_mapping = slot_mapping[-(scoring.window or len(slot_mapping)) :]
+        keys, values = (each[slot_mapping].repeat_interleave(2, 1) for each in (cache.keys, cache.values))
         scores = torch.einsum("hd,khd->hk", query, keys) * scoring.scale
         if scoring.softcap:
             scores = torch.cat([(scores / 1.5).tanh() * 1.5, scoring.sinks[:, None]], 1)
-        expected.append(torch.einsum("hk,khd->hd", scores.softmax(-1)[:, : len(slots)], values))
-    assert_close(attend(TWINS, queries, cache, rows, scoring), torch.stack(expected))
+        expected.append(torch.einsum("hk,khd->hd", scores.softmax(-1)[:, : len(slot_mapping)], values))
+    assert_close(attend(REFERENCE, queries, cache, rows, scoring), torch.stack(expected))
 
 
 @pytest.mark.parametrize(
@@ -45,7 +47,7 @@ def test_the_kernel_matches_its_twin(runs, heads, kv_heads, size, kind):
         cache = filled_cache(contexts, kv_heads, size, dtype)
         queries = normal(len(rows.positions), heads, size, dtype=dtype)
         assert_close(
-            TRITON.attend(queries, cache, plan, scoring), attend(TWINS, queries, cache, rows, scoring)
+            TRITON.attend(queries, cache, plan, scoring), attend(REFERENCE, queries, cache, rows, scoring)
         )
 
 
@@ -72,9 +74,9 @@ def test_slots_past_two_billion_values_are_reached():
     except RuntimeError:
         pytest.skip("needs 4 GiB of address space")
     cache, qkv = LayerCache(memory, memory), normal(1, 1, size, dtype=torch.float16).repeat(1, 3, 1)
-    zero, slots, block = torch.tensor([[0], [slot], [slot]], dtype=torch.int32, device=DEVICE)
-    no_turn = Rotation(torch.tensor([[1.0] * 8 + [0.0] * 8], device=DEVICE))
-    queries = TRITON.rotate_and_store(qkv, no_turn, zero, slots, cache)
-    rows = Rows(zero, torch.arange(2, dtype=torch.int32, device=DEVICE), zero, block[None], 1)
+    zero, slot_mapping, block = torch.tensor([[0], [slot], [slot]], dtype=torch.int32, device=DEVICE)
+    no_turn = RotaryEmbedding(torch.tensor([[1.0] * 8 + [0.0] * 8], device=DEVICE))
+    queries = TRITON.rotate_and_store(qkv, no_turn, zero, slot_mapping, cache)
+    rows = AttentionMetadata(zero, torch.arange(2, dtype=torch.int32, device=DEVICE), zero, block[None], 1)
     assert_close(memory[slot], qkv[0, :1])
-    assert_close(attend(TRITON, queries, cache, rows, Scoring(1.0)), qkv[:, :1])
+    assert_close(attend(TRITON, queries, cache, rows, AttentionParams(1.0)), qkv[:, :1])

@@ -8,7 +8,7 @@ from tests.support.cards import ARCHITECTURES, CARDS
 
 compile_kernels = pytest.importorskip("tests.support.compile_kernels")
 
-GEMMS = ("_attend", "_product", "_folded_product")
+GEMMS = ("_attend", "_product", "_quantized_gemm")
 
 
 @pytest.fixture(scope="module")

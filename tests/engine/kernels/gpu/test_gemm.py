@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from tests.support.kernels import DEVICE, DTYPES, TRITON, assert_close, normal, relative_error, use_fp8
-from thinkgate.engine.kernels.dispatch import TWINS
+from thinkgate.engine.kernels.dispatch import REFERENCE
 from thinkgate.engine.kernels.quantize import quantize
 from thinkgate.engine.kernels.reference import gemm as products_twin
-from thinkgate.engine.kernels.types import Experts, Fold, Matrix, Norm
+from thinkgate.engine.kernels.types import Experts, Fusion, Matrix, RMSNorm
 
 
 def fp8_matrix(*shape, groups, bias=None):
@@ -18,7 +18,7 @@ def test_the_fp8_product_matches_its_twin(monkeypatch, tokens, width, groups):
     use_fp8(monkeypatch)
     inputs = normal(tokens, width) * torch.logspace(-1, 1, width, device=DEVICE)
     matrix = fp8_matrix(80, width, groups=groups, bias=normal(80))
-    actual = TRITON.fp8_product(inputs, matrix)
+    actual = TRITON.fp8_gemm(inputs, matrix)
     assert relative_error(actual, products_twin.product(inputs, matrix)) < 5e-3
     assert relative_error(actual, inputs @ matrix.dequantized().T + matrix.bias) < 5e-2
 
@@ -33,21 +33,21 @@ def test_experts_match_their_twin(dtype, tokens, count, renormalize):
     experts = Experts(Matrix(gate_up), Matrix(down), 2, renormalize)
     hidden, router_logits = normal(tokens, 48, dtype=dtype), normal(tokens, count, dtype=dtype).round()
     router_logits[:, 1] += 3  # One expert gets more lines than a tile holds.
-    assert_close(*(kernels.mix_experts(hidden, router_logits, experts) for kernels in (TRITON, TWINS)))
+    assert_close(*(kernels.fused_moe(hidden, router_logits, experts) for kernels in (TRITON, REFERENCE)))
 
 
 def test_fp8_experts_match_their_twin(monkeypatch):
     use_fp8(monkeypatch)
     experts = Experts(fp8_matrix(4, 128, 64, groups=2), fp8_matrix(4, 64, 64, groups=1), 2, True)
     operands = normal(5, 64), normal(5, 4), experts
-    assert relative_error(TRITON.mix_experts(*operands), TWINS.mix_experts(*operands)) < 2e-2
+    assert relative_error(TRITON.fused_moe(*operands), REFERENCE.fused_moe(*operands)) < 2e-2
 
 
 def test_a_token_full_of_nan_disturbs_no_other():
     experts = Experts(Matrix(normal(3, 32, 16)), Matrix(normal(3, 16, 16, scale=0.1)), 2, True)
     hidden, router_logits = normal(3, 16), normal(3, 3)
     hidden[1], router_logits[1] = torch.nan, torch.nan
-    assert_close(*(kernels.mix_experts(hidden, router_logits, experts) for kernels in (TRITON, TWINS)))
+    assert_close(*(kernels.fused_moe(hidden, router_logits, experts) for kernels in (TRITON, REFERENCE)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -57,13 +57,13 @@ def test_the_folded_product_matches_its_twin(dtype, tokens, width, steps):
     weight = torch.randint(-127, 128, (80, width), dtype=torch.int8, device=DEVICE)
     bias = normal(80, dtype=dtype) if tokens == 2 else None
     matrix = Matrix(weight, (torch.rand(80, 1, device=DEVICE) + 0.5) / 1000, bias)
-    fold = Fold(
-        Norm(normal(width, dtype=dtype), 0.5) if "norm" in steps else None,
+    fold = Fusion(
+        RMSNorm(normal(width, dtype=dtype), 0.5) if "norm" in steps else None,
         "gate" in steps,
         normal(tokens, 80, dtype=dtype) if steps == "residual" else None,
     )
     operands = normal(tokens, width, dtype=dtype, scale=2), matrix, fold
-    assert relative_error(TRITON.folded_product(*operands), TWINS.folded_product(*operands)) < 1e-2
+    assert relative_error(TRITON.quantized_gemm(*operands), REFERENCE.quantized_gemm(*operands)) < 1e-2
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -72,10 +72,10 @@ def test_the_folded_product_matches_its_twin(dtype, tokens, width, steps):
 def test_the_int4_gemm_matches_its_reference(dtype, tokens, width, fused):
     matrix = quantize(Matrix(normal(80, width, scale=0.1), None, normal(80, dtype=dtype)), "int4")
     fold = (
-        Fold(Norm(normal(width, dtype=dtype), 0.5), True, normal(tokens, 40, dtype=dtype))
+        Fusion(RMSNorm(normal(width, dtype=dtype), 0.5), True, normal(tokens, 40, dtype=dtype))
         if fused
-        else Fold()
+        else Fusion()
     )
     operands = normal(tokens, width, dtype=dtype), matrix, fold
     tolerance = 1e-5 if dtype == torch.float32 else 1e-2
-    assert relative_error(TRITON.folded_product(*operands), TWINS.folded_product(*operands)) < tolerance
+    assert relative_error(TRITON.quantized_gemm(*operands), REFERENCE.quantized_gemm(*operands)) < tolerance

@@ -91,7 +91,7 @@ def test_a_rejected_draft_costs_a_bounded_replay_and_the_traits_cover_the_memory
     assert max(passes) <= 21
     assert len(passes) <= 75 + 150 // 16
     held, traits = weigh(model._stack._seats), model.traits
-    assert held == pytest.approx(traits.bytes_per_seat + 153 * traits.kv_bytes_per_token, rel=0.01)
+    assert held == pytest.approx(traits.state_bytes_per_request + 153 * traits.kv_bytes_per_token, rel=0.01)
     model.release(0)
     assert weigh(model._stack._seats) == 0
 

@@ -12,7 +12,7 @@ from tests.support.families import edit_config, edit_tensors, save, tiny_network
 from tests.support.heads import TinyEagle3, TinyMtp
 from tests.support.scripted import generate
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig
-from thinkgate.engine.protocol import Origin, Request, Sampling
+from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
 from thinkgate.engine.startup.load import build_core
 from thinkgate.grammar.constraints import JsonSchema
 
@@ -41,7 +41,7 @@ def expected_tokens(network, prompts=PROMPTS):
 
 def greedy(prompts):
     return [
-        Request(str(index), prompt, LENGTH, Sampling(temperature=0), ignore_eos=True)
+        EngineCoreRequest(str(index), prompt, LENGTH, SamplingParams(temperature=0), ignore_eos=True)
         for index, prompt in enumerate(prompts)
     ]
 
@@ -115,8 +115,8 @@ def test_a_recurrent_model_that_is_preempted_writes_the_same(tmp_path):
     network, stats = tiny_network("qwen3_5_text"), []
     traits = load(save(network, tmp_path)).traits
     # Two seats take half of the memory. The other half holds both prompts, but not both replies.
-    memory = 4 * traits.bytes_per_seat
-    prompts = random_texts([traits.bytes_per_seat // traits.kv_bytes_per_token - 15] * 2)
+    memory = 4 * traits.state_bytes_per_request
+    prompts = random_texts([traits.state_bytes_per_request // traits.kv_bytes_per_token - 15] * 2)
     settings = {"kv_cache_memory_bytes": memory, "max_model_len": None, "block_size": 4}
     replies = serve(tmp_path, "ngram", None, greedy(prompts), stats, **settings)
     assert ids(replies) == expected_tokens(network, prompts)
@@ -130,7 +130,9 @@ def test_an_eagle3_head_with_no_legal_token_to_propose_disturbs_nothing(tmp_path
     # Every token of the head's is now one of the padding past the tokenizer's last.
     edit_tensors(head, lambda tensors: tensors | {"d2t": 383 - torch.arange(len(tensors["d2t"]))})
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 3, "maxItems": 3}
-    requests = [Request("0", PROMPTS[1], 70, Sampling(seed=1), JsonSchema(json.dumps(schema)))]
+    requests = [
+        EngineCoreRequest("0", PROMPTS[1], 70, SamplingParams(seed=1), JsonSchema(json.dumps(schema)))
+    ]
     replies = serve(tmp_path, "eagle3", head, requests)
     assert ids(replies) == ids(serve(tmp_path, requests=requests))
     assert len(json.loads(replies[0].answer)) == 3
