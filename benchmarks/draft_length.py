@@ -18,7 +18,7 @@ from pathlib import Path
 from tests.support.length_simulation import share_of_best
 from thinkgate.engine.spec_decode.length_policy import LengthPolicy
 
-MOST = 6
+MAX_LENGTH = 6
 SEQUENCES = (1, 2, 8, 32, 64, 128, 256)
 ACCEPTANCES = (0.3, 0.5, 0.7, 0.9)
 COSTS = Path(__file__).parent / "data"
@@ -30,7 +30,7 @@ def measure(model, draft):
     from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
     from thinkgate.engine.startup.load import build_core
 
-    speculative = SpeculativeConfig("draft_model", draft, num_speculative_tokens=MOST, adaptive=False)
+    speculative = SpeculativeConfig("draft_model", draft, num_speculative_tokens=MAX_LENGTH, adaptive=False)
     core = build_core(EngineConfig(model, max_model_len=1024, speculative=speculative))
     table = {}
     for sequences in SEQUENCES:
@@ -39,7 +39,7 @@ def measure(model, draft):
             core.requests.add(
                 EngineCoreRequest(str(number), list(range(1000, 1064)), 960, sampling, ignore_eos=True)
             )
-        for length in range(MOST + 1):
+        for length in range(MAX_LENGTH + 1):
             core.policy, times = LengthPolicy(length, adaptive=False), []
             for _ in range(5):
                 started = time.perf_counter()

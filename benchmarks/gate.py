@@ -26,7 +26,7 @@ def microseconds(factory, constraint, tokens, length):
     """Over the last SPAN tokens before `length`; the best of five runs."""
     best = float("inf")
     for _ in range(5):
-        gate = factory.open(
+        gate = factory.create(
             EngineCoreRequest("", [0], 10**6, constraint=constraint, first_phase=Phase.REASONING)
         ).gate
         stream = cycle(tokens)

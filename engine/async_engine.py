@@ -19,7 +19,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from thinkgate.engine.config import EngineConfig, StartupError
-from thinkgate.engine.process import ipc as wire
+from thinkgate.engine.process import ipc
 from thinkgate.engine.process.children import child_command, child_environment
 from thinkgate.engine.process.main import default_build
 from thinkgate.engine.process.output_stream import OutputStream
@@ -64,7 +64,7 @@ class _Child:
     def send(self, message: object) -> None:
         """A message to a dead child is dropped: the supervisor is about to fail whatever it concerned."""
         if not self.writer.is_closing():
-            self.writer.write(wire.encode(message))
+            self.writer.write(ipc.encode(message))
 
     async def kill(self) -> int:
         with suppress(ProcessLookupError, PermissionError):
@@ -90,7 +90,7 @@ class AsyncEngine:
         self._build = build
         self._on_stats = on_stats or (lambda stats: None)
         self._on_give_up = on_give_up or (lambda: None)
-        self._generations: dict[str, OutputStream] = {}
+        self._streams: dict[str, OutputStream] = {}
         self._child: _Child | None = None
         self._supervisor: asyncio.Task[None] | None = None
 
@@ -117,20 +117,18 @@ class AsyncEngine:
                 ErrorCode.UNAVAILABLE, "The engine is not running just now; try again shortly."
             )
         self._child.send(request)
-        generation = self._generations[request.id] = OutputStream(
-            partial(self._abort, request.id), max_backlog
-        )
-        return generation
+        stream = self._streams[request.id] = OutputStream(partial(self._abort, request.id), max_backlog)
+        return stream
 
     def _abort(self, request_id: str) -> None:
-        if self._generations.pop(request_id, None) and self.ready and self._child:
+        if self._streams.pop(request_id, None) and self.ready and self._child:
             self._child.send(request_id)
 
     async def _launch(self) -> _Child:
         child = self._child = await _Child.spawn()
         try:
             child.send((self._build, self._config))
-            result = await wire.receive(child.reader)
+            result = await ipc.receive(child.reader)
         except (EOFError, OSError):
             status = await child.kill()
             hint = ", which often means too little memory" if status == -signal.SIGKILL else ""
@@ -173,7 +171,7 @@ class AsyncEngine:
         try:
             while True:
                 async with asyncio.timeout(self._config.stall_seconds):
-                    outputs, stats = await wire.receive_report(child.reader)
+                    outputs, stats = await ipc.receive_report(child.reader)
                 self._deliver(outputs)
                 self._on_stats(stats)
         except TimeoutError:
@@ -187,12 +185,12 @@ class AsyncEngine:
     def _deliver(self, outputs: list[EngineCoreOutput]) -> None:
         for output in outputs:
             over = output.finish is not None or output.error is not None
-            take = self._generations.pop if over else self._generations.get
-            if generation := take(output.request_id, None):
-                generation.deliver(output)
+            take = self._streams.pop if over else self._streams.get
+            if stream := take(output.request_id, None):
+                stream.deliver(output)
 
     def _fail_all(self, message: str) -> None:
         self.ready = False
-        for generation in list(self._generations.values()):
-            generation.fail(RequestError(ErrorCode.UNAVAILABLE, message))
+        for stream in list(self._streams.values()):
+            stream.fail(RequestError(ErrorCode.UNAVAILABLE, message))
         self._on_stats(Stats())

@@ -17,7 +17,8 @@ class StartupError(Exception):
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    method: Literal["draft_model", "self", "ngram", "mtp", "eagle3"]
+    method: str
+    """A key of `spec_decode.methods.METHODS`."""
     model: str | None = None
     revision: str | None = None
     num_speculative_tokens: int = 5

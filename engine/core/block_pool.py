@@ -1,7 +1,7 @@
 """The KV cache's blocks, counted by reference, with a prefix cache over the full ones.
 
-Block 0 belongs to no sequence: padding tokens write there. A free block keeps its content, and its place in
-the prefix cache, until it is the least recently used and is needed again.
+Block 0 belongs to no sequence: padding tokens write there. Every other block is in use, or blank, or evictable.
+An evictable block keeps its content and its hash until it is the least recently used and is needed again.
 """
 
 from __future__ import annotations
@@ -9,11 +9,12 @@ from __future__ import annotations
 import hashlib
 from array import array
 from collections import OrderedDict
+from itertools import takewhile
 
 
-def hash_block(parent: bytes, tokens: list[int]) -> bytes:
+def hash_block(parent: bytes, token_ids: list[int]) -> bytes:
     """Names a block by every token up to its end. Cryptographic, so that no prompt can reach another's KV."""
-    return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
+    return hashlib.blake2b(parent + array("i", token_ids).tobytes(), digest_size=16).digest()
 
 
 def hash_salt(salt: str) -> bytes:
@@ -21,56 +22,65 @@ def hash_salt(salt: str) -> bytes:
 
 
 class BlockPool:
-    def __init__(self, blocks: int) -> None:
-        self.capacity = blocks - 1
-        self._references = [0] * blocks
+    def __init__(self, num_blocks: int) -> None:
+        self.capacity = num_blocks - 1
+        self._ref_counts = [0] * num_blocks
         # Untouched blocks are taken in order and recycled ones first, so a CPU commits only what it needs.
-        self._blank = list(range(blocks - 1, 0, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._blank = list(range(num_blocks - 1, 0, -1))
+        self._evictable: OrderedDict[int, None] = OrderedDict()
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
-        self.drafted: set[int] = set()
-        """Full blocks for which the draft model's KV is there too."""
+        self._drafted: set[int] = set()
 
     @property
-    def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._evictable)
 
     def allocate(self, count: int) -> list[int]:
         return [self._take() for _ in range(count)]
 
-    def find(self, name: bytes) -> int | None:
-        return self._by_hash.get(name)
+    def touch(self, block_ids: list[int]) -> None:
+        """Add a reference to each of these cached blocks."""
+        for block_id in block_ids:
+            self._ref_counts[block_id] += 1
+            self._evictable.pop(block_id, None)
 
-    def count_idle(self, blocks: list[int]) -> int:
-        return sum(block in self._idle for block in blocks)
-
-    def share(self, blocks: list[int]) -> None:
-        for block in blocks:
-            self._references[block] += 1
-            self._idle.pop(block, None)
-
-    def publish(self, block: int, name: bytes) -> None:
-        if self._by_hash.setdefault(name, block) == block:
-            self._hashes[block] = name
-
-    def release(self, blocks: list[int]) -> None:
+    def free_blocks(self, block_ids: list[int]) -> None:
         # The end of a sequence is the least likely to be shared, so it is evicted first.
-        for block in reversed(blocks):
-            self._references[block] -= 1
-            if self._references[block]:
+        for block_id in reversed(block_ids):
+            self._ref_counts[block_id] -= 1
+            if self._ref_counts[block_id]:
                 continue
-            if block in self._hashes:
-                self._idle[block] = None
+            if block_id in self._hashes:
+                self._evictable[block_id] = None
             else:
-                self._blank.append(block)
+                self._blank.append(block_id)
+
+    def cache_block(self, block_id: int, block_hash: bytes) -> None:
+        """Of two blocks with the same content, the first stays in the cache."""
+        if self._by_hash.setdefault(block_hash, block_id) == block_id:
+            self._hashes[block_id] = block_hash
+
+    def get_cached(self, block_hash: bytes) -> int | None:
+        return self._by_hash.get(block_hash)
+
+    def count_evictable(self, block_ids: list[int]) -> int:
+        return sum(block_id in self._evictable for block_id in block_ids)
+
+    def mark_drafted(self, block_ids: list[int]) -> None:
+        """These full blocks hold the draft model's KV too."""
+        self._drafted.update(block_ids)
+
+    def count_drafted(self, block_ids: list[int]) -> int:
+        """From the first on."""
+        return len(list(takewhile(self._drafted.__contains__, block_ids)))
 
     def _take(self) -> int:
         if self._blank:
-            block = self._blank.pop()
+            block_id = self._blank.pop()
         else:
-            block, _ = self._idle.popitem(last=False)
-            del self._by_hash[self._hashes.pop(block)]
-        self._references[block] = 1
-        self.drafted.discard(block)
-        return block
+            block_id, _ = self._evictable.popitem(last=False)
+            del self._by_hash[self._hashes.pop(block_id)]
+        self._ref_counts[block_id] = 1
+        self._drafted.discard(block_id)
+        return block_id

@@ -7,15 +7,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-from thinkgate.engine.core.draft_window import DraftWindow
 from thinkgate.engine.core.prefill_pacer import PrefillPacer
 from thinkgate.engine.core.request_manager import RequestManager
 from thinkgate.engine.core.scheduler import ScheduledRequest, Scheduler
-from thinkgate.engine.core.sequence import NO_INDEX, Sequence
+from thinkgate.engine.core.sequence import Sequence
 from thinkgate.engine.execution.buffers import DeviceBuffers
 from thinkgate.engine.execution.model_runner import ForwardRequest, ModelRunner
 from thinkgate.engine.execution.sampler import Sampler, SampleRequest, Samples
@@ -26,6 +25,8 @@ from thinkgate.engine.spec_decode.length_policy import LengthPolicy
 from thinkgate.reasoning.formats import Phase
 
 Send = Callable[[list[EngineCoreOutput], Stats], None]
+LaunchedBatch = list[tuple[ScheduledRequest, int]]
+"""Each request, with the index of its first hidden state in the target's output."""
 
 
 @dataclass(eq=False)
@@ -40,98 +41,95 @@ class EngineCore:
     policy: LengthPolicy
     pacer: PrefillPacer
     progress: Progress
-    overlap: bool
-    _uncommitted: tuple[list[tuple[Sequence, DraftWindow]], Samples] | None = None
+    async_scheduling: bool
+    _launched_ahead: LaunchedBatch = field(default_factory=list)
 
     @torch.inference_mode()
     def step(self, send: Send) -> bool:
-        """Run one step, and `send` the output of the one before. False if there was nothing to run."""
+        """Verify, commit, draft. False if there was nothing to run."""
         started = time.perf_counter()
-        streaming = any(len(s.tokens) > len(s.request.prompt_token_ids) for s in self.scheduler.running)
-        scheduled = self.scheduler.schedule(self.requests.stats, self.pacer.budget(streaming))
-        lines = (
-            self.target.forward([ForwardRequest(p.sequence.req_index, p.start, p.tokens) for p in scheduled])
-            if scheduled
-            else []
-        )
+        batch = self._launched_ahead or self._launch_target()
 
-        # While the target runs.
-        self._commit()
+        # While the target runs: the last step's output, the last drafts, and their masks.
         send(*self.requests.take_report())
         self.drafter.collect()
-        rows, draws = self._prepare(scheduled, lines)
+        outputs, windows = self._fill_masks(batch)
 
-        if draws:
-            windows = [(draw.sequence, draw.sequence.window) for draw in draws]
-            self._uncommitted = windows, self.sampler.sample(draws)
-        else:
-            self.buffers.masks.clear()
-        length = self.policy.choose(len(draws))
-        prefilled = any(row.length > self.buffers.limits.window for row in rows)
-        ordinary = self.drafter.catch_up(rows, length) and not prefilled
+        samples = self.sampler.sample(windows)
+        draft_length = self.policy.choose(len(windows))
+        caught_up = self.drafter.catch_up(outputs, draft_length)
+        self._launched_ahead = self._launch_ahead(windows) if not draft_length else []
 
-        if length or not self.overlap or any(draw.sequence.window.fed for draw in draws):
-            committed = self._commit()
-            if not self.overlap:
-                send(*self.requests.take_report())
-            self.drafter.propose(committed, length)
-        else:
-            self._run_ahead(draws)
-        seconds = time.perf_counter() - started
-        if draws:
-            self.requests.stats.draft_lengths.append(length)
-            self.policy.record_step(seconds, ordinary)
-        if prefilled:
-            self.pacer.record(sum(row.length for row in rows), seconds)
-        return bool(scheduled)
+        committed = self._commit(windows, samples)
+        if not self.async_scheduling:
+            send(*self.requests.take_report())
+        if draft_length:
+            self.drafter.propose(committed, draft_length)
 
-    def _prepare(
-        self, scheduled: list[ScheduledRequest], lines: list[int]
-    ) -> tuple[list[TargetOutput], list[SampleRequest]]:
-        """Fill the masks that are still missing, and list the places to sample."""
-        rows, draws = [], []
-        for (sequence, start, tokens), line in zip(scheduled, lines, strict=True):
-            if sequence.req_index == NO_INDEX:
+        self._record_time(time.perf_counter() - started, outputs, draft_length, caught_up)
+        return bool(batch)
+
+    def _launch_target(self) -> LaunchedBatch:
+        streaming = any(sequence.num_output_tokens for sequence in self.scheduler.running)
+        scheduled = self.scheduler.schedule(self.requests.stats, self.pacer.budget(streaming))
+        inputs = [ForwardRequest(s.req_index, start, ids, pending) for s, start, ids, pending in scheduled]
+        return list(zip(scheduled, self.target.forward(inputs), strict=True))
+
+    def _fill_masks(self, batch: LaunchedBatch) -> tuple[list[TargetOutput], list[SampleRequest]]:
+        """Fill the masks that are still missing. Returns the target's outputs, and the windows to sample."""
+        outputs, windows = [], []
+        for (sequence, start, token_ids, pending), hidden_index in batch:
+            if not self.scheduler.still_runs(sequence, start):
                 continue
-            window, last = sequence.window, len(sequence.tokens) - 1 - start
-            if 0 <= last < len(tokens):
-                window.prepare(self.buffers.masks)
-                if window.masks:
-                    draws.append(SampleRequest(sequence, line + last, 0, window.masks))
-                else:
-                    self.requests.commit(sequence, [], None)
-            if sequence.req_index != NO_INDEX:
-                rows.append(TargetOutput(sequence, start, len(tokens), line, len(window.masks)))
-        return rows, draws
+            window, count = sequence.window, len(token_ids) + len(pending)
+            last_committed = len(sequence.tokens) - 1 - start
+            if last_committed < count:  # Else this is a chunk in mid-prompt.
+                window.fill_next_mask(self.buffers.masks)
+                windows.append(
+                    SampleRequest(sequence, window, hidden_index + last_committed, 0, window.mask_indices)
+                )
+            outputs.append(TargetOutput(sequence, start, count, hidden_index, len(window.mask_indices)))
+        return outputs, windows
 
-    def _run_ahead(self, draws: list[SampleRequest]) -> None:
+    def _launch_ahead(self, windows: list[SampleRequest]) -> LaunchedBatch:
         """With no drafts each sample is sure to stand, so the next forward can be launched before it arrives."""
-        for sequence, *_ in draws:
-            sequence.num_computed_tokens = len(sequence.tokens)
-            sequence.window.fed = self.buffers.samples.references(sequence.req_index, 0, 1)
+        if not self.async_scheduling or any(each.window.size or not each.mask_indices for each in windows):
+            return []
+        for each in windows:
+            self.scheduler.expect_sample(each.sequence)
+        return self._launch_target() if windows else []
 
-    def _commit(self) -> dict[Sequence, int]:
+    def _commit(self, windows: list[SampleRequest], samples: Samples) -> dict[Sequence, int]:
         """Wait for the target's samples and commit them. Returns the sequences that go on, with their counts."""
-        if self._uncommitted is None:
-            return {}
-        (windows, samples), self._uncommitted = self._uncommitted, None
-        tokens, logprobs = samples.tokens.wait(), samples.wait_logprobs()
+        token_ids, logprobs = samples.wait(), samples.wait_logprobs()
         self.buffers.masks.clear()
-        going_on, outcomes, end = {}, [], 0
-        for sequence, window in windows:
-            first, end = end, end + len(window.masks)
-            if sequence.window is not window:  # It was aborted or preempted in the meantime.
+        committed, outcomes, end = {}, [], 0
+        for sequence, window, _, _, mask_indices in windows:
+            first, end = end, end + len(mask_indices)
+            if sequence.window is not window:  # Launching ahead preempted it.
                 continue
             phase = Phase.ANSWER if sequence.gate.answering else Phase.REASONING
-            drafted = len(window.fed) if window.asked else 0
-            sequence.drafted_tokens += drafted
-            own = [logprobs[index] for index in range(first, end)] if first in logprobs else None
-            count = self.requests.commit(sequence, tokens[first:end], own)
-            if drafted:
-                self.requests.stats.windows[phase, drafted, len(window.origins)] += 1
-            if window.asked:
-                outcomes.append((window.asked, len(window.origins)))
-            if count and sequence.req_index != NO_INDEX and not sequence.checking:
-                going_on[sequence] = count
+            own = (
+                [logprobs[index] for index in range(first, end)]
+                if first < end and first in logprobs
+                else None
+            )
+            count = self.requests.commit(sequence, token_ids[first:end], own)
+            if window.num_drafts:
+                self.requests.stats.windows[phase, window.num_drafts, len(window.origins)] += 1
+            if window.num_requested:
+                outcomes.append((window.num_requested, len(window.origins)))
+            if count and sequence.is_running:
+                committed[sequence] = count
         self.policy.record_windows(outcomes)
-        return going_on
+        return committed
+
+    def _record_time(
+        self, seconds: float, outputs: list[TargetOutput], draft_length: int, caught_up: bool
+    ) -> None:
+        prefilled = any(output.num_tokens > self.buffers.limits.window_size for output in outputs)
+        if any(output.num_samples for output in outputs):
+            self.requests.stats.draft_lengths.append(draft_length)
+            self.policy.record_step(seconds, ordinary=caught_up and not prefilled)
+        if prefilled:
+            self.pacer.record(sum(output.num_tokens for output in outputs), seconds)

@@ -1,4 +1,4 @@
-"""A request's life around the step: its gate and grammar, what is sent, the last check, redraws, its end.
+"""A request's life around the step: its gate and grammar, what is sent, final validation, resampling, its end.
 
 Every request ends in exactly one output with a finish or an error, unless it is aborted.
 """
@@ -15,10 +15,9 @@ from queue import SimpleQueue
 from typing import Any, Literal
 
 from thinkgate.engine.config import EngineConfig
-from thinkgate.engine.core.draft_window import DraftWindow
 from thinkgate.engine.core.loop_detection import is_looping
 from thinkgate.engine.core.scheduler import Scheduler
-from thinkgate.engine.core.sequence import Sequence
+from thinkgate.engine.core.sequence import Sequence, SequenceStatus
 from thinkgate.engine.core.sequence_factory import SequenceFactory
 from thinkgate.engine.protocol import (
     EngineCoreOutput,
@@ -33,6 +32,7 @@ from thinkgate.engine.protocol import (
 from thinkgate.grammar.compiler import Compiler
 from thinkgate.grammar.constraints import Constraint, ConstraintError
 from thinkgate.grammar.matcher import Grammar, MatcherError
+from thinkgate.reasoning.formats import Phase
 from thinkgate.reasoning.tracker import DONE, GAP, TokenState
 
 logger = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ class RequestManager:
         self, config: EngineConfig, factory: SequenceFactory, compiler: Compiler, scheduler: Scheduler
     ) -> None:
         self.sequences: dict[str, Sequence] = {}
+        """Those whose last output has not been released."""
         self.stats = Stats()
         self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         """Work from other threads, which the engine's own thread does between steps."""
@@ -53,27 +54,25 @@ class RequestManager:
         self._scheduler = scheduler
         self._compile_seconds: SimpleQueue[float] = SimpleQueue()
         self._outputs: dict[str, EngineCoreOutput] = {}
-        self._early: dict[str, EngineCoreOutput] = {}
-        """Outputs of requests whose constraint has not compiled yet, and may still be refused."""
 
     def add(self, request: EngineCoreRequest) -> None:
         try:
-            sequence = self._factory.open(request)
+            sequence = self._factory.create(request)
         except Exception as error:
             self._outputs[request.id] = EngineCoreOutput(request.id, error=_as_request_error(error))
             return
         self.sequences[request.id] = sequence
-        self._scheduler.waiting.append(sequence)
+        self._scheduler.add(sequence)
         if request.constraint is None:
             self._output(sequence)
         else:
-            self._early[request.id] = EngineCoreOutput(request.id)
-            self._when_done(sequence, partial(self._compile, request.constraint), self._bind)
+            sequence.held_output = EngineCoreOutput(request.id)
+            self._when_done(sequence, partial(self._compile, request.constraint), self._on_compiled)
 
     def abort(self, request_id: str) -> None:
-        self._early.pop(request_id, None)
         if sequence := self.sequences.pop(request_id, None):
-            self._scheduler.remove(sequence)
+            sequence.held_output = None
+            self._scheduler.finish(sequence)
 
     def drain_inbox(self) -> None:
         while not self.inbox.empty():
@@ -83,47 +82,46 @@ class RequestManager:
         outputs, stats, pool = list(self._outputs.values()), self.stats, self._scheduler.pool
         self._outputs, self.stats = {}, Stats()
         stats.running, stats.waiting = len(self._scheduler.running), len(self._scheduler.waiting)
-        stats.kv_cache_usage = 1 - pool.free / pool.capacity
+        stats.kv_cache_usage = 1 - pool.num_free / pool.capacity
         stats.compile_seconds = [self._compile_seconds.get() for _ in range(self._compile_seconds.qsize())]
         return outputs, stats
 
     def commit(self, sequence: Sequence, samples: list[int], logprobs: list[Logprobs] | None) -> int:
         """Commit the window against the target's samples, up to the first stop or limit. Says how many."""
         window = sequence.window
-        steps = window.commit(samples)
+        states = window.commit(samples)
         if window.error is not None:
             self._fail(sequence, window.error)
             return 0
-        sequence.window = DraftWindow(sequence.gate)
-        looped = self._config.stop_loops and _cut_at_loop(sequence, steps)
-        sequence.tokens += [step.token for step in steps]
-        sequence.num_computed_tokens = len(sequence.tokens) - 1
-        if not steps:
+        looped = self._config.stop_loops and _cut_at_loop(sequence, states)
+        sequence.append([state.token for state in states])
+        self._scheduler.update_after_commit(sequence)
+        if not states:
             return 0
         # A window never reaches past the limit, so only its last token can meet it.
-        done = steps[-1].stage is DONE
-        cut = not done and (looped or len(sequence.tokens) >= sequence.limit)
+        done = states[-1].stage is DONE
+        cut = not done and (looped or len(sequence.tokens) >= sequence.max_length)
         if cut:
-            steps[-1] = sequence.gate.flush(steps[-1])
-        self._release(sequence, steps, _tokens(steps, window.origins, logprobs, sequence.logprobs))
+            states[-1] = sequence.gate.flush(states[-1])
+        self._release(sequence, states, _tokens(states, window.origins, logprobs, sequence.logprobs))
         if cut:
             self._finish(sequence, "length")
         elif done:
-            self._conclude(sequence)
-        return len(steps)
+            self._validate(sequence)
+        return len(states)
 
     def close(self) -> None:
         self._compiler.close()
 
-    def _release(self, sequence: Sequence, steps: list[TokenState], tokens: list[Token]) -> None:
-        """Send what may be sent. A constrained answer's stop token always waits for the verdict."""
-        if not sequence.answer and any(step.cut for step in steps):
+    def _release(self, sequence: Sequence, states: list[TokenState], tokens: list[Token]) -> None:
+        """Send what may be sent. A constrained answer's stop token always waits for final validation."""
+        if not sequence.answer and any(state.cut for state in states):
             sequence.reasoning_cut = True
-        if sequence.request.constraint is not None and steps[-1].stage >= GAP:
-            sequence.answer += b"".join([step.answer for step in steps])
+        if sequence.request.constraint is not None and states[-1].stage >= GAP:
+            sequence.answer += b"".join([state.answer for state in states])
             held_from = GAP if self._withholds(sequence) else DONE
-            if steps[-1].stage >= held_from:
-                sent = sum([step.stage < held_from for step in steps])
+            if states[-1].stage >= held_from:
+                sent = sum([state.stage < held_from or _only_ends_reasoning(state) for state in states])
                 sequence.withheld += tokens[sent:]
                 del tokens[sent:]
         if tokens:
@@ -133,21 +131,24 @@ class RequestManager:
         grammar = sequence.grammar
         return not sequence.request.streamed or (grammar is not None and grammar.checked_afterwards)
 
-    def _conclude(self, sequence: Sequence) -> None:
-        """The model has ended its turn. A constrained answer must pass its check before it counts."""
+    def _validate(self, sequence: Sequence) -> None:
+        """The model has ended its turn. A constrained answer counts only once it has been validated."""
         if sequence.grammar is None:
             self._finish(sequence, "stop")
         else:
-            sequence.checking = True
-            self._when_done(sequence, partial(sequence.grammar.check, bytes(sequence.answer)), self._judge)
+            self._scheduler.pause_for_validation(sequence)
+            self._when_done(
+                sequence, partial(sequence.grammar.check, bytes(sequence.answer)), self._on_validated
+            )
 
-    def _judge(self, sequence: Sequence, problem: str | None) -> None:
+    def _on_validated(self, sequence: Sequence, problem: str | None) -> None:
         if problem is None:
             self._finish(sequence, "stop")
         elif self._withholds(sequence) and sequence.attempt < self._config.max_redraws:
             self.stats.resamples += 1
-            sequence.resample()
-            self._scheduler.truncate(sequence)
+            del sequence.withheld[-sequence.restart_answer() :]
+            sequence.answer = bytearray(sequence.gate.last.answer)
+            self._scheduler.resume_truncated(sequence)
         else:
             tries = f" in {sequence.attempt + 1} attempts" if sequence.attempt else ""
             raise RequestError(ErrorCode.INVALID_ANSWER, f"The model gave no valid answer{tries}: {problem}")
@@ -158,11 +159,12 @@ class RequestManager:
             future.add_done_callback(lambda _: self._compile_seconds.put(time.monotonic() - started))
         return future
 
-    def _bind(self, sequence: Sequence, grammar: Grammar) -> None:
+    def _on_compiled(self, sequence: Sequence, grammar: Grammar) -> None:
         sequence.grammar = grammar
         sequence.gate.bind(grammar)
-        self._outputs[sequence.request.id] = self._early.pop(sequence.request.id)
-        self._output(sequence)
+        self._outputs[sequence.request.id], sequence.held_output = self._output(sequence), None
+        if sequence.status is SequenceStatus.FINISHED:
+            del self.sequences[sequence.request.id]
 
     def _when_done(
         self, sequence: Sequence, start: Callable[[], Future[Any]], then: Callable[..., None]
@@ -170,7 +172,7 @@ class RequestManager:
         """Start work off this thread, and go on with its result. Whatever goes wrong fails this request alone."""
 
         def resume(future: Future[Any]) -> None:
-            if sequence.request.id in self.sequences or sequence.request.id in self._early:
+            if self.sequences.get(sequence.request.id) is sequence:
                 try:
                     then(sequence, future.result())
                 except Exception as error:
@@ -185,7 +187,9 @@ class RequestManager:
         output = self._output(sequence)
         output.tokens += sequence.withheld
         output.finish = reason
-        self._scheduler.remove(self.sequences.pop(sequence.request.id))
+        self._scheduler.finish(sequence)
+        if sequence.held_output is None:
+            del self.sequences[sequence.request.id]
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         self.abort(sequence.request.id)
@@ -193,31 +197,38 @@ class RequestManager:
 
     def _output(self, sequence: Sequence) -> EngineCoreOutput:
         key = sequence.request.id
-        output = self._outputs.get(key) or self._early.get(key)
+        output = sequence.held_output or self._outputs.get(key)
         if output is None:
             output = self._outputs[key] = EngineCoreOutput(key)
-        output.cached_tokens, output.discarded_tokens = sequence.cached_tokens, sequence.discarded_tokens
-        output.drafted_tokens, output.reasoning_cut = sequence.drafted_tokens, sequence.reasoning_cut
+        output.cached_tokens, output.discarded_tokens = (
+            sequence.num_cached_tokens,
+            sequence.num_discarded_tokens,
+        )
+        output.drafted_tokens, output.reasoning_cut = sequence.num_drafted_tokens, sequence.reasoning_cut
         return output
 
 
 def _tokens(
-    steps: list[TokenState], origins: list[Origin], logprobs: list[Logprobs] | None, alternatives: int | None
+    states: list[TokenState], origins: list[Origin], logprobs: list[Logprobs] | None, alternatives: int | None
 ) -> list[Token]:
     """`origins` are those of the accepted drafts. Any token after them is the target's own."""
     reports = [Logprobs(chosen, top[:alternatives]) for chosen, top in logprobs] if logprobs else repeat(None)
     return [
-        Token(step.token, step.phase, step.reasoning, step.answer, origin, report)
-        for step, origin, report in zip(steps, [*origins, _TARGET], reports, strict=False)
+        Token(state.token, state.phase, state.reasoning, state.answer, origin, report)
+        for state, origin, report in zip(states, [*origins, _TARGET], reports, strict=False)
     ]
 
 
-def _cut_at_loop(sequence: Sequence, steps: list[TokenState]) -> bool:
-    """Drop the steps after one at which a constrained answer is seen to loop."""
-    for count, step in enumerate(steps if sequence.answer else (), 1):
-        fresh = [each.token for each in steps[:count]]
-        if is_looping(sequence.tokens, fresh, step.length - sequence.gate.answer_start):
-            del steps[count:]
+def _only_ends_reasoning(state: TokenState) -> bool:
+    return state.phase is Phase.REASONING and not state.answer
+
+
+def _cut_at_loop(sequence: Sequence, states: list[TokenState]) -> bool:
+    """Drop the tokens after one at which a constrained answer is seen to loop."""
+    for count, state in enumerate(states if sequence.answer else (), 1):
+        fresh = [each.token for each in states[:count]]
+        if is_looping(sequence.tokens, fresh, state.length - sequence.gate.answer_start):
+            del states[count:]
             return True
     return False
 

@@ -17,14 +17,14 @@ from thinkgate.reasoning.vocabulary import Vocabulary
 
 
 class SequenceFactory:
-    def __init__(self, vocabulary: Vocabulary, form: ReasoningFormat | None) -> None:
+    def __init__(self, vocabulary: Vocabulary, reasoning_format: ReasoningFormat | None) -> None:
         self._vocabulary = vocabulary
         self._symbol_table = symbol_table = SymbolTable(vocabulary)
         self.boundary = BoundaryMasks(symbol_table)
-        self._markers = cache(lambda call_opener: Markers(symbol_table, form, call_opener))
+        self._markers = cache(lambda call_opener: Markers(symbol_table, reasoning_format, call_opener))
         self._markers("")
 
-    def open(self, request: EngineCoreRequest) -> Sequence:
+    def create(self, request: EngineCoreRequest) -> Sequence:
         use, constrained = request.constraint, request.constraint is not None
         opener, banned = "", list[int]()
         if isinstance(use, ToolUse):

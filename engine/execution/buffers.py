@@ -1,4 +1,4 @@
-"""What the target, the drafter and the sampler share on the device, with a line for each seat."""
+"""The static device buffers that the target, the drafter and the sampler share."""
 
 from __future__ import annotations
 
@@ -12,12 +12,11 @@ from thinkgate.engine.execution.transfer import to_device
 from thinkgate.grammar.matcher import Mask
 
 NO_MASK = -1
+NONE_PENDING = range(0)
 
 
 @dataclass(frozen=True)
 class BufferLimits:
-    """The bounds that size every static buffer."""
-
     max_num_seqs: int
     max_model_len: int
     block_size: int
@@ -28,7 +27,8 @@ class BufferLimits:
     """In all the windows of a step."""
 
     @property
-    def window(self) -> int:
+    def window_size(self) -> int:
+        """Samples of one sequence in a step."""
         return self.max_drafts + 1
 
     @property
@@ -37,7 +37,7 @@ class BufferLimits:
 
 
 class BlockTable:
-    """Each seat's blocks. The host writes its own copy, and `flush` sends the lines that changed."""
+    """[request index, blocks]. The host writes its own copy, and `flush` uploads the rows that changed."""
 
     def __init__(self, limits: BufferLimits, platform: Platform) -> None:
         self._platform = platform
@@ -45,17 +45,15 @@ class BlockTable:
         self.device = torch.zeros(self.host.shape, dtype=torch.int32, device=platform.device)
         self._changed: set[int] = set()
 
-    def write(self, req_index: int, start: int, blocks: list[int]) -> None:
-        self.host[req_index, start : start + len(blocks)] = blocks
+    def write(self, req_index: int, start: int, block_ids: list[int]) -> None:
+        self.host[req_index, start : start + len(block_ids)] = block_ids
         self._changed.add(req_index)
 
     def flush(self) -> None:
         if self._changed:
-            max_num_seqs, platform = list(self._changed), self._platform
+            rows, platform = list(self._changed), self._platform
             self.device.index_copy_(
-                0,
-                to_device(max_num_seqs, np.int64, platform),
-                to_device(self.host[max_num_seqs], np.int32, platform),
+                0, to_device(rows, np.int64, platform), to_device(self.host[rows], np.int32, platform)
             )
             self._changed.clear()
 
@@ -64,16 +62,17 @@ class MaskTable:
     """The masks of the current windows. One filled for a draft serves again when the target samples there."""
 
     def __init__(self, limits: BufferLimits, words: int, platform: Platform) -> None:
-        # A seat that changes hands in mid-step needs one line more.
-        lines = 2 * limits.max_num_seqs + limits.batch_drafts
-        self._host = platform.pinned((lines, words), torch.int32)
-        self.device = torch.empty((lines, words), dtype=torch.int32, device=platform.device)
-        self._lines: list[Mask] = list(self._host.numpy())
+        # One extra mask for each request index: an index can be reassigned while its last mask is in flight.
+        shape = (2 * limits.max_num_seqs + limits.batch_drafts, words)
+        self._host = platform.pinned(shape, torch.int32)
+        self.device = torch.empty(shape, dtype=torch.int32, device=platform.device)
+        self._bitmasks: list[Mask] = list(self._host.numpy())
         self._used = self._sent = 0
 
-    def take(self) -> tuple[int, Mask]:
+    def allocate(self) -> tuple[int, Mask]:
+        """A mask index, and the bitmask to fill."""
         self._used += 1
-        return self._used - 1, self._lines[self._used - 1]
+        return self._used - 1, self._bitmasks[self._used - 1]
 
     def flush(self) -> None:
         if self._sent < self._used:
@@ -87,27 +86,15 @@ class MaskTable:
 
 
 class SampleTable:
-    """The latest samples, so that a forward can be launched on tokens that the host has not seen.
-
-    In an upload, and only there, a negative token is a reference to a cell of this table.
-    """
+    """The latest samples, by request and draft index, so that a forward can run on tokens that the host lacks."""
 
     def __init__(self, limits: BufferLimits, device: torch.device) -> None:
-        self._window = limits.window
-        self.padding_index = limits.max_num_seqs * limits.window
-        """Where padding rows write."""
+        self._window_size = limits.window_size
+        self.padding_index = limits.max_num_seqs * limits.window_size
         self.device = torch.zeros(self.padding_index + 1, dtype=torch.int32, device=device)
 
-    def index_of(self, req_index: int, place: int) -> int:
-        return req_index * self._window + place
-
-    def references(self, req_index: int, first: int, count: int) -> list[int]:
-        start = ~self.index_of(req_index, first)
-        return list(range(start, start - count, -1))
-
-    def resolve(self, tokens: torch.Tensor) -> torch.Tensor:
-        """[tokens], with references, to [tokens] without."""
-        return torch.where(tokens < 0, self.device.index_select(0, (~tokens).clamp(min=0)), tokens)
+    def index_of(self, req_index: int, draft_index: int) -> int:
+        return req_index * self._window_size + draft_index
 
 
 class DeviceBuffers:

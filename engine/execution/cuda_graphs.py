@@ -44,27 +44,27 @@ class CudaGraphRunner:
         self, function: Callable[[Tensor, int], None], words: int, graph_config: GraphConfig
     ) -> None:
         self._function = function
-        self._launching = graph_config
+        self._graph_config = graph_config
         self._inputs = torch.zeros(words, dtype=torch.int32, device=graph_config.platform.device)
         self._graphs: dict[int, Launch] = {}
 
     def padded(self, count: int) -> int:
-        sizes = self._launching.sizes
+        sizes = self._graph_config.sizes
         return sizes[bisect_left(sizes, count)] if sizes and count <= sizes[-1] else count
 
     def run(self, packed: NDArray[np.int32], size: int, eager: bool = False) -> None:
         """One upload and one launch."""
-        platform = self._launching.platform
+        platform = self._graph_config.platform
         upload(packed, self._inputs[: len(packed)], platform)
         if size in self._graphs and not eager:
             self._graphs[size]()
         else:
             self._function(self._inputs, size)
-        if not self._launching.overlap:
+        if not self._graph_config.overlap:
             platform.record_event()()
 
     def capture(self, size: int) -> None:
         """Only after a plain run of this size, since no kernel may compile in a capture."""
-        replay = self._launching.platform.capture(lambda: self._function(self._inputs, size))
-        announce = self._launching.announce
+        replay = self._graph_config.platform.capture(lambda: self._function(self._inputs, size))
+        announce = self._graph_config.announce
         self._graphs[size] = announce(replay) if announce else replay

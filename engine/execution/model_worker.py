@@ -12,7 +12,7 @@ from thinkgate.engine.execution.buffers import BufferLimits
 from thinkgate.engine.execution.cuda_graphs import GraphConfig, bucket_sizes
 from thinkgate.engine.execution.model_runner import ForwardRequest, ModelRunner
 from thinkgate.engine.execution.platform import Platform
-from thinkgate.engine.execution.sampler import MAX_ROWS, Sampler
+from thinkgate.engine.execution.sampler import MAX_SAMPLES, Sampler
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class ModelWorker:
     def forward(self, tokens: int, limits: BufferLimits) -> None:
         """All in the padding block. A model with no paged cache skips padding, and runs one request at a time."""
         if self.runner.model.traits.paged:
-            self.runner.forward([ForwardRequest(0, 0, [0], [0])], size=tokens)
+            self.runner.forward([ForwardRequest(0, 0, [0], state_indices=[0])], size=tokens)
         else:
             count = min(tokens, limits.prefill_tokens, limits.max_model_len)
-            self.runner.forward([ForwardRequest(0, 0, [0] * count, [0] * count)])
+            self.runner.forward([ForwardRequest(0, 0, [0] * count, state_indices=[0] * count)])
         self.runner.model.release(0)
 
 
@@ -39,14 +39,14 @@ def warm_up(workers: Sequence[ModelWorker], limits: BufferLimits, platform: Plat
     graph_bytes, eager_bytes = 0, 0
     for worker in workers:
         sizes = worker.graph_config.sizes or [
-            size for size in bucket_sizes(2 * MAX_ROWS) if size <= limits.batch_tokens
+            size for size in bucket_sizes(2 * MAX_SAMPLES) if size <= limits.batch_tokens
         ]
         for size in sizes[:-1]:
             worker.forward(size, limits)
-            worker.sampler.sample_rows(min(size, MAX_ROWS))
+            worker.sampler.dummy_run(min(size, MAX_SAMPLES))
         bucketed = max(
             platform.scratch_bytes(partial(worker.forward, sizes[-1], limits)),
-            platform.scratch_bytes(partial(_sample, worker.sampler, min(sizes[-1], MAX_ROWS))),
+            platform.scratch_bytes(partial(_sample, worker.sampler, min(sizes[-1], MAX_SAMPLES))),
         )
         largest = platform.scratch_bytes(partial(worker.forward, limits.batch_tokens, limits))
         logprobs = platform.scratch_bytes(worker.sampler.warm_up_logprobs)
@@ -58,12 +58,12 @@ def warm_up(workers: Sequence[ModelWorker], limits: BufferLimits, platform: Plat
 def capture_graphs(workers: Sequence[ModelWorker]) -> None:
     graphed = [worker for worker in workers if worker.graph_config.graphs]
     sizes = sorted({size for worker in graphed for size in worker.graph_config.sizes}, reverse=True)
-    jobs = [(w.sampler.replay, size) for size in sizes if size <= MAX_ROWS for w in graphed]
-    jobs += [(w.runner.replay, size) for size in sizes for w in graphed]
+    jobs = [(w.sampler.graphs, size) for size in sizes if size <= MAX_SAMPLES for w in graphed]
+    jobs += [(w.runner.graphs, size) for size in sizes for w in graphed]
     # The largest first, so that the others fit into the memory that it leaves in the pool.
-    for replay, size in tqdm(jobs, "Capturing CUDA graphs", disable=not jobs):
-        replay.capture(size)
+    for graphs, size in tqdm(jobs, "Capturing CUDA graphs", disable=not jobs):
+        graphs.capture(size)
 
 
 def _sample(sampler: Sampler, count: int) -> None:
-    sampler.sample_rows(count)
+    sampler.dummy_run(count)

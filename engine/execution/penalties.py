@@ -46,7 +46,7 @@ class Penalties:
             if counted is None or counted.attempt != sequence.attempt:
                 counted = self._counted[sequence.req_index] = self._begin(sequence)
                 touched += counted.counts
-            fresh = sequence.tokens[counted.length :] if sequence.penalized else []
+            fresh = sequence.tokens[counted.length :] if sequence.has_penalties else []
             counted.length += len(fresh)
             for token in fresh:
                 counted.counts[token] += IN_REPLY
@@ -64,8 +64,8 @@ class Penalties:
 
     def _begin(self, sequence: Sequence) -> _Counted:
         self.counts[sequence.req_index].zero_()
-        self._write(self.biases[sequence.req_index].zero_(), dict(sequence.bias), np.float32)
-        prompt = sequence.request.prompt_token_ids if sequence.penalized else []
+        self._write(self.biases[sequence.req_index].zero_(), dict(sequence.logit_bias), np.float32)
+        prompt = sequence.request.prompt_token_ids if sequence.has_penalties else []
         return _Counted(sequence.attempt, len(prompt), Counter(dict.fromkeys(prompt, IN_PROMPT)))
 
     def _write(self, table: Tensor, values: dict[int, Any], dtype: type[np.generic]) -> None:

@@ -21,7 +21,7 @@ from queue import Empty
 from typing import TYPE_CHECKING, BinaryIO
 
 from thinkgate.engine.config import EngineConfig, StartupError
-from thinkgate.engine.process import ipc as wire
+from thinkgate.engine.process import ipc
 from thinkgate.engine.protocol import EngineCoreOutput, EngineCoreRequest, Stats
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def default_build(config: EngineConfig) -> EngineCore:
     return build_core(config)
 
 
-class Worker:
+class EngineCoreProc:
     def __init__(self, channel: socket.socket, heartbeat_seconds: float) -> None:
         self._channel = channel
         self._heartbeat_seconds = heartbeat_seconds
@@ -44,12 +44,12 @@ class Worker:
         self._sending = threading.Lock()
         self._core: EngineCore
 
-    def listen(self, stream: BinaryIO) -> None:
+    def listen(self, reader: BinaryIO) -> None:
         """On a thread of its own from the start, so that the process never outlives the server."""
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    message = wire.read(stream)
+                    message = ipc.read(reader)
                     requests = self._core.requests
                     handle = requests.add if isinstance(message, EngineCoreRequest) else requests.abort
                     requests.inbox.put(partial(handle, message))
@@ -63,7 +63,7 @@ class Worker:
         self._core = core
         # What start-up built lives for good. Collections that walked it would stall a step for milliseconds.
         gc.freeze()
-        self._channel.sendall(wire.encode(core.info))
+        self._channel.sendall(ipc.encode(core.info))
         threading.Thread(target=self._report_progress, daemon=True).start()
         while True:
             if not core.step(self._send):
@@ -77,7 +77,7 @@ class Worker:
             with self._sending:
                 self._last_sent = now
                 self._last_stats = Stats(stats.running, stats.waiting, stats.kv_cache_usage)
-                self._channel.sendall(wire.encode_report(outputs, stats))
+                self._channel.sendall(ipc.encode_report(outputs, stats))
 
     def _report_progress(self) -> None:
         progress = self._core.progress
@@ -86,21 +86,21 @@ class Worker:
             time.sleep(self._heartbeat_seconds)
             with self._sending, suppress(OSError):
                 if progress.count != before and time.monotonic() - self._last_sent >= self._heartbeat_seconds:
-                    self._channel.sendall(wire.encode_report([], self._last_stats))
+                    self._channel.sendall(ipc.encode_report([], self._last_stats))
 
 
 def main() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
-    stream = channel.makefile("rb")
-    build, config = wire.read(stream)
-    worker = Worker(channel, min(config.stall_seconds / 4, 1.0))
-    threading.Thread(target=worker.listen, args=(stream,), daemon=True).start()
+    reader = channel.makefile("rb")
+    build, config = ipc.read(reader)
+    process = EngineCoreProc(channel, min(config.stall_seconds / 4, 1.0))
+    threading.Thread(target=process.listen, args=(reader,), daemon=True).start()
     try:
-        worker.run(build(config))
+        process.run(build(config))
     except StartupError as error:
-        channel.sendall(wire.encode(StartupError(str(error))))
+        channel.sendall(ipc.encode(StartupError(str(error))))
     except BrokenPipeError:
         pass
     except Exception:

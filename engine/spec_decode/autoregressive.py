@@ -1,105 +1,101 @@
-"""Drafting with a network, one forward for each token: what a draft model and a draft head have in common.
+"""Drafting with one forward pass for each token: what draft models, the self draft and draft heads share.
 
 Each forward is launched before the host waits for the token that it is fed, and the next mask is filled while
-it runs. While no row needs a mask, the whole window is launched without a wait.
+it runs. While no sequence needs a mask, the whole window is launched without a wait.
 """
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-
-from thinkgate.engine.config import SpeculativeConfig
-from thinkgate.engine.core.draft_window import DraftWindow
 from thinkgate.engine.core.sequence import Sequence
-from thinkgate.engine.execution.buffers import NO_MASK, DeviceBuffers
-from thinkgate.engine.execution.model_runner import ForwardRequest, ModelRunner
-from thinkgate.engine.execution.sampler import Sampler, SampleRequest, Samples
+from thinkgate.engine.execution.buffers import NO_MASK
+from thinkgate.engine.execution.model_runner import ForwardRequest
+from thinkgate.engine.execution.sampler import SampleRequest, Samples
 from thinkgate.engine.protocol import Origin
-from thinkgate.engine.spec_decode.base import FORCING_ROWS, Drafter, TargetOutput
+from thinkgate.engine.spec_decode.base import MAX_FORCING_SEQUENCES, DraftContext, Drafter
 
 
-class AutoregressiveDrafter(Drafter, ABC):
-    lag = 0
-    """How far the network's positions are behind those of the tokens that it is fed."""
+class AutoregressiveDrafter(Drafter):
+    """A subclass's `catch_up` runs its model over every sample of each window, not knowing which will stand."""
 
-    def __init__(
-        self, config: SpeculativeConfig, runner: ModelRunner, sampler: Sampler, buffers: DeviceBuffers
-    ) -> None:
-        self._config = config
-        self._runner = runner
-        self._sampler = sampler
-        self._buffers = buffers
-        self._first_lines: dict[Sequence, int] = {}
-        """For each sequence that is caught up: the hidden line that follows its first sample."""
-        self._unread: list[tuple[list[tuple[Sequence, DraftWindow]], Samples]] = []
+    position_lag = 0
+    """How far the model's positions are behind those of the tokens that it is fed."""
 
-    @abstractmethod
-    def catch_up(self, rows: list[TargetOutput], length: int) -> bool:
-        """Run the network over every sample of each window, since it is not known yet which will stand."""
+    def __init__(self, context: DraftContext) -> None:
+        super().__init__(context)
+        self._runner, self._sampler = context.worker.runner, context.worker.sampler
+        self._caught_up: dict[Sequence, int] = {}
+        """Each with the index of the hidden state that follows its first sample."""
+        self._in_flight: list[tuple[list[SampleRequest], Samples]] = []
 
-    def propose(self, committed: dict[Sequence, int], length: int) -> None:
-        first = self._first_lines
-        lines = {s: first[s] + count - 1 for s, count in committed.items() if s in first and s.room > 0}
-        for sequence in lines:
-            sequence.window.asked = length
-        constrained = {sequence for sequence in lines if sequence.gate.needs_mask}
-        forcing = constrained if self._config.forced_tokens and len(constrained) <= FORCING_ROWS else set()
-        for remaining in reversed(range(length)):
+    def propose(self, committed: dict[Sequence, int], draft_length: int) -> None:
+        first = self._caught_up
+        hidden = {
+            s: first[s] + count - 1 for s, count in committed.items() if s in first and s.max_drafts > 0
+        }
+        for sequence in hidden:
+            sequence.window.request(draft_length)
+        constrained = {sequence for sequence in hidden if sequence.gate.needs_mask}
+        forcing = (
+            constrained if self._config.forced_tokens and len(constrained) <= MAX_FORCING_SEQUENCES else set()
+        )
+        for remaining in reversed(range(draft_length)):
             if constrained and self._config.mask_drafts:
                 self.collect()
-            places = self._extend(lines, forcing)
-            if not remaining or not places:
+            grown = self._extend(hidden, forcing)
+            if not remaining or not grown:
                 break
-            rows = {s: self._row(s, place, lines[s]) for s, place in places.items()}
-            starts = self._runner.forward(list(rows.values()))
-            lines = {
-                s: start + len(row.tokens) - 1 for (s, row), start in zip(rows.items(), starts, strict=True)
-            }
+            ends = self._forward({s: self._new_tokens(s, index, hidden[s]) for s, index in grown.items()})
+            hidden = {sequence: end - 1 for sequence, end in ends.items()}
 
     def collect(self) -> None:
         masks, origin = self._buffers.masks, Origin.DRAFTED
-        for windows, samples in self._unread:
-            for (sequence, window), token in zip(windows, samples.tokens.wait(), strict=True):
-                if sequence.window is window:
-                    window.push(token, origin, masks)
-        self._unread.clear()
+        for requests, samples in self._in_flight:
+            for request, token in zip(requests, samples.wait(), strict=True):
+                if request.sequence.window is request.window:
+                    request.window.push(token, origin, masks)
+        self._in_flight.clear()
 
     def release(self, req_index: int) -> None:
         self._runner.model.release(req_index)
 
-    def _launch(self, rows: dict[Sequence, ForwardRequest], sampled: dict[Sequence, int]) -> None:
-        """The catch-up. A row of a sequence in `sampled` ends in that many samples."""
-        starts = self._runner.forward(list(rows.values())) if rows else []
-        ends = {s: start + len(row.tokens) for (s, row), start in zip(rows.items(), starts, strict=True)}
-        self._first_lines = {sequence: ends[sequence] - count for sequence, count in sampled.items()}
+    def _launch_catch_up(
+        self, requests: dict[Sequence, ForwardRequest], num_samples: dict[Sequence, int]
+    ) -> None:
+        """The request of a sequence in `num_samples` ends in that many of the target's samples."""
+        ends = self._forward(requests)
+        self._caught_up = {sequence: ends[sequence] - count for sequence, count in num_samples.items()}
 
-    def _extend(self, lines: dict[Sequence, int], forcing: set[Sequence]) -> dict[Sequence, int]:
-        """Give each window its forced tokens, or else one draft. Returns, for those with room for more, where."""
-        buffers, draws, places = self._buffers, [], {}
-        for sequence, line in lines.items():
-            window, mask = sequence.window, NO_MASK
-            place, max_drafts = len(window.fed), min(buffers.limits.max_drafts, sequence.room)
-            if place == len(window.drafts) and window.prepare(buffers.masks):
+    def _forward(self, requests: dict[Sequence, ForwardRequest]) -> dict[Sequence, int]:
+        """Returns where each one's hidden states end."""
+        starts = self._runner.forward(list(requests.values()))
+        return {s: start + each.num_tokens for (s, each), start in zip(requests.items(), starts, strict=True)}
+
+    def _extend(self, hidden: dict[Sequence, int], forcing: set[Sequence]) -> dict[Sequence, int]:
+        """Give each window its forced tokens, or else one draft. Returns those with room left, and their old sizes."""
+        masks, requests, grown = self._buffers.masks, [], {}
+        for sequence, hidden_index in hidden.items():
+            window, mask_index = sequence.window, NO_MASK
+            index, max_size = window.size, self._max_size(sequence)
+            if index == len(window.draft_ids) and window.fill_next_mask(masks):
                 if self._config.mask_drafts:
-                    mask = window.masks[place]
+                    mask_index = window.mask_indices[index]
                 if sequence in forcing:
-                    window.push_forced(max_drafts - place, buffers.masks)
-            if not window.open:
+                    window.push_forced(max_size, masks)
+            if not window.is_open:
                 continue
-            if place == len(window.fed):
-                draws.append(SampleRequest(sequence, line, place, [mask]))
-                window.fed.append(~buffers.samples.index_of(sequence.req_index, place))
-            if len(window.fed) < max_drafts:
-                places[sequence] = place
-        if draws:
-            self._unread.append(
-                ([(d.sequence, d.sequence.window) for d in draws], self._sampler.sample(draws))
-            )
-        return places
+            if window.size == index:
+                requests.append(SampleRequest(sequence, window, hidden_index, index, [mask_index]))
+                window.add_pending()
+            if window.size < max_size:
+                grown[sequence] = index
+        if requests:
+            self._in_flight.append((requests, self._sampler.sample(requests)))
+        return grown
 
-    def _row(self, sequence: Sequence, place: int, line: int) -> ForwardRequest:
-        tokens = sequence.window.fed[place:]
+    def _new_tokens(self, sequence: Sequence, draft_index: int, hidden_index: int) -> ForwardRequest:
+        """The window from `draft_index` on."""
+        window, start = sequence.window, len(sequence.tokens) + draft_index - self.position_lag
+        pending = range(max(draft_index, len(window.input_ids)), window.size)
         # A head has no state of its own between forced tokens, so each is given the last one that there is.
-        return ForwardRequest(
-            sequence.req_index, len(sequence.tokens) + place - self.lag, tokens, [line] * len(tokens)
-        )
+        states = [hidden_index] * (window.size - draft_index)
+        return ForwardRequest(sequence.req_index, start, window.input_ids[draft_index:], pending, states)

@@ -1,42 +1,104 @@
-"""What the step needs from a drafter."""
+"""What start-up and the step need from a drafter. A new one is a subclass, and a row in `methods.py`."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from thinkgate.engine.core.sequence import Sequence
+from torch import Tensor
 
-FORCED_TOKENS = 8
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig
+from thinkgate.engine.core.scheduler import Scheduler
+from thinkgate.engine.core.sequence import Sequence
+from thinkgate.engine.execution.buffers import DeviceBuffers
+from thinkgate.engine.execution.model_runner import ModelRunner
+from thinkgate.engine.execution.model_worker import ModelWorker
+from thinkgate.engine.models.base import LoadOptions, Model
+
+MAX_FORCED_TOKENS = 8
 """How far forced tokens may take a window past the draft length."""
-FORCING_ROWS = 16
+MAX_FORCING_SEQUENCES = 16
 """Asking a grammar for forced tokens costs as much as a mask. In a larger batch the host has no time for it."""
 
 
 class TargetOutput(NamedTuple):
-    """One row of the target's pass."""
+    """One sequence's part of the target's forward pass."""
 
     sequence: Sequence
     start: int
     """The position of its first token."""
-    length: int
-    line: int
+    num_tokens: int
+    hidden_index: int
     """Where it starts in the target's hidden states."""
-    sampled: int
-    """How many places were sampled. The samples are in the sample table, and not yet on the host."""
+    num_samples: int
+    """They are in the sample table, and not yet on the host."""
+
+
+@dataclass(frozen=True)
+class DraftSource:
+    """What a drafter's model is made from, before any weights are loaded."""
+
+    config: EngineConfig
+    speculative: SpeculativeConfig
+    target: Checkpoint
+    options: LoadOptions
+    """The target's."""
+
+
+@dataclass(frozen=True)
+class DraftLoader:
+    """How to load a drafter's model, and what memory to expect."""
+
+    load: Callable[[Model], Model]
+    """Takes the loaded target."""
+    weight_bytes: int = 0
+    kv_bytes_per_token: int = 0
+
+
+@dataclass(frozen=True)
+class DraftContext:
+    config: SpeculativeConfig
+    buffers: DeviceBuffers
+    scheduler: Scheduler
+    target: ModelRunner
+    worker: ModelWorker
+    """The runner and the sampler of the drafter's model, or the target's if it has none."""
 
 
 class Drafter:
-    """On its own, the drafter that guesses nothing."""
+    """On its own, the drafter that guesses nothing. One with no model overrides only `propose`."""
 
-    def catch_up(self, rows: list[TargetOutput], length: int) -> bool:
+    def __init__(self, context: DraftContext) -> None:
+        self._config = context.config
+        self._buffers = context.buffers
+
+    @classmethod
+    def prepare(cls, source: DraftSource) -> DraftLoader | None:
+        """Find its model, if it has one. Raises StartupError for what can be refused before the long load."""
+        return None
+
+    @classmethod
+    def example_state(cls, model: Model, target: ModelRunner) -> Tensor | None:
+        """[1, state size], if its model reads the target's hidden states."""
+        return None
+
+    def catch_up(self, outputs: list[TargetOutput], draft_length: int) -> bool:
         """Launch what can be done before the samples are known. False if a backlog made it cost more."""
         return True
 
-    def propose(self, committed: dict[Sequence, int], length: int) -> None:
-        """Fill the windows of these sequences, which have just committed so many tokens each."""
+    def propose(self, committed: dict[Sequence, int], draft_length: int) -> None:
+        """Fill the windows of these sequences, which have just committed so many tokens each.
+
+        For each window, call `request`, then `push` until it refuses or has `_max_size` tokens.
+        """
 
     def collect(self) -> None:
         """Wait for drafts that are still on the device, and push them into their windows."""
 
     def release(self, req_index: int) -> None:
-        """Forget the sequence that had this seat."""
+        """Forget the sequence that had this index."""
+
+    def _max_size(self, sequence: Sequence) -> int:
+        return min(self._buffers.limits.max_drafts, sequence.max_drafts)

@@ -6,47 +6,55 @@ included, and it works off the backlog in chunks once it is wanted again.
 
 from __future__ import annotations
 
-from thinkgate.engine.config import SpeculativeConfig
-from thinkgate.engine.core.scheduler import Scheduler
+from dataclasses import replace
+
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import StartupError
 from thinkgate.engine.core.sequence import Sequence
-from thinkgate.engine.execution.buffers import DeviceBuffers
-from thinkgate.engine.execution.model_runner import ForwardRequest, ModelRunner
-from thinkgate.engine.execution.sampler import Sampler
+from thinkgate.engine.execution.model_runner import ForwardRequest
+from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.spec_decode.autoregressive import AutoregressiveDrafter
-from thinkgate.engine.spec_decode.base import TargetOutput
+from thinkgate.engine.spec_decode.base import DraftContext, DraftLoader, DraftSource, TargetOutput
+from thinkgate.engine.startup.footprint import Footprint
 
 
 class ModelDrafter(AutoregressiveDrafter):
-    def __init__(
-        self,
-        config: SpeculativeConfig,
-        runner: ModelRunner,
-        sampler: Sampler,
-        buffers: DeviceBuffers,
-        scheduler: Scheduler,
-    ) -> None:
-        super().__init__(config, runner, sampler, buffers)
-        self._scheduler = scheduler
+    def __init__(self, context: DraftContext) -> None:
+        super().__init__(context)
+        self._scheduler = context.scheduler
 
-    def catch_up(self, rows: list[TargetOutput], length: int) -> bool:
+    @classmethod
+    def prepare(cls, source: DraftSource) -> DraftLoader:
+        checkpoint = Checkpoint.find(str(source.speculative.model), source.speculative.revision)
+        if not checkpoint.shares_tokenizer(source.target):
+            raise StartupError(
+                f"The draft {checkpoint.name!r} has another tokenizer than {source.target.name!r}; choose a draft "
+                'from the same family, or {"method": "ngram"}.'
+            )
+        options = replace(source.options, implementation="auto", quantization=source.speculative.quantization)
+        footprint = Footprint(checkpoint, options)
+        sizes = footprint.weight_bytes(options.quantization), footprint.kv_bytes_per_token
+        return DraftLoader(lambda target: load_model(checkpoint, options), *sizes)
+
+    def catch_up(self, outputs: list[TargetOutput], draft_length: int) -> bool:
         budget = self._buffers.limits.prefill_tokens
-        launched: dict[Sequence, ForwardRequest] = {}
-        sampled: dict[Sequence, int] = {}
-        for sequence, start, count, _, samples in rows if length else ():
+        requests: dict[Sequence, ForwardRequest] = {}
+        num_samples: dict[Sequence, int] = {}
+        for sequence, start, num_tokens, _, sampled in outputs if draft_length else ():
             first = sequence.num_draft_computed_tokens
-            tokens = sequence.tokens[first : min(start + count, first + budget)]
-            if tokens:
-                budget -= len(tokens)
-                self._scheduler.advance_draft(sequence, first + len(tokens))
-            if samples and sequence.num_draft_computed_tokens == len(sequence.tokens):
-                tokens += self._buffers.samples.references(sequence.req_index, 0, samples)
-                sampled[sequence] = samples
-            if tokens:
-                launched[sequence] = ForwardRequest(sequence.req_index, first, tokens)
-        self._launch(launched, sampled)
+            backlog = sequence.tokens[first : min(start + num_tokens, first + budget)]
+            if backlog:
+                budget -= len(backlog)
+                self._scheduler.advance_draft(sequence, first + len(backlog))
+            if sampled and sequence.num_draft_computed_tokens == len(sequence.tokens):
+                num_samples[sequence] = sampled
+                requests[sequence] = ForwardRequest(sequence.req_index, first, backlog, range(sampled))
+            elif backlog:
+                requests[sequence] = ForwardRequest(sequence.req_index, first, backlog)
+        self._launch_catch_up(requests, num_samples)
         return budget == self._buffers.limits.prefill_tokens
 
-    def propose(self, committed: dict[Sequence, int], length: int) -> None:
-        for sequence in committed.keys() & self._first_lines:
+    def propose(self, committed: dict[Sequence, int], draft_length: int) -> None:
+        for sequence in committed.keys() & self._caught_up:
             self._scheduler.advance_draft(sequence, len(sequence.tokens))
-        super().propose(committed, length)
+        super().propose(committed, draft_length)

@@ -7,45 +7,54 @@ whichever token followed it first, which can cost acceptance and nothing else.
 
 from __future__ import annotations
 
-from typing import cast
+from dataclasses import replace
+from typing import Literal, cast
 
-from thinkgate.engine.config import SpeculativeConfig
+from torch import Tensor
+
+from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.core.sequence import Sequence
-from thinkgate.engine.execution.buffers import DeviceBuffers
 from thinkgate.engine.execution.model_runner import ForwardRequest, ModelRunner
-from thinkgate.engine.execution.sampler import Sampler
-from thinkgate.engine.models.base import DraftHead
+from thinkgate.engine.models.base import DraftHead, Model
+from thinkgate.engine.models.heads import load_head
 from thinkgate.engine.spec_decode.autoregressive import AutoregressiveDrafter
-from thinkgate.engine.spec_decode.base import TargetOutput
+from thinkgate.engine.spec_decode.base import DraftContext, DraftLoader, DraftSource, TargetOutput
 
 
 class EagleDrafter(AutoregressiveDrafter):
-    lag = 1
+    position_lag = 1
 
-    def __init__(
-        self,
-        config: SpeculativeConfig,
-        runner: ModelRunner,
-        sampler: Sampler,
-        buffers: DeviceBuffers,
-        target: ModelRunner,
-    ) -> None:
-        super().__init__(config, runner, sampler, buffers)
-        self._target = target
+    def __init__(self, context: DraftContext) -> None:
+        super().__init__(context)
+        self._target = context.target
 
-    def catch_up(self, rows: list[TargetOutput], length: int) -> bool:
-        launched: dict[Sequence, ForwardRequest] = {}
-        for sequence, start, count, line, samples in rows:
-            tokens = sequence.tokens[start + 1 : start + count + 1]
-            tokens += self._buffers.samples.references(sequence.req_index, 0, samples)
-            if tokens:
-                launched[sequence] = ForwardRequest(
-                    sequence.req_index, start, tokens, range(line, line + len(tokens))
+    @classmethod
+    def prepare(cls, source: DraftSource) -> DraftLoader:
+        speculative, options = source.speculative, replace(source.options, quantization=None)
+        method = cast(Literal["mtp", "eagle3"], speculative.method)
+        checkpoint = (
+            Checkpoint.find(speculative.model, speculative.revision) if speculative.model else source.target
+        )
+        return DraftLoader(lambda target: load_head(method, checkpoint, target, options))
+
+    @classmethod
+    def example_state(cls, model: Model, target: ModelRunner) -> Tensor:
+        return cast(DraftHead, model).project(target.hidden[:1])
+
+    def catch_up(self, outputs: list[TargetOutput], draft_length: int) -> bool:
+        requests: dict[Sequence, ForwardRequest] = {}
+        for sequence, start, num_tokens, hidden_index, num_samples in outputs:
+            token_ids = sequence.tokens[start + 1 : start + num_tokens + 1]
+            if states := range(hidden_index, hidden_index + len(token_ids) + num_samples):
+                requests[sequence] = ForwardRequest(
+                    sequence.req_index, start, token_ids, range(num_samples), states
                 )
-        if launched:
-            used = rows[-1].line + rows[-1].length
+        if requests:
+            used = outputs[-1].hidden_index + outputs[-1].num_tokens
             self._runner.hidden[:used] = cast(DraftHead, self._runner.model).project(
                 self._target.hidden[:used]
             )
-        self._launch(launched, {row.sequence: row.sampled for row in rows if row.sampled})
+        self._launch_catch_up(
+            requests, {each.sequence: each.num_samples for each in outputs if each.num_samples}
+        )
         return True

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 _BUCKET_RATIO = 1.25  # Batch sizes this close share their measurements.
 _MEMORY = 400  # Windows over which acceptance is averaged.
-_PRIOR_WINDOWS = 8  # How strongly a place with few trials leans on the place before it.
+_PRIOR_WINDOWS = 8  # How strongly a draft index with few trials leans on the one before it.
 _FIRST_GUESS = 0.6
 _ALLOWANCE = 0.005  # The share of time that trials may lose.
 _SAVED_STEPS = 12.0  # The most allowance that is saved up, in steps.
@@ -59,10 +59,12 @@ class LengthPolicy:
         if not self._adaptive or not windows:
             return
         kept = math.exp(-len(windows) / _MEMORY)
-        for place in range(self._max_drafts):
-            reached = [accepted > place for asked, accepted in windows if asked > place and accepted >= place]
-            self._trials[place] = self._trials[place] * kept + len(reached)
-            self._successes[place] = self._successes[place] * kept + sum(reached)
+        for index in range(self._max_drafts):
+            reached = [
+                accepted > index for requested, accepted in windows if requested > index and accepted >= index
+            ]
+            self._trials[index] = self._trials[index] * kept + len(reached)
+            self._successes[index] = self._successes[index] * kept + sum(reached)
 
     def record_step(self, seconds: float, ordinary: bool) -> None:
         """A step is `ordinary` if it ran no prompt and no backlog."""

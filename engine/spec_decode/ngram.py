@@ -5,36 +5,33 @@ from __future__ import annotations
 from array import array
 from itertools import cycle, islice
 
-from thinkgate.engine.config import SpeculativeConfig
 from thinkgate.engine.core.sequence import Sequence
-from thinkgate.engine.execution.buffers import DeviceBuffers
 from thinkgate.engine.protocol import Origin
-from thinkgate.engine.spec_decode.base import FORCING_ROWS, Drafter
+from thinkgate.engine.spec_decode.base import MAX_FORCING_SEQUENCES, DraftContext, Drafter
 
-_WIDTH = array("i").itemsize
-_REACH = 32_768 * _WIDTH  # How far back to look, so that a step's cost is bounded.
+_ID_BYTES = array("i").itemsize
+_REACH = 32_768 * _ID_BYTES  # How far back to look, so that a step's cost is bounded.
 
 
 class NgramDrafter(Drafter):
-    def __init__(self, config: SpeculativeConfig, buffers: DeviceBuffers) -> None:
-        self._config = config
-        self._buffers = buffers
+    def __init__(self, context: DraftContext) -> None:
+        super().__init__(context)
         self._texts: dict[int, tuple[int, bytearray]] = {}
-        """By seat: the attempt, and its committed tokens as bytes, which C searches quickly."""
+        """By request index: the attempt, and its committed tokens as bytes, which C searches quickly."""
 
-    def propose(self, committed: dict[Sequence, int], length: int) -> None:
+    def propose(self, committed: dict[Sequence, int], draft_length: int) -> None:
         masks = self._buffers.masks
-        forcing = self._config.forced_tokens and len(committed) <= FORCING_ROWS
-        for sequence in committed if length else ():
-            window, max_drafts = sequence.window, min(self._buffers.limits.max_drafts, sequence.room)
-            window.asked = length
+        forcing = self._config.forced_tokens and len(committed) <= MAX_FORCING_SEQUENCES
+        for sequence in committed:
+            window, max_size = sequence.window, self._max_size(sequence)
+            window.request(draft_length)
             if forcing:
-                window.push_forced(max_drafts, masks)
-            for token in self._look_up(sequence, min(length, max_drafts - len(window.fed))):
+                window.push_forced(max_size, masks)
+            for token in self._look_up(sequence, min(draft_length, max_size - window.size)):
                 if not window.push(token, Origin.DRAFTED, masks):
                     break
             if forcing:
-                window.push_forced(max_drafts - len(window.fed), masks)
+                window.push_forced(max_size, masks)
 
     def release(self, req_index: int) -> None:
         self._texts.pop(req_index, None)
@@ -44,14 +41,14 @@ class NgramDrafter(Drafter):
         if attempt != sequence.attempt:
             text = bytearray()
             self._texts[sequence.req_index] = (sequence.attempt, text)
-        text += array("i", sequence.tokens[len(text) // _WIDTH :] + sequence.window.fed)
+        text += array("i", sequence.tokens[len(text) // _ID_BYTES :] + sequence.window.input_ids)
         follows = None
         for size in range(self._config.prompt_lookup_min, self._config.prompt_lookup_max + 1):
-            found = text.rfind(text[-size * _WIDTH :], max(len(text) - _REACH, 0), len(text) - _WIDTH)
-            if found < 0 or found % _WIDTH:
+            found = text.rfind(text[-size * _ID_BYTES :], max(len(text) - _REACH, 0), len(text) - _ID_BYTES)
+            if found < 0 or found % _ID_BYTES:
                 break
-            follows = found + size * _WIDTH
-        tokens = array("i", b"" if follows is None else text[follows : follows + count * _WIDTH])
-        del text[len(sequence.tokens) * _WIDTH :]
+            follows = found + size * _ID_BYTES
+        tokens = array("i", b"" if follows is None else text[follows : follows + count * _ID_BYTES])
+        del text[len(sequence.tokens) * _ID_BYTES :]
         # A match close to the end is a repetition, which is likely to go on.
         return list(islice(cycle(tokens), count))

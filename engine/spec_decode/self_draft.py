@@ -2,27 +2,42 @@
 
 It never runs a prompt. It writes KV only from the last committed token on, and the target overwrites all of
 that when it verifies the window, so the cache that stays, and the prefix cache, hold the target's values alone.
+Nothing can run before the samples are known, since a rejected one would spoil the KV of an accepted draft.
 """
 
 from __future__ import annotations
 
+from thinkgate.engine.config import StartupError
 from thinkgate.engine.core.sequence import Sequence
 from thinkgate.engine.execution.model_runner import ForwardRequest
+from thinkgate.engine.models.self_draft import SelfDraft
 from thinkgate.engine.spec_decode.autoregressive import AutoregressiveDrafter
-from thinkgate.engine.spec_decode.base import TargetOutput
+from thinkgate.engine.spec_decode.base import DraftLoader, DraftSource
+from thinkgate.engine.startup.footprint import Footprint
 
 
 class SelfDrafter(AutoregressiveDrafter):
-    def catch_up(self, rows: list[TargetOutput], length: int) -> bool:
-        """Nothing can run before the samples are known: a rejected one would spoil the KV of an accepted draft."""
-        return True
+    @classmethod
+    def prepare(cls, source: DraftSource) -> DraftLoader:
+        config, scheme = source.config, source.speculative.quantization or "int4"
+        if config.tensor_parallel_size > 1:
+            raise StartupError(
+                "--draft self runs on one device; drop --tensor-parallel-size, or use a draft model."
+            )
+        if config.quantization in ("int4", scheme):
+            raise StartupError(
+                f"--draft self makes an {scheme} copy, which is no faster than the model under --quantization "
+                f"{config.quantization}; drop one of the two."
+            )
+        weight_bytes = Footprint(source.target, source.options).copy_bytes(scheme)
+        return DraftLoader(lambda target: SelfDraft(target, scheme), weight_bytes)
 
-    def propose(self, committed: dict[Sequence, int], length: int) -> None:
-        rows = {
+    def propose(self, committed: dict[Sequence, int], draft_length: int) -> None:
+        requests = {
             s: ForwardRequest(s.req_index, len(s.tokens) - 1, s.tokens[-1:])
             for s in committed
-            if length and s.room > 0
+            if s.max_drafts > 0
         }
-        ones = dict.fromkeys(rows, 1)
-        self._launch(rows, ones)
-        super().propose(ones, length)
+        ones = dict.fromkeys(requests, 1)
+        self._launch_catch_up(requests, ones)
+        super().propose(ones, draft_length)

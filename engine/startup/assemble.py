@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
-from typing import cast
 
 import torch
 
-from thinkgate.engine.config import EngineConfig
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig
 from thinkgate.engine.core.block_pool import BlockPool
 from thinkgate.engine.core.engine_core import EngineCore
 from thinkgate.engine.core.prefill_pacer import PrefillPacer
@@ -24,14 +23,11 @@ from thinkgate.engine.execution.penalties import Penalties
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.execution.sampler import Sampler
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.models.base import DraftHead, LoadOptions, Model
+from thinkgate.engine.models.base import LoadOptions, Model
 from thinkgate.engine.protocol import EngineInfo
-from thinkgate.engine.spec_decode.base import FORCED_TOKENS, FORCING_ROWS, Drafter
-from thinkgate.engine.spec_decode.draft_model import ModelDrafter
-from thinkgate.engine.spec_decode.eagle import EagleDrafter
+from thinkgate.engine.spec_decode.base import MAX_FORCED_TOKENS, MAX_FORCING_SEQUENCES, DraftContext
 from thinkgate.engine.spec_decode.length_policy import LengthPolicy
-from thinkgate.engine.spec_decode.ngram import NgramDrafter
-from thinkgate.engine.spec_decode.self_draft import SelfDrafter
+from thinkgate.engine.spec_decode.methods import drafter_class
 from thinkgate.engine.startup.memory import CachePlan, cache_bytes, plan_cache
 from thinkgate.engine.startup.self_check import check_graphs, check_kernels, checking_kernels
 from thinkgate.grammar.compiler import Compiler
@@ -78,7 +74,10 @@ def assemble(
 
     prefix_caching = config.enable_prefix_caching and all(model.traits.paged for model in loaded.models)
     scheduler = Scheduler(BlockPool(cache.blocks), buffers, cache.max_num_seqs, free, prefix_caching)
-    drafter = _drafter(config, workers, buffers, scheduler)
+    drafting = speculative or SpeculativeConfig("", num_speculative_tokens=0)
+    drafter = drafter_class(speculative)(
+        DraftContext(drafting, buffers, scheduler, workers[0].runner, workers[-1])
+    )
     return EngineCore(
         EngineInfo(
             cache.max_model_len, len(vocabulary), _summary(config, loaded, workers[0].graph_config, cache)
@@ -89,9 +88,7 @@ def assemble(
         workers[0].runner,
         workers[0].sampler,
         drafter,
-        LengthPolicy(speculative.num_speculative_tokens, speculative.adaptive)
-        if speculative
-        else LengthPolicy(0),
+        LengthPolicy(drafting.num_speculative_tokens, drafting.adaptive),
         PrefillPacer(
             limits.prefill_tokens, limits.prefill_tokens if platform.asynchronous else _FIRST_CPU_CHUNK
         ),
@@ -103,8 +100,8 @@ def assemble(
 def _limits(config: EngineConfig, max_model_len: int) -> BufferLimits:
     speculative, max_num_seqs = config.speculative, config.max_num_seqs
     length = speculative.num_speculative_tokens if speculative else 0
-    forced = FORCED_TOKENS if speculative and speculative.forced_tokens else 0
-    drafts = length + forced, max_num_seqs * length + min(max_num_seqs, FORCING_ROWS) * forced
+    forced = MAX_FORCED_TOKENS if speculative and speculative.forced_tokens else 0
+    drafts = length + forced, max_num_seqs * length + min(max_num_seqs, MAX_FORCING_SEQUENCES) * forced
     return BufferLimits(
         max_num_seqs, max_model_len, config.block_size, config.max_num_batched_tokens, *drafts
     )
@@ -131,12 +128,10 @@ def _workers(
         graph_config = bucketed if model.traits.graphable else plain
         if graphs and not model.traits.graphable:
             logger.warning("No CUDA graph can hold %s, so it is slower.", model.traits.description)
-        states = None
-        if workers and config.speculative and config.speculative.method in ("mtp", "eagle3"):
-            states = cast(DraftHead, model).project(workers[0].runner.hidden[:1])
+        state = drafter_class(config.speculative).example_state(model, workers[0].runner) if workers else None
         # Until the cache is sized, every position lands in the padding block.
         model.allocate_cache(1, config.block_size)
-        runner = ModelRunner(model, buffers, graph_config, states)
+        runner = ModelRunner(model, buffers, graph_config, state)
         sampler = Sampler(runner, buffers, penalties, vocabulary, graph_config, logprobs=not workers)
         workers.append(ModelWorker(runner, sampler, graph_config))
         with checking_kernels(loaded.platform):
@@ -165,21 +160,6 @@ def _prepare_device(
     capture_graphs(workers)
     check_graphs(workers, buffers, platform, cache.blocks)
     return cache
-
-
-def _drafter(
-    config: EngineConfig, workers: list[ModelWorker], buffers: DeviceBuffers, scheduler: Scheduler
-) -> Drafter:
-    speculative, draft = config.speculative, workers[-1]
-    if speculative is None:
-        return Drafter()
-    if speculative.method == "ngram":
-        return NgramDrafter(speculative, buffers)
-    if speculative.method == "self":
-        return SelfDrafter(speculative, draft.runner, draft.sampler, buffers)
-    if speculative.method == "draft_model":
-        return ModelDrafter(speculative, draft.runner, draft.sampler, buffers, scheduler)
-    return EagleDrafter(speculative, draft.runner, draft.sampler, buffers, workers[0].runner)
 
 
 def _summary(config: EngineConfig, loaded: LoadedModels, graph_config: GraphConfig, cache: CachePlan) -> str:

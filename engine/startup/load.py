@@ -14,9 +14,10 @@ from thinkgate.engine.distributed.driver import Driver
 from thinkgate.engine.execution.platform import Platform, platform_for
 from thinkgate.engine.kernels.cpu.abi import library_path
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.models.base import LoadOptions, Model
+from thinkgate.engine.models.base import LoadOptions
 from thinkgate.engine.models.loader import load_model
-from thinkgate.engine.models.self_draft import SelfDraft
+from thinkgate.engine.spec_decode.base import DraftLoader, DraftSource
+from thinkgate.engine.spec_decode.methods import drafter_class
 from thinkgate.engine.startup.assemble import LoadedModels, assemble
 from thinkgate.engine.startup.devices import choose_device
 from thinkgate.engine.startup.memory import check_fit
@@ -32,8 +33,8 @@ def build_core(config: EngineConfig, platform: Platform | None = None) -> Engine
     checkpoint = Checkpoint.find(config.model, config.revision)
     dtype, context = _dtype(config, checkpoint, device), _context(config, checkpoint)
     options = LoadOptions(device, dtype, context, config.model_impl, config.quantization)
-    draft_checkpoint = _find_draft(config, checkpoint)
-    check_fit(config, checkpoint, draft_checkpoint, options, platform)
+    draft_loader = _prepare_draft(config, checkpoint, options)
+    check_fit(config, checkpoint, draft_loader, options, platform)
     if not platform.asynchronous:
         # A CPU's launch returns when its work is done, so running ahead would only hold tokens back.
         config = replace(config, async_scheduling=False)
@@ -47,7 +48,7 @@ def build_core(config: EngineConfig, platform: Platform | None = None) -> Engine
     try:
         ranks = config.tensor_parallel_size
         target = Driver(checkpoint, options, ranks) if ranks > 1 else load_model(checkpoint, options)
-        draft = _load_draft(config, draft_checkpoint, target, options)
+        draft = draft_loader.load(target) if draft_loader else None
         core = assemble(config, LoadedModels(target, draft, options, platform), vocabulary, compiler)
         compiler.warm()
         kernels_for(device).end_warm_up()
@@ -86,45 +87,7 @@ def _context(config: EngineConfig, checkpoint: Checkpoint) -> int:
     return config.max_model_len or longest or _UNSTATED_CONTEXT
 
 
-def _find_draft(config: EngineConfig, target: Checkpoint) -> Checkpoint | None:
-    """Before any weights are loaded, so that a wrong draft is reported at once."""
-    speculative = config.speculative
-    if speculative is None or speculative.method == "ngram":
+def _prepare_draft(config: EngineConfig, target: Checkpoint, options: LoadOptions) -> DraftLoader | None:
+    if config.speculative is None:
         return None
-    if speculative.method == "self":
-        if config.tensor_parallel_size > 1:
-            raise StartupError(
-                "--draft self runs on one device; drop --tensor-parallel-size, or use a draft model."
-            )
-        if config.quantization in ("int4", scheme := speculative.quantization or "int4"):
-            raise StartupError(
-                f"--draft self makes an {scheme} copy, which is no faster than the model under --quantization "
-                f"{config.quantization}; drop one of the two."
-            )
-        return target
-    if speculative.model is None:
-        if speculative.method == "mtp":
-            return target
-        raise StartupError(f'The speculative method {speculative.method!r} needs a "model".')
-    draft = Checkpoint.find(speculative.model, speculative.revision)
-    if speculative.method == "draft_model" and not draft.shares_tokenizer(target):
-        raise StartupError(
-            f"The draft {draft.name!r} has another tokenizer than {target.name!r}; choose a draft from the same "
-            'family, or {"method": "ngram"}.'
-        )
-    return draft
-
-
-def _load_draft(
-    config: EngineConfig, checkpoint: Checkpoint | None, target: Model, options: LoadOptions
-) -> Model | None:
-    if config.speculative is None or checkpoint is None:
-        return None
-    method, quantization = config.speculative.method, config.speculative.quantization
-    if method == "self":
-        return SelfDraft(target, quantization or "int4")
-    if method == "mtp" or method == "eagle3":
-        from thinkgate.engine.models.heads import load_head
-
-        return load_head(method, checkpoint, target, replace(options, quantization=None))
-    return load_model(checkpoint, replace(options, implementation="auto", quantization=quantization))
+    return drafter_class(config.speculative).prepare(DraftSource(config, config.speculative, target, options))

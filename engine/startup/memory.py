@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import get_args
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig, Quantization, StartupError
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.models.base import LoadOptions, Model
+from thinkgate.engine.spec_decode.base import DraftLoader
 from thinkgate.engine.startup.footprint import Footprint
 
 GIB = 1 << 30
@@ -38,26 +39,15 @@ def available_bytes(config: EngineConfig, platform: Platform) -> int:
 def check_fit(
     config: EngineConfig,
     target: Checkpoint,
-    draft: Checkpoint | None,
+    draft: DraftLoader | None,
     options: LoadOptions,
     platform: Platform,
 ) -> None:
     """Before the long load. What passes here may still fail once a step's scratch memory is known."""
     available, ranks = available_bytes(config, platform), config.tensor_parallel_size
-    main, speculative = Footprint(target, options), config.speculative
-    weights, per_token, drafting = (
-        main.weight_bytes(config.quantization) // ranks,
-        main.kv_bytes_per_token // ranks,
-        0,
-    )
-    if speculative and speculative.method == "self":
-        drafting = main.copy_bytes(speculative.quantization or "int4")
-    elif speculative and speculative.method == "draft_model" and draft:
-        small = Footprint(draft, replace(options, implementation="auto"))
-        drafting, per_token = (
-            small.weight_bytes(speculative.quantization),
-            per_token + small.kv_bytes_per_token,
-        )
+    main = Footprint(target, options)
+    weights, drafting = main.weight_bytes(config.quantization) // ranks, draft.weight_bytes if draft else 0
+    per_token = main.kv_bytes_per_token // ranks + (draft.kv_bytes_per_token if draft else 0)
     if weights + drafting > available:
         sizes = {
             f"--quantization {scheme}": main.weight_bytes(scheme) // ranks
@@ -96,10 +86,10 @@ def cache_bytes(config: EngineConfig, platform: Platform, spoken_for: int) -> in
 def plan_cache(config: EngineConfig, models: list[Model], memory: int, max_model_len: int) -> CachePlan:
     """A length that the operator did not set shrinks to what the cache holds."""
     size, max_num_seqs = config.block_size, config.max_num_seqs
-    if per_seat := sum(model.traits.state_bytes_per_request for model in models):
-        max_num_seqs = min(max_num_seqs, max(memory // 2 // per_seat, 1))
+    if per_request := sum(model.traits.state_bytes_per_request for model in models):
+        max_num_seqs = min(max_num_seqs, max(memory // 2 // per_request, 1))
     per_token = sum(model.traits.kv_bytes_per_token for model in models)
-    usable = _usable_blocks(config, memory - max_num_seqs * per_seat, per_token, max_model_len)
+    usable = _usable_blocks(config, memory - max_num_seqs * per_request, per_token, max_model_len)
     # The rest of a small model's memory could never be in use at once.
     usable = min(usable, 4 * max_num_seqs * -(-max_model_len // size))
     return CachePlan(usable + 1, max_num_seqs, min(max_model_len, usable * size))

@@ -16,7 +16,7 @@ from thinkgate.engine.execution.buffers import DeviceBuffers
 from thinkgate.engine.execution.model_runner import ForwardRequest
 from thinkgate.engine.execution.model_worker import ModelWorker
 from thinkgate.engine.execution.platform import Platform
-from thinkgate.engine.execution.sampler import MAX_ROWS
+from thinkgate.engine.execution.sampler import MAX_SAMPLES
 from thinkgate.engine.kernels.checker import KernelError, difference
 from thinkgate.engine.kernels.dispatch import REFERENCE_KERNELS_VARIABLE, Kernels, kernels_for
 from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata
@@ -99,12 +99,12 @@ def _run(worker: ModelWorker, start: int, count: int, eager: bool = False) -> No
     runner, generator = worker.runner, torch.Generator().manual_seed(count)
     runner.hidden[:count] = torch.randn(count, runner.hidden.shape[1], generator=generator).to(runner.hidden)
     tokens = torch.randint(runner.model.traits.vocab_size, (count,), generator=generator).tolist()
-    runner.forward([ForwardRequest(0, start, tokens, range(count))], eager=eager)
+    runner.forward([ForwardRequest(0, start, tokens, state_indices=range(count))], eager=eager)
 
 
 def _outputs(worker: ModelWorker, count: int, eager: bool) -> tuple[Tensor, Tensor]:
     _run(worker, 0, count, eager)
-    tokens = worker.sampler.sample_rows(min(count, MAX_ROWS), eager=eager)
+    tokens = worker.sampler.dummy_run(min(count, MAX_SAMPLES), eager=eager)
     return worker.runner.hidden[:count].to("cpu", copy=True), tokens.to("cpu", copy=True)
 
 

@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from thinkgate.engine.config import Quantization, SpeculativeConfig, StartupError
+from thinkgate.engine.spec_decode.methods import METHODS
 from thinkgate.grammar.constraints import GrammarSettings
 from thinkgate.reasoning.formats import ReasoningFormat, detect_format, find_format
 
 logger = logging.getLogger(__name__)
 
-_METHODS = ("draft_model", "self", "ngram", "mtp", "eagle3")
 _SPECULATIVE_KEYS = {
     "method": str,
     "model": str,
@@ -39,7 +39,7 @@ _SPECULATIVE_TUNING = (
 _STRUCTURED_KEYS = {"backend": str, "reasoning_parser": str, "disable_any_whitespace": bool}
 _STRUCTURED_REFUSED = ("disable_additional_properties", "enable_in_reasoning", "reasoning_parser_plugin")
 _KINDS = {str: "a string", int: "a whole number of at least 1", bool: "true or false"}
-_MOST_DRAFTS = 32
+_MAX_DRAFTS = 32
 
 
 def speculative_config(args: argparse.Namespace) -> SpeculativeConfig | None:
@@ -51,18 +51,21 @@ def speculative_config(args: argparse.Namespace) -> SpeculativeConfig | None:
             raise StartupError(f"The drafter's {key} is given twice, as {keys[key]!r} and {value!r}.")
     if not keys:
         return None
-    if keys.get("model") in ("ngram", "[ngram]", "mtp", "self"):
+    named = METHODS.get(keys.get("model", "").strip("[]"))
+    if named and named.model != "required":
         keys.setdefault("method", keys.pop("model").strip("[]"))
     keys["method"] = _method(keys.get("method"), keys.get("model"))
     # One bound of the lookup, given alone, moves the other out of its way.
-    least = keys.setdefault(
+    shortest = keys.setdefault(
         "prompt_lookup_min", min(SpeculativeConfig.prompt_lookup_min, keys.get("prompt_lookup_max", 99))
     )
-    most = keys.setdefault("prompt_lookup_max", max(SpeculativeConfig.prompt_lookup_max, least))
-    if least > most:
-        raise StartupError(f"In {flag}, prompt_lookup_min ({least}) is above prompt_lookup_max ({most}).")
-    if (drafts := keys.get("num_speculative_tokens", 1)) > _MOST_DRAFTS:
-        raise StartupError(f"num_speculative_tokens is {drafts}, and the most is {_MOST_DRAFTS}.")
+    longest = keys.setdefault("prompt_lookup_max", max(SpeculativeConfig.prompt_lookup_max, shortest))
+    if shortest > longest:
+        raise StartupError(
+            f"In {flag}, prompt_lookup_min ({shortest}) is above prompt_lookup_max ({longest})."
+        )
+    if (drafts := keys.get("num_speculative_tokens", 1)) > _MAX_DRAFTS:
+        raise StartupError(f"num_speculative_tokens is {drafts}, and the most is {_MAX_DRAFTS}.")
     if keys.get("quantization", "int8") not in get_args(Quantization):
         raise StartupError(
             f"The draft quantization {keys['quantization']!r} is not supported; use int8 or int4."
@@ -76,11 +79,11 @@ def _method(name: str | None, model: str | None) -> str:
     if name is None:
         return "eagle3" if "eagle3" in str(model).lower() else "draft_model"
     method = "mtp" if name.endswith("_mtp") else "ngram" if name == "ngram_gpu" else name
-    if method not in _METHODS:
-        raise StartupError(f"The speculative method {name!r} is not supported; use {', '.join(_METHODS)}.")
-    if method in ("draft_model", "eagle3") and not model:
+    if method not in METHODS:
+        raise StartupError(f"The speculative method {name!r} is not supported; use {', '.join(METHODS)}.")
+    if METHODS[method].model == "required" and not model:
         raise StartupError(f'The speculative method {name!r} needs a "model" to draft with.')
-    if method in ("ngram", "self") and model:
+    if METHODS[method].model == "none" and model:
         raise StartupError(f"The speculative method {name!r} uses no model, but {model!r} was given.")
     return method
 

@@ -99,9 +99,9 @@ def test_busy_workers_die_with_the_process_that_owns_them():
     program = f"""
 import sys
 from thinkgate.grammar.constraints import *
-from thinkgate.grammar.vocabulary import Lexicon
-from thinkgate.grammar.workers.pool import Workers
-workers = Workers(Lexicon.of_bytes(), GrammarSettings(compile_seconds=200))
+from thinkgate.grammar.vocabulary import TokenizerInfo
+from thinkgate.grammar.workers.pool import WorkerPool
+workers = WorkerPool(TokenizerInfo.of_bytes(), GrammarSettings(compile_seconds=200))
 workers.warm()
 workers.submit("compile", ({endless(0)!r},), print)
 print(flush=True)

@@ -70,7 +70,7 @@ def test_an_answer_that_fails_its_check_is_held_back_and_drawn_again_after_the_s
     assert len(set(stub.answers)) == 3
     assert (reply.reasoning, reply.answer, reply.finish) == ("Some long thought", stub.answers[-1], "stop")
     assert reply.last.discarded_tokens == 2 * len(VOCABULARY.encode("123<|im_end|>"))
-    assert core.scheduler.pool.free == core.scheduler.pool.capacity
+    assert core.scheduler.pool.num_free == core.scheduler.pool.capacity
 
 
 def test_redraws_are_bounded_and_nothing_invalid_is_sent():
@@ -137,7 +137,7 @@ def test_a_fault_in_one_matcher_fails_that_request_alone(speculative, verb):
     core = core_for("a</think>123", speculative, compiler=stub)
     broken, other = generate(core, [request(), request("other", None)])
     assert (broken.error.code, other.answer, other.finish) == (ErrorCode.INTERNAL, "123", "stop")
-    assert core.scheduler.pool.free == core.scheduler.pool.capacity
+    assert core.scheduler.pool.num_free == core.scheduler.pool.capacity
 
 
 def test_logits_that_are_not_finite_fail_a_constrained_request_and_not_the_engine():

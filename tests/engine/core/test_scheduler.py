@@ -26,9 +26,9 @@ def mostly_right(context):
 def check_invariants(core):
     scheduler, pool = core.scheduler, core.scheduler.pool
     owners = Counter(block for sequence in scheduler.running for block in sequence.block_ids)
-    assert 0 not in owners and pool.free == pool.capacity - len(owners)
+    assert 0 not in owners and pool.num_free == pool.capacity - len(owners)
     assert len({sequence.req_index for sequence in scheduler.running}) == len(scheduler.running)
-    assert not any(sequence.block_ids or sequence.window.fed for sequence in scheduler.waiting)
+    assert not any(sequence.block_ids or sequence.window.size for sequence in scheduler.waiting)
     for sequence in scheduler.running:
         assert (
             core.buffers.blocks.host[sequence.req_index, : len(sequence.block_ids)].tolist()
@@ -36,13 +36,15 @@ def check_invariants(core):
         )
         assert all(owners[block] == 1 for block in sequence.block_ids[len(sequence.block_hashes) :])
         cached = core.target.model.cache[sequence.block_ids].reshape(-1)
-        assert cached[: sequence.num_computed_tokens].tolist() == sequence.tokens[: sequence.computed]
+        assert (
+            cached[: sequence.num_computed_tokens].tolist() == sequence.tokens[: sequence.num_computed_tokens]
+        )
 
 
 @pytest.mark.parametrize("method", [None, "ngram", "draft_model"])
 @pytest.mark.parametrize("seed", range(3))
 def test_every_reply_is_right_and_every_block_comes_back(method, seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     core = scripted_core(
         VOCABULARY,
         checksum,
@@ -55,23 +57,23 @@ def test_every_reply_is_right_and_every_block_comes_back(method, seed):
         kv_cache_memory_bytes=4 * 130 * (2 if method == "draft_model" else 1),
         padded=seed == 1,
     )
-    stems = [chance.choices(range(200), k=30) for _ in range(3)]
+    stems = [rng.choices(range(200), k=30) for _ in range(3)]
 
     def request(name):
-        prompt = chance.choice(stems)[: chance.randrange(1, 31)]
+        prompt = rng.choice(stems)[: rng.randrange(1, 31)]
         return EngineCoreRequest(
-            name, prompt, chance.randrange(1, 81 - len(prompt)), SamplingParams(temperature=0)
+            name, prompt, rng.randrange(1, 81 - len(prompt)), SamplingParams(temperature=0)
         )
 
     strays = []
 
     def disturb():
         check_invariants(core)
-        if chance.random() < 0.1:
+        if rng.random() < 0.1:
             strays.append(f"stray {len(strays)}")
             core.requests.add(request(strays[-1]))
-        if strays and chance.random() < 0.2:
-            core.requests.abort(chance.choice(strays[-4:]))
+        if strays and rng.random() < 0.2:
+            core.requests.abort(rng.choice(strays[-4:]))
 
     requests, stats = [request(str(number)) for number in range(25)], []
     for sent, reply in zip(requests, generate(core, requests, stats, disturb), strict=True):
@@ -81,7 +83,7 @@ def test_every_reply_is_right_and_every_block_comes_back(method, seed):
         assert (sent.prompt_token_ids + reply.ids, reply.finish) == (tokens, "length")
     for name in strays:
         core.requests.abort(name)
-    assert core.scheduler.pool.free == core.scheduler.pool.capacity
+    assert core.scheduler.pool.num_free == core.scheduler.pool.capacity
     assert sum(report.preemptions for report in stats) and sum(report.prefix_cache_hits for report in stats)
 
 

@@ -82,5 +82,5 @@ def test_presence_and_frequency_penalties_follow_their_formula_inside_windows():
 
 def test_a_batch_larger_than_one_launch_is_drawn_in_parts(monkeypatch):
     whole = draw(9, 12, frequency_penalty=0.5)
-    monkeypatch.setattr(sampler, "MAX_ROWS", 5)
+    monkeypatch.setattr(sampler, "MAX_SAMPLES", 5)
     assert draw(9, 12, frequency_penalty=0.5) == whole

@@ -138,7 +138,7 @@ def wait_in_a_capture(patch):
 
     def waiting(self, inputs, size):
         run(self, inputs, size)
-        self.replay._launching.platform.record_event()()
+        self.graphs._graph_config.platform.record_event()()
 
     patch.setattr(ModelRunner, "_run", waiting)
 
@@ -149,7 +149,7 @@ def miss_a_dtype_in_warm_up(patch):
 
     def widening(self, draws):
         logits = self._runner.model.logits
-        if any(each.sequence.penalized for each in draws):
+        if any(each.sequence.has_penalties for each in draws):
             patch.setattr(self._runner.model, "logits", lambda hidden: logits(hidden).float())
         return draw(self, draws)
 

@@ -126,7 +126,7 @@ def overwrite_masks_in_flight(patch):
     flush = MaskTable.flush
 
     def flush_and_reuse(self):
-        fresh = self._lines[self._sent : self._used]
+        fresh = self._bitmasks[self._sent : self._used]
         flush(self)
         for mask in fresh:
             mask.fill(-1)

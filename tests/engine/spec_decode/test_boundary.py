@@ -100,13 +100,13 @@ def ask(core, **fields):
 @pytest.mark.parametrize("length", [0, 1, 4])
 @pytest.mark.parametrize("kind", VOCABULARIES)
 def test_the_grammar_holds_exactly_the_answer_wherever_the_marker_falls(kind, length, masked, overlap):
-    vocabulary, chance = VOCABULARIES[kind], random.Random(0)
+    vocabulary, rng = VOCABULARIES[kind], random.Random(0)
     core, target, draft, spy = engine(vocabulary, length, overlap, mask_drafts=masked, forced_tokens=masked)
     for slot, gap, habit in itertools.product(
         range(length + 2), ["", "\n\n"], ["", "```", "{{", ">`", ">{{"]
     ):
-        thought = "a" * slot + chance.choice(["", " </thin", "</"])
-        target.tokens = draft.tokens = spell(vocabulary, f"{thought}</think>{gap}{ANSWER}", chance)
+        thought = "a" * slot + rng.choice(["", " </thin", "</"])
+        target.tokens = draft.tokens = spell(vocabulary, f"{thought}</think>{gap}{ANSWER}", rng)
         texts = itertools.accumulate(vocabulary.pieces[token] for token in target.tokens)
         last = next(place for place, text in enumerate(texts) if b"</think>" in text)
         target.wishes = draft.wishes = {}

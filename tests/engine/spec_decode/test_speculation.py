@@ -33,12 +33,12 @@ OPTIONS = [
 
 
 def build_requests():
-    chance = random.Random(0)
-    shared = chance.choices(range(256), k=20)
+    rng = random.Random(0)
+    shared = rng.choices(range(256), k=20)
     return [
         EngineCoreRequest(
             f"{number} {bool(constraint)}",
-            shared + chance.choices(range(256), k=chance.randrange(1, 20)),
+            shared + rng.choices(range(256), k=rng.randrange(1, 20)),
             70 if constraint else 37,
             sampling,
             constraint,
@@ -136,7 +136,7 @@ def test_tokens_are_the_same_under_preemption_and_chunked_prefill(build, expecte
     stats = []
     assert_same(generate(core, REQUESTS, stats), expected)
     assert sum(report.preemptions for report in stats) > 0
-    assert core.scheduler.pool.free == core.scheduler.pool.capacity
+    assert core.scheduler.pool.num_free == core.scheduler.pool.capacity
 
 
 def test_a_transformers_model_drafts_with_its_own_copy_too(build, expected):
@@ -166,15 +166,15 @@ def test_the_self_draft_leaves_none_of_its_own_kv_in_the_prefix_cache(build):
 
 @pytest.mark.parametrize("drafter", ["draft", "self"])
 def test_tokens_are_the_same_while_the_draft_length_changes(build, expected, drafter):
-    core, chance = build(drafter, max_num_batched_tokens=12), random.Random(0)
-    core.policy.choose = lambda sequences: chance.choice([0, 0, 0, 1, 5])
+    core, rng = build(drafter, max_num_batched_tokens=12), random.Random(0)
+    core.policy.choose = lambda sequences: rng.choice([0, 0, 0, 1, 5])
     assert_same(generate(core, REQUESTS), expected)
 
 
 @pytest.mark.parametrize("lengths", [[5], [0, 0, 0, 0, 0, 3]], ids=["steady", "resting"])
 def test_the_target_as_its_own_draft_is_always_right_since_they_share_their_noise(build, lengths):
-    core, chance, stats = build("target", max_num_batched_tokens=12), random.Random(0), []
-    core.policy.choose = lambda sequences: chance.choice(lengths)
+    core, rng, stats = build("target", max_num_batched_tokens=12), random.Random(0), []
+    core.policy.choose = lambda sequences: rng.choice(lengths)
     for seed in range(3):  # From the second on, with a prefix that is cached.
         sampling = SamplingParams(seed=seed, temperature=1.5)
         generate(
