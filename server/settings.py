@@ -52,7 +52,13 @@ class Settings:
     """Seeds the seeds of requests that send none."""
     reasoning_fields: tuple[str, ...] = ("reasoning",)
     answer_reserve: int | None = None
+    reasoning_budget_message: str | None = None
+    """Written before an end marker that the server forces. None is the default message, and "" is none."""
+    thinking_early_exit: bool = False
+    tool_stream: bool = False
     show_schema: bool = False
+    allow_control_tokens: bool = False
+    """Tokenize control tokens in users' and tools' messages as control tokens, not as text."""
     limits: Limits = Limits()
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()

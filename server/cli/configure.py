@@ -13,7 +13,12 @@ from typing import Any
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig, StartupError
 from thinkgate.grammar.tools import detect_call_format, find_call_format
-from thinkgate.server.cli.json_flags import grammar_settings, reasoning_format, speculative_config
+from thinkgate.server.cli.json_flags import (
+    budget_message,
+    grammar_settings,
+    reasoning_format,
+    speculative_config,
+)
 from thinkgate.server.settings import Limits, SamplingDefaults, Settings
 
 logger = logging.getLogger(__name__)
@@ -70,7 +75,11 @@ def settings_from(args: argparse.Namespace) -> Settings:
         seed=args.seed,
         reasoning_fields=("reasoning", "reasoning_content") if both else (args.reasoning_field,),
         answer_reserve=args.answer_reserve,
+        reasoning_budget_message=budget_message(args, engine["reasoning"]),
+        thinking_early_exit=args.thinking_early_exit,
+        tool_stream=args.tool_stream,
         show_schema=args.show_schema,
+        allow_control_tokens=args.allow_control_tokens,
         limits=Limits(**{key.name: getattr(args, key.name) for key in fields(Limits)}),
         api_keys=api_keys,
         allowed_origins=tuple(args.allowed_origins or ()),

@@ -88,7 +88,20 @@ def _replies(add: Any) -> None:
         "tokens that reasoning leaves for a constrained answer; 0 is off",
         **_COUNT_OR_ZERO,
     )
+    add(
+        "--reasoning-budget-message",
+        "what closes a thought that the server ends; empty for the end marker alone",
+        metavar="TEXT",
+    )
+    add("--thinking-early-exit", "stop thinking once the answer is settled", default=False, **_SWITCH)
     add("--tool-call-parser", "the format of tool calls; read from the template if absent", metavar="NAME")
+    add("--tool-stream", "stream a tool call's arguments as they come", default=False, **_SWITCH)
+    add(
+        "--allow-control-tokens",
+        "let users' and tools' messages contain control tokens",
+        default=False,
+        **_SWITCH,
+    )
     add("--structured-outputs-config", "backend, reasoning_parser, disable_any_whitespace", **_JSON)
     add("--show-schema", "put the answer's schema in the prompt", default=False, **_SWITCH)
     add("--stop-loops", "end a constrained answer that repeats without end", default=False, **_SWITCH)

@@ -36,6 +36,7 @@ _SPECULATIVE_TUNING = (
     "num_speculative_tokens_per_batch_size",
     "rejection_sample_method",
 )
+_REASONING_KEYS = {"reasoning_start_str": str, "reasoning_end_str": str}
 _STRUCTURED_KEYS = {"backend": str, "reasoning_parser": str, "disable_any_whitespace": bool}
 _STRUCTURED_REFUSED = ("disable_additional_properties", "enable_in_reasoning", "reasoning_parser_plugin")
 _KINDS = {str: "a string", int: "a whole number of at least 1", bool: "true or false"}
@@ -110,8 +111,7 @@ def reasoning_format(args: argparse.Namespace, template: str | None) -> Reasonin
         form = None if name == "none" else find_format(name) if name else detect_format(template or "")
     except ValueError as error:
         raise StartupError(str(error)) from None
-    kinds = {"reasoning_start_str": str, "reasoning_end_str": str}
-    markers = _checked("--reasoning-config", args.reasoning_config, kinds)
+    markers = _checked("--reasoning-config", args.reasoning_config, _REASONING_KEYS)
     if not markers:
         return form
     start = markers.get("reasoning_start_str", form.start if form else "")
@@ -122,12 +122,17 @@ def reasoning_format(args: argparse.Namespace, template: str | None) -> Reasonin
         # A template that never mentions the opener cannot be what makes the model write it.
         opened = start.strip() not in (template or "") or bool(form and form.opened_by_server)
         return ReasoningFormat("custom", start, end, opened_by_server=opened)
-    if not end.endswith(form.end):
-        return replace(form, end=end)
-    # vLLM's users put a closing phrase before the end marker. The model itself writes the marker alone.
-    if end != form.end:
-        logger.warning("The text before %s in reasoning_end_str has no effect here.", form.end)
-    return form
+    return form if end.endswith(form.end) else replace(form, end=end)
+
+
+def budget_message(args: argparse.Namespace, form: ReasoningFormat | None) -> str | None:
+    """vLLM's users put the message before the end marker in `reasoning_end_str`."""
+    end = (args.reasoning_config or {}).get("reasoning_end_str") or ""
+    phrase = end.removesuffix(form.end) if form else ""
+    given: str | None = args.reasoning_budget_message
+    if phrase and given not in (None, phrase):
+        raise StartupError(f"The reasoning budget message is given twice, as {given!r} and {phrase!r}.")
+    return phrase or given
 
 
 def _structured(args: argparse.Namespace) -> dict[str, Any]:

@@ -82,6 +82,11 @@ def test_markers_of_ones_own_make_a_format(folder):
     assert (form.start, form.end, form.opened_by_server) == ("[[", "]]", True)
     with_phrase = settings(folder, "--reasoning-config.reasoning_end_str", "I must answer now.</think>")
     assert with_phrase.engine.reasoning == settings(folder).engine.reasoning
+    assert (with_phrase.reasoning_budget_message, own.reasoning_budget_message) == (
+        "I must answer now.",
+        None,
+    )
+    assert settings(folder, "--reasoning-budget-message=").reasoning_budget_message == ""
 
 
 def test_the_key_comes_from_the_flag_or_the_environment_and_is_never_shown(folder, monkeypatch):
