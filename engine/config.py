@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from thinkgate.grammar.constraints import GrammarSettings
 from thinkgate.reasoning.formats import ReasoningFormat
@@ -37,6 +37,10 @@ class SpeculativeConfig:
 class EngineConfig:
     model: str
     revision: str | None = None
+    download_dir: str | None = None
+    """Where hub models are kept, in place of the Hugging Face cache."""
+    hf_overrides: dict[str, Any] | None = None
+    """Merged into the target's config.json."""
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantization: Quantization | None = None

@@ -107,7 +107,7 @@ class Driver:
     def _start(self, checkpoint: Checkpoint, shards: list[LoadOptions]) -> Target:
         store, threads = open_store(len(shards)), max(torch.get_num_threads() // len(shards), 1)
         torch.set_num_threads(threads)
-        files = Checkpoint(checkpoint.name, checkpoint.folder)  # Without what it has cached.
+        files = replace(checkpoint)  # Without what it has cached.
         for follower, options in zip(self._followers, shards[1:], strict=True):
             follower.send(wire.encode(Join(files, options, store.port, threads)))
         self._await_answers()

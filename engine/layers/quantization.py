@@ -17,7 +17,7 @@ class Fp8Format:
 
 def fp8_format(checkpoint: Checkpoint) -> Fp8Format | None:
     """None for an unquantized checkpoint. Any quantization but FP8 is refused by name."""
-    config = checkpoint.document("config.json")
+    config = checkpoint.config_fields
     settings = (
         config.get("quantization_config")
         or (config.get("text_config") or {}).get("quantization_config")

@@ -30,7 +30,9 @@ _UNSTATED_CONTEXT = 8192
 def build_core(config: EngineConfig, platform: Platform | None = None) -> EngineCore:
     platform = platform or platform_for(choose_device(config.device))
     device = platform.device
-    checkpoint = Checkpoint.find(config.model, config.revision)
+    checkpoint = Checkpoint.find(
+        config.model, config.revision, download_dir=config.download_dir, hf_overrides=config.hf_overrides
+    )
     dtype, context = _dtype(config, checkpoint, device), _context(config, checkpoint)
     options = LoadOptions(device, dtype, context, config.model_impl, config.quantization)
     draft_loader = _prepare_draft(config, checkpoint, options)

@@ -74,9 +74,9 @@ def save_as_fp8(folder, layout):
     return model
 
 
-def load(folder, device="cpu", dtype=torch.float32, loader=load_model, **options):
+def load(folder, device="cpu", dtype=torch.float32, loader=load_model, hf_overrides=None, **options):
     options = LoadOptions(torch.device(device), dtype, BLOCK_SIZE * SEAT_BLOCKS, **options)
-    model = loader(Checkpoint.find(str(folder)), options)
+    model = loader(Checkpoint.find(str(folder), hf_overrides=hf_overrides), options)
     model.allocate_cache(1 + SEATS * SEAT_BLOCKS, BLOCK_SIZE)
     return model
 
