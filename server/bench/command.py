@@ -8,12 +8,19 @@ import importlib.util
 import json
 import os
 import sys
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from thinkgate.server.bench.questions import answer_schema, read_questions
 from thinkgate.server.bench.results import BenchError, Result, plot, table
 from thinkgate.server.bench.workload import Workload
 from thinkgate.server.cli.parser import whole
+from thinkgate.server.jsonl import FileError, Journal
+
+if TYPE_CHECKING:
+    from thinkgate.server.bench.load import Target
 
 
 def add_parser(subparsers: Any) -> None:
@@ -23,16 +30,33 @@ def add_parser(subparsers: Any) -> None:
     add("url", nargs="?", metavar="URL", help="such as http://127.0.0.1:8000")
     add("--model", help="default: the first that the server lists")
     add("--api-key", help="default: THINKGATE_API_KEY")
-    add("--concurrency", nargs="+", type=whole(1), default=[1, 8, 32], metavar="N", help="default: 1 8 32")
-    add("--rounds", type=whole(1), default=3, metavar="N", help="requests from each client (default: 3)")
+    add("--concurrency", nargs="+", type=whole(1), metavar="N", help="default: 1 8 32, or 1 with --questions")
+    add(
+        "--rounds",
+        type=whole(1),
+        metavar="N",
+        help="requests from each client (default: 3), or times that each question is asked (default: 1)",
+    )
     add("--prompt", action="append", metavar="TEXT", help="may be repeated; the prompts take turns")
     add("--prompts", type=Path, metavar="FILE", help="one prompt on each line")
     add(
+        "--questions",
+        type=Path,
+        metavar="FILE",
+        help="JSON Lines of prompts with expected answers, to be scored",
+    )
+    add("--instruction", metavar="TEXT", help="added to the end of each question")
+    add(
+        "--answer-key",
+        metavar="KEY",
+        help="where a JSON reply has the answer to a question (default: answer)",
+    )
+    add("--limit", type=whole(1), metavar="N", help="ask only the first N questions")
+    add(
         "--context-words",
         type=whole(0),
-        default=Workload.context_words,
         metavar="N",
-        help="random words before each prompt, so that none is cached (default: %(default)s)",
+        help=f"random words before each prompt, so that none is cached (default: {Workload.context_words})",
     )
     schema = parser.add_mutually_exclusive_group().add_argument
     schema("--schema", type=Path, metavar="FILE", help="the answers' JSON schema (default: a small record)")
@@ -42,7 +66,12 @@ def add_parser(subparsers: Any) -> None:
     add("--extra-body", default="{}", metavar="JSON", help="more request fields, such as '{\"top_k\": 20}'")
     add("--timeout", type=whole(1), default=600, metavar="SECONDS", help="for one request (default: 600)")
     add("--label", help="this run's name in tables and plots (default: the URL)")
-    add("--output", type=Path, metavar="FILE", help="save the result as JSON")
+    add(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="save the result as JSON; lets --questions resume after a kill",
+    )
     add("--json", action="store_true", help="print JSON in place of the table")
     add("--compare", nargs="+", type=Path, default=[], metavar="FILE", help="saved results to show as well")
     add("--plot", type=Path, metavar="FILE", help="draw the results into a .png, .svg or .pdf")
@@ -53,6 +82,7 @@ def run(args: argparse.Namespace) -> int:
     """0 when every request was answered, 1 when some failed, 2 when nothing could be measured."""
     try:
         _check_outputs(args)
+        _check_inputs(args)
         results = [Result.load(path) for path in args.compare]
         measured = _measure(args) if args.url else None
         results += [measured] if measured else []
@@ -62,9 +92,11 @@ def run(args: argparse.Namespace) -> int:
             print(table(results))
         if measured and args.output:
             args.output.write_text(json.dumps(measured.to_json(), indent=2) + "\n")
+            if args.questions and not any(level.errors for level in measured.levels):
+                _journal_path(args.output).unlink()
         if args.plot:
             plot(results, args.plot)
-    except (BenchError, OSError) as error:
+    except (BenchError, FileError, OSError) as error:
         print(f"thinkgate bench: {error}", file=sys.stderr)
         return 2
     failures = [level for level in measured.levels if level.errors] if measured else []
@@ -85,13 +117,51 @@ def _check_outputs(args: argparse.Namespace) -> None:
         raise BenchError("--plot needs matplotlib: pip install matplotlib.")
 
 
+def _check_inputs(args: argparse.Namespace) -> None:
+    others = (
+        ("prompt", "prompts", "context_words") if args.questions else ("instruction", "answer_key", "limit")
+    )
+    for name in others:
+        if getattr(args, name):
+            relation = "does not go with" if args.questions else "needs"
+            raise BenchError(f"--{name.replace('_', '-')} {relation} --questions.")
+    inputs = [path.resolve() for path in (args.questions, args.prompts, args.schema) if path]
+    if args.output and args.output.resolve() in inputs:
+        raise BenchError(f"--output would overwrite the input {args.output}; name another file.")
+
+
 def _measure(args: argparse.Namespace) -> Result:
     # Imported here, so that the other commands do not wait for httpx and jsonschema.
     from thinkgate.server.bench.load import Target, sweep
 
     key = args.api_key or os.environ.get("THINKGATE_API_KEY")
     target = Target(args.url.rstrip("/").removesuffix("/v1"), args.model, key, args.timeout)
-    return asyncio.run(sweep(target, _workload(args), args.concurrency, args.rounds, args.label))
+    if args.questions:
+        return _evaluate(target, args)
+    concurrency = args.concurrency or [1, 8, 32]
+    return asyncio.run(sweep(target, _workload(args), concurrency, args.rounds or 3, args.label))
+
+
+def _evaluate(target: Target, args: argparse.Namespace) -> Result:
+    from thinkgate.server.bench.evaluation import Evaluation
+
+    questions = read_questions(args.questions, args.instruction or "")[: args.limit]
+    workload, key = replace(_workload(args), context_words=0), args.answer_key or "answer"
+    if not (args.schema or args.no_schema):
+        workload = replace(workload, schema=answer_schema(questions, key))
+    elif named := (workload.schema or {}).get("properties"):
+        scalars = any(not isinstance(q.expected, dict) for q in questions if q.schema is None)
+        if scalars and isinstance(named, dict) and key not in named:
+            raise BenchError(f"{args.schema} has no property {key!r}; name the answer's with --answer-key.")
+    evaluation = Evaluation(target, workload, questions, key)
+    with ExitStack() as stack:
+        if args.output:
+            evaluation.resume(stack.enter_context(closing(Journal(_journal_path(args.output), "key"))))
+        return asyncio.run(evaluation.run(args.concurrency or [1], args.rounds or 1, args.label))
+
+
+def _journal_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.partial")
 
 
 def _workload(args: argparse.Namespace) -> Workload:
@@ -105,7 +175,7 @@ def _workload(args: argparse.Namespace) -> Workload:
     return Workload(
         prompts=tuple(prompts) or default.prompts,
         schema=None if args.no_schema else schema,
-        context_words=args.context_words,
+        context_words=default.context_words if args.context_words is None else args.context_words,
         max_tokens=args.max_tokens,
         temperature=args.temperature,
         extra_body=_json_object(args.extra_body, "--extra-body"),

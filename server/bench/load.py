@@ -23,6 +23,7 @@ from thinkgate.server.bench.results import BenchError, Level, Result, Sample
 from thinkgate.server.bench.workload import Workload
 
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
+_LENGTH_FIELDS = ("max_completion_tokens", "min_tokens")
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Target:
 async def sweep(
     target: Target, workload: Workload, concurrency: Sequence[int], rounds: int, label: str | None
 ) -> Result:
-    load = _Load(target, workload)
+    load = LoadGenerator(target, workload)
     await load.warm_up()
     levels = []
     with tqdm(total=sum(concurrency) * rounds, unit="request", leave=False, disable=None) as progress:
@@ -46,7 +47,7 @@ async def sweep(
     return Result(label or load.address, load.model, asdict(workload), levels)
 
 
-class _Load:
+class LoadGenerator:
     def __init__(self, target: Target, workload: Workload) -> None:
         if not target.url.startswith(("http://", "https://")):
             raise BenchError(f"The URL {target.url!r} must start with http:// or https://.")
@@ -56,18 +57,18 @@ class _Load:
             raise BenchError(f"{target.url!r} is not a URL: {error}.") from None
         self.model = target.model or ""
         self._target, self._workload = target, workload
-        self._fits = _checker(workload.schema)
+        self.is_valid = validator(workload.schema, "--schema")
         self._tls = httpx.create_ssl_context()
 
-    def _connect(self) -> httpx.AsyncClient:
+    def connect(self) -> httpx.AsyncClient:
         """One for each client: a shared pool's bookkeeping would be measured along with the server."""
         key = self._target.api_key
         headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
         return httpx.AsyncClient(base_url=self._target.url, headers=headers, verify=self._tls, timeout=None)
 
-    async def warm_up(self) -> None:
-        """Find the model, and have the schema compiled before the clock starts."""
-        async with self._connect() as http:
+    async def warm_up(self, brief: bool = False) -> None:
+        """Find the model, and have the schema compiled before the clock starts. `brief` cuts that reply short."""
+        async with self.connect() as http:
             try:
                 if not self.model:
                     listing = await http.get("/v1/models", timeout=self._target.timeout)
@@ -76,29 +77,34 @@ class _Load:
             except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
                 advice = "Check the URL and the key, or name a --model"
                 raise BenchError(f"Cannot list the models at {self.address}: {error!r}. {advice}.") from None
-            if failure := (await self._request(http, 0))[0].error:
+            body = self._workload.body(self.model, 0)
+            if brief:
+                body = {key: body[key] for key in body if key not in _LENGTH_FIELDS} | {"max_tokens": 16}
+            if failure := (await self.request(http, body))[0].error:
                 raise BenchError(f"The first request to {self.address} failed: {failure}")
 
     async def level(self, clients: int, rounds: int, advance: Callable[[], object]) -> Level:
         replies: list[tuple[Sample, str | None]] = []
 
         async def client(first: int) -> None:
-            async with self._connect() as http:
+            async with self.connect() as http:
                 for number in range(first, clients * rounds, clients):
-                    replies.append(await self._request(http, number))
+                    replies.append(await self.request(http, self._workload.body(self.model, number)))
                     advance()
 
         start = time.perf_counter()
         await asyncio.gather(*map(client, range(clients)))
         seconds = time.perf_counter() - start
-        samples = [replace(sample, valid=text is not None and self._fits(text)) for sample, text in replies]
+        samples = [
+            replace(sample, valid=text is not None and self.is_valid(text)) for sample, text in replies
+        ]
         return Level.of(clients, samples, seconds)
 
-    async def _request(self, http: httpx.AsyncClient, number: int) -> tuple[Sample, str | None]:
+    async def request(self, http: httpx.AsyncClient, body: dict[str, Any]) -> tuple[Sample, str | None]:
         """The timings, and the answer if it was finished. It is validated later, off the clock."""
         try:
             async with asyncio.timeout(self._target.timeout):
-                return await stream_reply(http, self._workload.body(self.model, number))
+                return await stream_reply(http, body)
         except TimeoutError:
             return Sample(error=f"no whole reply within {self._target.timeout} s"), None
         except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -146,25 +152,25 @@ async def _raise_for_status(response: httpx.Response) -> None:
         raise ValueError(f"HTTP {response.status_code}: {response.text[:300]}")
 
 
-def _checker(schema: dict[str, Any] | None) -> Callable[[str], bool]:
+def validator(schema: dict[str, Any] | None, source: str) -> Callable[[str], bool]:
     if schema is None:
         return lambda text: bool(text.strip())
     kind = validator_for(schema, default=Draft202012Validator)
     try:
         kind.check_schema(schema)
     except SchemaError as error:
-        raise BenchError(f"--schema is not a JSON schema: {error.message}.") from None
-    validator = kind(schema, registry=Registry())  # An empty registry never fetches a reference.
+        raise BenchError(f"{source} is not a JSON schema: {error.message}.") from None
+    compiled = kind(schema, registry=Registry())  # An empty registry never fetches a reference.
 
-    def fits(text: str) -> bool:
+    def is_valid(text: str) -> bool:
         try:
-            return validator.is_valid(json.loads(text, parse_constant=_refuse))
+            return compiled.is_valid(json.loads(text, parse_constant=_refuse))
         except (ValueError, RecursionError):
             return False
         except Unresolvable as error:
-            raise BenchError(f"--schema refers to {error.ref!r}, which is not in it.") from None
+            raise BenchError(f"{source} refers to {error.ref!r}, which is not in it.") from None
 
-    return fits
+    return is_valid
 
 
 def _refuse(constant: str) -> None:

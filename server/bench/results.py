@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+from thinkgate.server.bench.scoring import Accuracy
 
 
 class BenchError(Exception):
@@ -43,6 +45,8 @@ class Level:
     tpot_p99_ms: float | None
     tokens_estimated: bool
     first_error: str | None
+    accuracy: Accuracy | None = None
+    """Only where the prompts came with expected answers."""
 
     @classmethod
     def of(cls, clients: int, samples: Sequence[Sample], seconds: float) -> Level:
@@ -75,22 +79,43 @@ class Result:
     model: str
     workload: dict[str, Any]
     levels: list[Level]
+    answers: list[dict[str, Any]] = field(default_factory=list)
+    """Each scored answer, for a closer look."""
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        saved = asdict(self)
+        if not self.answers:
+            del saved["answers"]
+            for level in saved["levels"]:
+                del level["accuracy"]
+        return saved
 
     @classmethod
     def load(cls, path: Path) -> Result:
         try:
             saved = json.loads(path.read_bytes())
-            levels = [Level(**level) for level in saved["levels"]]
-            result = cls(str(saved["label"]), saved["model"], saved["workload"], levels)
+            levels = [_level(**level) for level in saved["levels"]]
+            result = cls(
+                str(saved["label"]), saved["model"], saved["workload"], levels, saved.get("answers", [])
+            )
             table([result])  # Fails on a figure that is not a number.
         except (ValueError, LookupError, TypeError):
             raise BenchError(f"{path} is not a result that `thinkgate bench --output` saved.") from None
         return result
 
 
+def _level(accuracy: dict[str, Any] | None = None, **figures: Any) -> Level:
+    return Level(**figures, accuracy=Accuracy(**accuracy) if accuracy else None)
+
+
+def _scored(results: Sequence[Result]) -> list[tuple[str, int, Accuracy]]:
+    return [(r.label, level.clients, level.accuracy) for r in results for level in r.levels if level.accuracy]
+
+
+_ACCURACY_HEADINGS = (
+    *("run", "clients", "right", "share", "95% interval"),
+    *("tokens an answer", "s an answer", "s a right answer"),
+)
 _HEADINGS = (
     *("run", "clients", "tokens/s", "requests/s", "first token ms", "(p99)"),
     *("ms a token", "(p99)", "valid", "errors"),
@@ -98,12 +123,32 @@ _HEADINGS = (
 
 
 def table(results: Sequence[Result]) -> str:
-    rows = [_HEADINGS, *(_cells(result.label, level) for result in results for level in result.levels)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    lines = _aligned(
+        [_HEADINGS, *(_cells(result.label, level) for result in results for level in result.levels)]
+    )
+    if scored := _scored(results):
+        lines += ["", *_aligned([_ACCURACY_HEADINGS, *(_accuracy_cells(*row) for row in scored)])]
     if any(level.tokens_estimated for result in results for level in result.levels):
         lines.append("~ The server sent no usage, so its chunks were counted as tokens.")
     return "\n".join(lines)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+
+
+def _accuracy_cells(label: str, clients: int, accuracy: Accuracy) -> tuple[str, ...]:
+    return (
+        label,
+        f"{clients:d}",
+        f"{accuracy.right:d}/{accuracy.answers:d}",
+        f"{accuracy.share:.1%}",
+        f"{accuracy.low:.1%} to {accuracy.high:.1%}",
+        f"{accuracy.tokens_per_answer:.0f}",
+        f"{accuracy.seconds_per_answer:.2f}",
+        "-" if accuracy.seconds_per_right is None else f"{accuracy.seconds_per_right:.2f}",
+    )
 
 
 def _cells(label: str, level: Level) -> tuple[str, ...]:
@@ -128,7 +173,32 @@ _PANELS = {
 
 
 def plot(results: Sequence[Result], path: Path) -> None:
+    """Accuracy against its cost if every result has one, and otherwise speed against clients."""
+    if all(level.accuracy for result in results for level in result.levels):
+        rows = _scored(results)
+        several = len({clients for _, clients, _ in rows}) > 1
+        plot_accuracy([(f"{label}, {n} clients" if several else label, a) for label, n, a in rows], path)
+    else:
+        _plot_speed(results, path)
+
+
+def plot_accuracy(runs: Sequence[tuple[str, Accuracy]], path: Path) -> None:
     from matplotlib.figure import Figure  # An optional dependency.
+
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    costs = {"tokens_per_answer": "Tokens an answer", "seconds_per_answer": "Seconds an answer"}
+    for axes, (cost, title) in zip(figure.subplots(1, 2, sharey=True), costs.items(), strict=True):
+        for _, run in runs:
+            below, above = max(run.share - run.low, 0), max(run.high - run.share, 0)
+            axes.errorbar(getattr(run, cost), run.share, [[below], [above]], fmt="o", capsize=3)
+        axes.set(xlabel=title, xlim=(0, None), ylim=(0, 1.02))
+        axes.grid(alpha=0.3)
+    figure.axes[0].set_ylabel("Share of right answers, with its 95% interval")
+    _save(figure, figure.axes[0].containers, [label for label, _ in runs], path)
+
+
+def _plot_speed(results: Sequence[Result], path: Path) -> None:
+    from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 7), layout="constrained")
     ticks = sorted({level.clients for result in results for level in result.levels})
@@ -140,6 +210,10 @@ def plot(results: Sequence[Result], path: Path) -> None:
         axes.set_xticks(ticks, map(str, ticks))
         axes.set(title=title, xlabel="Clients", ylim=(0, axes.get_ylim()[1] * 1.05))
         axes.grid(alpha=0.3)
-    labels = [result.label.replace("$", r"\$") for result in results]  # Not mathematics.
-    figure.legend(figure.axes[0].lines, labels, loc="outside upper center", ncols=4)
+    _save(figure, figure.axes[0].lines, [result.label for result in results], path)
+
+
+def _save(figure: Any, handles: Sequence[Any], labels: Sequence[str], path: Path) -> None:
+    escaped = [label.replace("$", r"\$") for label in labels]  # Not mathematics.
+    figure.legend(handles, escaped, loc="outside upper center", ncols=4)
     figure.savefig(path)

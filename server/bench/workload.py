@@ -36,9 +36,14 @@ class Workload:
         # Unseeded: a second run against the same server must not find the first one's prompts cached.
         context = " ".join(random.choices(_WORDS, k=self.context_words))
         prompt = self.prompts[number % len(self.prompts)]
+        return self.chat(
+            model, [{"role": "user", "content": f"{context}\n\n{prompt}" if context else prompt}]
+        )
+
+    def chat(self, model: str, messages: list[dict[str, Any]]) -> dict[str, Any]:
         body: dict[str, Any] = {
             "model": model,
-            "messages": [{"role": "user", "content": f"{context}\n\n{prompt}" if context else prompt}],
+            "messages": messages,
             "max_tokens": self.max_tokens,
             "temperature": self.temperature,
         }

@@ -9,6 +9,7 @@ from tests.support.canned import Canned
 from tests.support.serving import serve_in_thread, write_model
 from thinkgate.server import bench
 from thinkgate.server.bench.results import Level, Sample
+from thinkgate.server.bench.scoring import Accuracy, is_right
 
 HERO = '{"name": "A\u2028B", "age": 7, "role": "mage"}'
 
@@ -34,13 +35,15 @@ STREAMS = {
 
 
 class OtherServer(BaseHTTPRequestHandler):
-    """Sends no usage, ends its lines with CRLF, and answers as the prompt's last word says."""
+    """Sends no usage, ends its lines with CRLF, and answers as the prompt's last word says, or with that word."""
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.send_response(200)
         self.end_headers()
-        for event in STREAMS[body["messages"][0]["content"].split()[-1]]:
+        self.server.bodies.append(body)
+        word = body["messages"][0]["content"].split()[-1]
+        for event in self.server.streams.get(word) or [chunk(content=f'{{"answer": {word}}}'), chunk("stop")]:
             self.wfile.write(f": ping\r\ndata:{json.dumps(event, ensure_ascii=False)}\r\n\r\n".encode())
 
     def log_message(self, *_):
@@ -48,11 +51,17 @@ class OtherServer(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def other():
+def other_server():
     with ThreadingHTTPServer(("127.0.0.1", 0), OtherServer) as server:
+        server.bodies, server.streams = [], dict(STREAMS)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
+        yield server
         server.shutdown()
+
+
+@pytest.fixture
+def other(other_server):
+    return f"http://127.0.0.1:{other_server.server_port}"
 
 
 def test_a_sweep_is_tabled_saved_and_compared_in_a_plot(tmp_path, capsys):
@@ -78,6 +87,84 @@ def test_only_a_finished_answer_that_fits_is_valid_and_a_broken_stream_is_an_err
     assert "out of luck" in output.err
 
 
+QUESTIONS = [
+    {"question": "Zoë\u2028says 16", "answer": 16},
+    {"prompt": "Say 1200.0", "answer": "So it is 1200.\n#### 1,200", "extra_body": {"top_k": 5}},
+    {"messages": [{"role": "user", "content": "Say 3"}], "expected": 4},
+    {"Question": "valid", "Answer": {"age": 7}, "schema": {"required": ["name"]}},
+    {"question": "cut", "answer": 7},
+]
+
+
+def test_questions_as_people_save_them_are_scored_and_plotted(other, other_server, tmp_path, capsys):
+    path, saved = tmp_path / "questions.jsonl", tmp_path / "saved.json"
+    path.write_bytes(
+        "\r\n\r\n".join(json.dumps(q, ensure_ascii=False) for q in QUESTIONS).encode("utf-8-sig")
+    )
+    assert (
+        run(other, "--model", "m", "--questions", path, "--extra-body", '{"top_k": 9}', "--output", saved)
+        == 0
+    )
+    result = json.loads(saved.read_text())
+    assert [answer["right"] for answer in result["answers"]] == [True, True, False, True, False]
+    accuracy = result["levels"][0]["accuracy"]
+    assert accuracy["seconds_per_right"] == pytest.approx(accuracy["seconds_per_answer"] * 5 / 3, abs=1e-3)
+    _, first, second, *_ = other_server.bodies
+    assert (first["messages"][0]["content"], first["top_k"], second["top_k"]) == ("Zoë\u2028says 16", 9, 5)
+    assert first["response_format"]["json_schema"]["schema"]["properties"] == {"answer": {"type": "number"}}
+    assert run("--compare", saved, "--plot", tmp_path / "plot.svg") == 0
+    assert capsys.readouterr().out.count("3/5  60.0%  23.1% to 88.2%") == 2
+    assert "Tokens an answer" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_second_run_asks_only_what_failed_was_torn_or_has_changed(other, other_server, tmp_path):
+    path, saved, journal = tmp_path / "q.jsonl", tmp_path / "out.json", tmp_path / "out.json.partial"
+
+    def asked(status, *prompts):
+        path.write_text("".join(json.dumps({"prompt": prompt, "answer": 1}) + "\n" for prompt in prompts))
+        other_server.bodies.clear()
+        assert run(other, "--model", "m", "--questions", path, "--output", saved) == status
+        return [body["messages"][0]["content"] for body in other_server.bodies[1:]]
+
+    assert len(asked(1, "1", "1", "2", "failed", "3")) == 5
+    journal.write_bytes(journal.read_bytes()[:-9])
+    other_server.streams["failed"] = [chunk(content='{"answer": 1}'), chunk("stop")]
+    assert asked(0, "1", "1", "Say 1", "failed", "3") == ["Say 1", "failed", "3"]
+    assert json.loads(saved.read_text())["levels"][0]["accuracy"]["right"] == 4 and not journal.exists()
+
+
+@pytest.mark.parametrize(
+    ("reply", "right", "wrong"),
+    [
+        ('{"steps": "2 + 2", "answer": 16.0}', "16", 2),
+        ('{"answer": "$1,200.50"}', 1200.5, 1200),
+        ('{"answer": 10000000001}', 10000000001, 10000000000),
+        ('{"answer": true}', True, 1),
+        ('{"answer": " New  york."}', "New York", "York"),
+        ('{"answer": [1, 2], "unit": "m"}', {"answer": [1, 2]}, [2, 1]),
+        ("She has 3 left, so 10-7 is -3.", -3, 3),
+        ("So 10-7", 7, -7),
+        ("It is \\boxed{1{,}250} after 2 days.", 1250, 2),
+        ("**Answer:** 18 eggs in 2 days", 18, 2),
+        ("The answer is **Paris**.", "paris", "The answer"),
+        ("About 3/4", 0.75, 4),
+    ],
+)
+def test_an_answer_is_right_by_its_value_and_not_its_form(reply, right, wrong):
+    assert is_right(reply, right) and not is_right(reply, wrong)
+
+
+def test_the_interval_is_wilsons_and_repeated_questions_do_not_narrow_it():
+    from scipy.stats import binomtest
+
+    for hits in (0, 81, 100):
+        right = [True] * hits + [False] * (100 - hits)
+        once, twice = Accuracy.of(right, 500, 162), Accuracy.of(right * 2, 1000, 324, rounds=2)
+        expected = binomtest(hits, 100).proportion_ci(method="wilson")
+        assert (once.low, once.high) == (twice.low, twice.high) == pytest.approx(tuple(expected), abs=1e-4)
+        assert once.seconds_per_right == {0: None, 81: 2, 100: 1.62}[hits]
+
+
 def test_the_figures_follow_from_the_samples():
     samples = [Sample(0.1, 1.1, 11, valid=True), Sample(0.3, 2.3, 101), Sample(error="lost")]
     level = Level.of(2, samples, seconds=4)
@@ -96,6 +183,10 @@ def test_the_figures_follow_from_the_samples():
         (["URL", "--output", "absent/out.json"], "a folder that exists"),
         (["URL", "--plot", "plot.doc"], ".png"),
         (["--compare", "bad.json"], "not a result"),
+        (["URL", "--questions", "bad.json"], "Line 1 of bad.json has no prompt"),
+        (["URL", "--questions", "bad.json", "--output", "bad.json"], "would overwrite"),
+        (["URL", "--questions", "bad.json", "--prompt", "a"], "does not go with"),
+        (["URL", "--limit", "3"], "needs --questions"),
         (["URL"], "Cannot list the models"),
     ],
 )
