@@ -47,7 +47,9 @@ def load(tmp_path, monkeypatch, backend):
     settings = {"model_type": "mistral", "num_hidden_layers": 3, "intermediate_size": 72, "head_dim": 24}
     settings |= {"rms_norm_eps": 1e-6, "tie_word_embeddings": True, "rope_parameters": {"rope_theta": 100.0}}
     config = SimpleNamespace(**TINY | settings, sliding_window=20)
-    checkpoint = SimpleNamespace(name="tiny", folder=tmp_path, config=config, document=lambda file: {})
+    checkpoint = SimpleNamespace(
+        name="tiny", folder=tmp_path, config=config, config_fields={}, document=lambda file: {}
+    )
 
     def load(dtype=torch.float32, quantization=None):
         model = Decoder(checkpoint, LoadOptions(torch.device("cpu"), dtype, 64, quantization=quantization))
