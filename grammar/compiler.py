@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from thinkgate.grammar.backends.guidance import Guidance
 from thinkgate.grammar.backends.unique_keys import KeyTokens, UniqueKeys
 from thinkgate.grammar.backends.xgrammar import XGrammar
-from thinkgate.grammar.constraints import Constraint, ConstraintError, GrammarSettings
+from thinkgate.grammar.constraints import Constraint, ConstraintError, GrammarSettings, Violation
 from thinkgate.grammar.matcher import Grammar, Matcher
 from thinkgate.grammar.vocabulary import TokenizerInfo
 from thinkgate.grammar.workers.pool import WorkerLost, WorkerPool, as_refusal
@@ -43,11 +43,17 @@ class CompiledGrammar:
     _keys: KeyTokens | None
     _workers: WorkerPool
 
+    @property
+    def slow(self) -> bool:
+        """A mask may take more than about 2 ms, so matchers should run off the engine's thread."""
+        return False
+
     def matcher(self) -> Matcher:
         matcher = self._masks.matcher()
         return UniqueKeys(matcher, self._keys) if self._keys else matcher
 
-    def check(self, answer: bytes) -> Future[str | None]:
+    def check(self, answer: bytes) -> Future[Any]:
+        """Final validation. The result is None or a `Violation`."""
         return self._workers.submit("check", (self._constraint, answer), _verdict)
 
 
@@ -121,7 +127,7 @@ class Compiler:
                 total -= self._cache.popitem(last=False)[1].size
 
 
-def _verdict(outcome: Any) -> str | None:
-    if isinstance(outcome, WorkerLost):
-        return f"validating it {outcome}"
-    return None if outcome is None else str(outcome)
+def _verdict(outcome: Any) -> Violation | None:
+    if outcome is None or isinstance(outcome, Violation):
+        return outcome
+    return Violation(f"validating it {outcome}" if isinstance(outcome, WorkerLost) else outcome)

@@ -21,6 +21,7 @@ from thinkgate.grammar.constraints import (
     StructuralTag,
     Tool,
     ToolUse,
+    blame_tools,
 )
 from thinkgate.grammar.frontend.structural_tag import TagReader
 from thinkgate.grammar.ir.emptiness import TooComplex, is_empty
@@ -168,6 +169,14 @@ class _Planner:
         answer = use.answer if use.choice != "required" else None
         if answer is not None and not callable_tools:
             return self.constraint(answer)
+        try:
+            calls = self._call_section(use, callable_tools, beside_json=answer is not None)
+        except ConstraintError as error:
+            blame_tools(error)
+            raise
+        return calls if answer is None else self.join.either(calls, self.constraint(answer))
+
+    def _call_section(self, use: ToolUse, callable_tools: tuple[Tool, ...], beside_json: bool) -> Fragment:
         for tool in callable_tools:
             if _splits_arguments(use):
                 # Each argument has a grammar of its own, and none holds what is asked of them together.
@@ -175,11 +184,9 @@ class _Planner:
             else:
                 _load_tool(tool)
         self._calls = use
-        calls = TagReader(self._tokenizer_info, self.join, self, beside_json=answer is not None).read(
-            call_tag(use)
-        )
+        calls = TagReader(self._tokenizer_info, self.join, self, beside_json).read(call_tag(use))
         self._calls = None
-        return calls if answer is None else self.join.either(calls, self.constraint(answer))
+        return calls
 
 
 _PER_ARGUMENT = frozenset({"type", "properties", "required", "additionalProperties"})

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
 
 from thinkgate.grammar.constraints import ConstraintError
 
@@ -21,6 +23,8 @@ class Findings:
     masked: tuple[Finding, ...] = ()
     checked_afterwards: tuple[Finding, ...] = ()
     annotations: tuple[Finding, ...] = ()
+    readings: tuple[Finding, ...] = ()
+    """How each malformed part of a tool that is not strict was read."""
 
 
 class SchemaError(ConstraintError):
@@ -36,6 +40,20 @@ class SchemaError(ConstraintError):
 
 def pointer(path: str, *steps: str | int) -> str:
     return path + "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
+
+
+def resolve_pointer(reference: str, root: Any) -> Any:
+    """What a reference such as `#/$defs/a` names in `root`. None for any other kind of reference."""
+    if reference != "#" and not reference.startswith("#/"):
+        return None
+    node = root
+    for step in unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        try:
+            node = node[int(key) if isinstance(node, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return node
 
 
 def shorten(text: str, length: int = 80) -> str:

@@ -6,8 +6,13 @@ This only tells readings apart. It validates nothing, so it never runs a client'
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
-from urllib.parse import unquote
+
+from thinkgate.grammar.constraints import Tool
+from thinkgate.grammar.json_schema.findings import resolve_pointer
+from thinkgate.grammar.json_schema.repair import repair_schema
+from thinkgate.grammar.tools.formats import PYTHON_LITERALS
 
 Schema = dict[str, Any]
 
@@ -21,6 +26,12 @@ _TYPES: dict[type, set[str]] = {
     dict: {"object"},
 }
 _OWN_SHAPE = ("type", "enum", "const", "properties")
+_OTHER_THAN_STRING = re.compile(rb"\s*(?:[-0-9\[{]|[Tt]rue|[Ff]alse|null|None|$)")
+
+
+def parameters_of(tool: Tool) -> Any:
+    schema = json.loads(tool.parameters)
+    return schema if tool.strict else repair_schema(schema)[0]
 
 
 def branches(schema: Any, root: Any) -> list[Schema]:
@@ -36,25 +47,13 @@ def branches(schema: Any, root: Any) -> list[Schema]:
         lists = (node.get(keyword) for keyword in ("anyOf", "oneOf", "allOf"))
         inner = [part for parts in lists if isinstance(parts, list) for part in parts]
         if isinstance(node.get("$ref"), str):
-            inner.append(_resolve(node["$ref"], root))
+            inner.append(resolve_pointer(node["$ref"], root))
+        if node.get("nullable") is True:
+            found.append({"type": "null"})
         if not inner or any(keyword in node for keyword in _OWN_SHAPE):
             found.append(node)
         waiting.extend(reversed(inner))
     return found
-
-
-def _resolve(reference: str, root: Any) -> Any:
-    """What a local pointer names. Any other reference says nothing here."""
-    if reference != "#" and not reference.startswith("#/"):
-        return True
-    node = root
-    for step in unquote(reference).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        try:
-            node = node[int(key) if isinstance(node, list) else key]
-        except (LookupError, TypeError, ValueError):
-            return True
-    return node
 
 
 def declared(schema: Schema) -> Schema:
@@ -93,20 +92,23 @@ def _admits(schema: Schema, value: Any) -> bool:
     return _has_type(schema, _TYPES[type(value)])
 
 
-def bare_value(text: str, options: list[Schema]) -> str:
+def must_be_string(start: bytes, options: list[Schema]) -> bool:
+    """A value without quotes that begins with `start` is a string, however it goes on."""
+    others = {"null", "boolean", "integer", "number", "array", "object"}
+    if not any(_has_type(schema, others) for schema in options):
+        return True
+    return len(start.lstrip()) >= len("false") and not _OTHER_THAN_STRING.match(start)
+
+
+def bare_value(text: str, options: list[Schema], python_literals: bool) -> str:
     """The JSON for a value without quotes: what it spells if the schema admits that, else a string."""
+    source = text.strip(" \t\r\n")
+    if python_literals and not any(text in (_listed(schema) or ()) for schema in options):
+        source = PYTHON_LITERALS.get(source, source)
     try:
-        value = json.loads(text, parse_constant=int)  # `int` refuses NaN and Infinity.
+        value = json.loads(source, parse_constant=int)  # `int` refuses NaN and Infinity.
     except (ValueError, RecursionError):
         value = text
     if not isinstance(value, str) and any(_admits(schema, value) for schema in options):
-        return text.strip()
-    # The masks let whitespace stand around a restricted string, and there it is no part of the value.
-    as_written = any(_admits(schema, text) and _keeps_whitespace(schema, text) for schema in options)
-    return json.dumps(text if as_written else text.strip(" \t\r\n"), ensure_ascii=False)
-
-
-def _keeps_whitespace(schema: Schema, text: str) -> bool:
-    limit = schema.get("maxLength")
-    too_long = isinstance(limit, int) and len(text) > limit
-    return not (too_long or "pattern" in schema or "format" in schema)
+        return source
+    return json.dumps(text, ensure_ascii=False)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 NAME = "{name}"
 INDEX = "{index}"
 GEMMA_QUOTE = '<|"|>'
+PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Markup:
     """Stands in for `value_begin` before a string. Without it, only the schema tells "1" from 1."""
     padding: str = ""
     """Stands on both sides of a value and is no part of it."""
+    python_literals: bool = False
+    """A whole value may be one of `PYTHON_LITERALS`, as the template writes them."""
 
 
 def _dsml_markup(prefix: str) -> Markup:
@@ -35,7 +38,7 @@ def _dsml_markup(prefix: str) -> Markup:
 
 
 MARKUPS = {
-    "qwen_xml": Markup("<parameter=", ">", "", "</parameter>", padding="\n"),
+    "qwen_xml": Markup("<parameter=", ">", "", "</parameter>", padding="\n", python_literals=True),
     "glm_xml": Markup("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
     "deepseek_xml": _dsml_markup("｜DSML｜"),
     "deepseek_v4_1_xml": _dsml_markup("｜DSML｜ "),

@@ -11,7 +11,7 @@ import re
 from typing import Any
 
 from thinkgate.grammar.constraints import ConstraintError, Tool, ToolUse
-from thinkgate.grammar.tools.argument_types import Schema, branches, declared
+from thinkgate.grammar.tools.argument_types import Schema, branches, declared, parameters_of
 from thinkgate.grammar.tools.formats import INDEX, NAME, CallFormat, find_call_format
 
 Node = dict[str, Any]
@@ -40,7 +40,7 @@ def call_tag(use: ToolUse) -> Node:
 def _section(form: CallFormat, use: ToolUse) -> Node:
     if not use.tools:
         raise ConstraintError("A tool call is required, but there are no tools; give at least one.")
-    call = _either(*(_call(form, tool) for tool in use.tools))
+    call = _either(*(_call(form, tool) for tool in use.tools_by_name().values()))
     # Some models end every call with a newline. It must not commit them to one more call.
     newline = "" if form.end else _optional("\n")
     parts: list[Node | str] = [form.begin, call]
@@ -69,7 +69,7 @@ def _head(head: str, name: str) -> Node:
 
 def _object_schema(tool: Tool) -> Schema:
     """Arguments are an object, whether or not their schema says so."""
-    schema = json.loads(tool.parameters)
+    schema = parameters_of(tool)
     schema = {} if schema is True else schema
     kind = schema.get("type", "object") if isinstance(schema, dict) else schema
     if "object" not in (kind if isinstance(kind, list) else [kind]):

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 
-from thinkgate.grammar.constraints import Choice, Constraint, JsonSchema, Regex, StructuralTag, ToolUse
+from thinkgate.grammar.constraints import (
+    Choice,
+    Constraint,
+    JsonSchema,
+    Regex,
+    StructuralTag,
+    ToolUse,
+    Violation,
+    blame_tools,
+)
 from thinkgate.grammar.frontend.lowering import plan, whole_pattern
 from thinkgate.grammar.ir.emit import to_lark
 from thinkgate.grammar.ir.emptiness import captures
 from thinkgate.grammar.json_schema.document import Document, load
 from thinkgate.grammar.json_schema.findings import show
 from thinkgate.grammar.tools import Call, CallParser, Content
+from thinkgate.grammar.tools.argument_types import parameters_of
 from thinkgate.grammar.validation.json_schema import Validator
 from thinkgate.grammar.vocabulary import TokenizerInfo
 
@@ -55,7 +66,7 @@ def _tag_judge(tag: StructuralTag, tokenizer_info: TokenizerInfo) -> Judge:
 
 
 def _calls_judge(use: ToolUse, tokenizer_info: TokenizerInfo) -> Judge:
-    schemas = {tool.name: tool.parameters for tool in use.tools}
+    schemas = {name: json.dumps(parameters_of(tool)) for name, tool in use.tools_by_name().items()}
     judges: dict[str, Judge] = {}
     plain = judge(use.answer, tokenizer_info) if use.answer is not None else None
     if use.choice == "none" or not use.tools:
@@ -65,17 +76,17 @@ def _calls_judge(use: ToolUse, tokenizer_info: TokenizerInfo) -> Judge:
         parser = CallParser(use)
         events = parser.feed(answer.encode()) + parser.finish()
         if parser.fault:
-            return parser.fault
+            return blame_tools(Violation(parser.fault))
         calls = [event for event in events if isinstance(event, Call)]
         for call in calls:
             if call.name not in schemas:
-                return f"it calls {show(call.name)}, which is not among the tools"
+                return blame_tools(Violation(f"it calls {show(call.name)}, which is not among the tools"))
             if call.name not in judges:
                 judges[call.name] = judge(JsonSchema(schemas[call.name]), tokenizer_info)
             if problem := judges[call.name](call.arguments):
-                return f"in the arguments of {show(call.name)}, {problem}"
+                return blame_tools(Violation(f"in the arguments of {show(call.name)}, {problem}"))
         if calls or plain is None:
-            return None if calls or use.choice == "auto" else "it calls no tool"
+            return None if calls or use.choice == "auto" else blame_tools(Violation("it calls no tool"))
         return plain(b"".join(event.data for event in events if isinstance(event, Content)).decode())
 
     return fault

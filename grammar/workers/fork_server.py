@@ -96,7 +96,9 @@ def _outcome(jobs: Jobs, job: Job) -> Any:
     try:
         return getattr(jobs, job.method)(*job.arguments)
     except ConstraintError as error:
-        return ConstraintError(shorten(str(error), 1000))
+        plain = ConstraintError(shorten(str(error), 1000))
+        plain.in_tools = error.in_tools
+        return plain
     except MemoryError:
         raise
     except RecursionError:

@@ -11,7 +11,15 @@ import random
 from typing import Any
 
 from thinkgate.grammar.constraints import JsonSchema, Tool, ToolUse
-from thinkgate.grammar.tools import CALL_FORMATS, Call, CallFormat, CallParser, Content
+from thinkgate.grammar.tools import (
+    CALL_FORMATS,
+    ArgumentsDelta,
+    Call,
+    CallFormat,
+    CallParser,
+    Content,
+    IncrementalCallParser,
+)
 from thinkgate.grammar.tools.formats import GEMMA_QUOTE, MARKUPS
 from thinkgate.server.inputs.tool_prompt import write_calls
 
@@ -37,12 +45,16 @@ def _value(rng: random.Random, form: CallFormat, depth: int) -> Any:
 
 
 def _parse(use: ToolUse, data: bytes, rng: random.Random | None, cut: bool) -> tuple[bytes, list[Call], bool]:
-    parser, events, at = CallParser(use), [], 0
+    parser, events, at = (IncrementalCallParser if rng else CallParser)(use), [], 0
     while at < len(data):
         size = rng.choice([1, 1, 2, 3, 7, 40]) if rng else len(data)
         events += parser.feed(data[at : at + size])
         at += size
     events += parser.finish(cut)
+    streamed = ""
+    for event in events if rng else ():
+        assert not isinstance(event, Call) or event.arguments == streamed, (event, streamed)
+        streamed = streamed + event.text if isinstance(event, ArgumentsDelta) else ""
     content = b"".join(event.data for event in events if isinstance(event, Content))
     return content, [event for event in events if isinstance(event, Call)], parser.fault is not None
 

@@ -3,7 +3,16 @@ import pytest
 from tests.support.calls import awkward_calls, bytewise, parse, use_of
 from tests.support.random_calls import fuzz_once
 from thinkgate.grammar.constraints import JsonSchema
-from thinkgate.grammar.tools import CALL_FORMATS, Call, CallParser, Content, find_call_format
+from thinkgate.grammar.tools import (
+    CALL_FORMATS,
+    ArgumentsDelta,
+    Call,
+    CallParser,
+    CallStart,
+    Content,
+    IncrementalCallParser,
+    find_call_format,
+)
 from thinkgate.server.inputs.tool_prompt import write_calls
 
 every_format = pytest.mark.parametrize("form", CALL_FORMATS, ids=lambda form: form.name)
@@ -52,6 +61,18 @@ def test_text_is_released_as_it_comes_and_a_call_when_it_is_whole():
     assert parser.feed(b">") == [Call("note", '{"text": "a"}')]
 
 
+@every_format
+@pytest.mark.parametrize("kind", ["string", ["string", "null"]])
+def test_the_incremental_parser_gives_a_long_argument_in_pieces_that_join_to_the_call(form, kind):
+    use = use_of(form, {"f": {"properties": {"text": {"type": kind}}}})
+    data = write_calls(form, [("f", {"text": 'é "x"\n' * 20})]).encode()
+    parser = IncrementalCallParser(use)
+    start, *deltas, call = [event for byte in bytewise(data) for event in parser.feed(byte)] + parser.finish()
+    assert start == CallStart("f") and [call] == CallParser(use).feed(data)
+    assert {type(delta) for delta in deltas} == {ArgumentsDelta} and len(deltas) > 100
+    assert "".join(delta.text for delta in deltas) == call.arguments
+
+
 @pytest.mark.parametrize(
     ("schema", "text", "value"),
     [
@@ -65,7 +86,12 @@ def test_text_is_released_as_it_comes_and_a_call_when_it_is_whole():
         ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "15", 15),
         ({"enum": ["1", 2]}, "1", "1"),
         ({"enum": ["true", 1]}, "true", "true"),
-        ({"enum": ["a", "b"]}, " a ", "a"),
+        ({"type": "string", "pattern": "x"}, "    x = 1\n", "    x = 1\n"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"type": "string"}, "None", "None"),
+        ({"enum": ["None", None]}, "None", "None"),
         ({"allOf": [{"$ref": "#/$defs/Text"}]}, "true", "true"),
         ({"anyOf": [{"$ref": "#/properties/value"}, {"type": "boolean"}]}, "true", True),
         ({}, '{"a": 1}', {"a": 1}),
