@@ -11,14 +11,14 @@ from thinkgate.engine.protocol import ErrorCode, RequestError
 Json = dict[str, Any]
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
-_FAULTS = {
+_ENGINE_ERRORS = {
     ErrorCode.BAD_CONSTRAINT: (400, "invalid_constraint"),
     ErrorCode.INVALID_ANSWER: (422, "invalid_answer"),
     ErrorCode.SLOW_READER: (408, "slow_reader"),
     ErrorCode.UNAVAILABLE: (503, "unavailable"),
     ErrorCode.INTERNAL: (500, "internal_error"),
 }
-_LONGEST_MESSAGE = 2000
+_MAX_MESSAGE_LENGTH = 2000
 
 
 class ApiError(Exception):
@@ -26,7 +26,9 @@ class ApiError(Exception):
         self, message: str, param: str | None = None, status: int = 400, code: str = "invalid_value"
     ):
         # Messages quote what the client sent, which can be of any size.
-        self.message = message if len(message) <= _LONGEST_MESSAGE else message[:_LONGEST_MESSAGE] + "..."
+        self.message = (
+            message if len(message) <= _MAX_MESSAGE_LENGTH else message[:_MAX_MESSAGE_LENGTH] + "..."
+        )
         self.param = param
         self.status = status
         self.code = code
@@ -34,7 +36,7 @@ class ApiError(Exception):
 
     @classmethod
     def from_engine(cls, error: RequestError, constraint_param: str | None) -> ApiError:
-        status, code = _FAULTS[error.code]
+        status, code = _ENGINE_ERRORS[error.code]
         return cls(error.message, constraint_param if status in (400, 422) else None, status, code)
 
     def body(self) -> Json:

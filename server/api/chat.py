@@ -8,9 +8,9 @@ from typing import ClassVar
 from pydantic import Field
 
 from thinkgate.engine.protocol import Token
-from thinkgate.server.api.messages import Message
-from thinkgate.server.api.protocol import ConversationFields, Effort
-from thinkgate.server.api.structured_outputs import read_answer
+from thinkgate.server.api.chat_messages import Message
+from thinkgate.server.api.protocol import ConversationRequest, Effort
+from thinkgate.server.api.structured_outputs import read_answer_format
 from thinkgate.server.api.writer import ChoicesWriter, logprob_entries, to_json
 from thinkgate.server.errors import ApiError, Json, unsupported
 from thinkgate.server.inputs.chat_template import Conversation
@@ -19,9 +19,9 @@ from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.outputs.events import Delta, ToolCall
 
 
-class ChatFields(ConversationFields):
+class ChatCompletionRequest(ConversationRequest):
     refused: ClassVar[Mapping[str, str]] = {
-        **ConversationFields.refused,
+        **ConversationRequest.refused,
         "audio": "this server writes text alone",
         "moderation": "leave it out",
         "functions": "send tools",
@@ -45,7 +45,7 @@ class ChatFields(ConversationFields):
 
 def prepare(data: Json, model: ServedModel) -> ChatWriter:
     model.check_turns(data.get("messages"), "messages")
-    body = ChatFields.read(data)
+    body = ChatCompletionRequest.read(data)
     if set(body.modalities) - {"text"}:
         raise unsupported("modalities", "this server writes text alone")
     if body.web_search_options is not None:
@@ -56,12 +56,12 @@ def prepare(data: Json, model: ServedModel) -> ChatWriter:
         message = "continue_final_message and add_generation_prompt cannot both be true."
         raise ApiError(message, "continue_final_message")
     conversation = Conversation(
-        messages=[message.plain(f"messages[{place}]") for place, message in enumerate(body.messages)],
+        messages=[message.plain(f"messages[{index}]") for index, message in enumerate(body.messages)],
         effort=body.reasoning_effort,
         add_generation_prompt=body.add_generation_prompt is not False,
         continue_final_message=body.continue_final_message,
     )
-    answer = read_answer(body.response_format, "response_format", body.structured_outputs)
+    answer = read_answer_format(body.response_format, "response_format", body.structured_outputs)
     wishes = Wishes(
         max_tokens=body.max_completion_tokens or body.max_tokens,
         max_tokens_param="max_completion_tokens" if body.max_completion_tokens else "max_tokens",
@@ -72,18 +72,20 @@ def prepare(data: Json, model: ServedModel) -> ChatWriter:
 
 class ChatWriter(ChoicesWriter):
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
+    response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def opening(self) -> str:
+    def stream_start(self) -> str:
         """Clients need the role once: never sent, they fail, and sent again, they concatenate it."""
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return "".join(self._chunk({"index": index, **first}) for index in range(len(self.job.requests)))
+        return "".join(
+            self._chunk({"index": index, **first}) for index in range(len(self.processed.requests))
+        )
 
-    def step(self, delta: Delta) -> str:
+    def stream_delta(self, delta: Delta) -> str:
         if delta.calls or delta.finish or self._per_token or bool(delta.reasoning) == bool(delta.content):
-            return super().step(delta)
-        # Nearly every chunk is one piece of text. Spelling it out is several times faster than encoding it.
+            return super().stream_delta(delta)
+        # Nearly every chunk is one piece of text. Formatting it by hand is several times faster than encoding it.
         text = to_json(delta.reasoning or delta.content)
         names = self._model.settings.reasoning_fields if delta.reasoning else ("content",)
         change = ",".join([f'"{name}":{text}' for name in names])
@@ -104,7 +106,7 @@ class ChatWriter(ChoicesWriter):
         if delta.content:
             change["content"] = delta.content
         if delta.calls:
-            change["tool_calls"] = [{"index": call.position, **_call(call)} for call in delta.calls]
+            change["tool_calls"] = [{"index": call.index, **_call(call)} for call in delta.calls]
         return {"delta": change}
 
     def _logprobs_of(self, index: int, tokens: list[Token]) -> Json:

@@ -14,21 +14,21 @@ from pydantic import Field
 
 from thinkgate.engine.protocol import Token
 from thinkgate.reasoning.formats import Phase, first_phase
-from thinkgate.server.api.protocol import GenerationFields
-from thinkgate.server.api.structured_outputs import read_answer
+from thinkgate.server.api.protocol import GenerationRequest
+from thinkgate.server.api.structured_outputs import read_answer_format
 from thinkgate.server.api.writer import ChoicesWriter, logprob_entries
 from thinkgate.server.errors import ApiError, Json, too_long, unsupported
 from thinkgate.server.inputs.processor import Prompt, Wishes, check_counts, check_token_ids, plan
 from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.outputs.events import Delta
-from thinkgate.server.outputs.processor import Job
+from thinkgate.server.outputs.processor import ProcessedRequest
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-class CompletionFields(GenerationFields):
+class CompletionRequest(GenerationRequest):
     refused: ClassVar[Mapping[str, str]] = {
-        **GenerationFields.refused,
+        **GenerationRequest.refused,
         "suffix": "write the model's own fill-in-the-middle tokens in the prompt",
         "prompt_embeds": "send text or token ids",
     }
@@ -43,14 +43,14 @@ class CompletionFields(GenerationFields):
 
 
 def prepare(data: Json, model: ServedModel) -> CompletionWriter:
-    body = CompletionFields.read(data)
+    body = CompletionRequest.read(data)
     if body.best_of not in (None, 1, body.n):
         raise unsupported("best_of", "ask for n choices and pick one")
     if body.echo and body.logprobs is not None:
         raise ApiError("echo cannot be used with logprobs: the prompt's are not computed.", "echo")
     given = _listed(body.prompt)
     check_counts(model, body, body.logprobs, len(given))
-    answer = read_answer(body.response_format, "response_format", body.structured_outputs)
+    answer = read_answer_format(body.response_format, "response_format", body.structured_outputs)
     gated = answer.constraint is not None or body.thinking_token_budget is not None
     texts, prompts = [], []
     for entry in given:
@@ -94,10 +94,12 @@ def _text_and_tokens(model: ServedModel, prompt: str | list[int], special: bool)
 
 class CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    response_object = chunk_object = "text_completion"
 
-    def __init__(self, model: ServedModel, body: CompletionFields, job: Job, echoes: dict[int, str]) -> None:
-        super().__init__(model, body, job)
+    def __init__(
+        self, model: ServedModel, body: CompletionRequest, processed: ProcessedRequest, echoes: dict[int, str]
+    ) -> None:
+        super().__init__(model, body, processed)
         self._echoes = echoes
         self._offsets: Counter[int] = Counter()
 

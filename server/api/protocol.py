@@ -14,12 +14,12 @@ from thinkgate.server.errors import ApiError, Json, unsupported
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-_MOST_STOPS = 64
-_LONGEST_STOP = 1024
+_MAX_STOPS = 64
+_MAX_STOP_LENGTH = 1024
 _EMPTY: tuple[Any, ...] = (None, False, "", [], {})
 
 
-class Fields(BaseModel):
+class RequestModel(BaseModel):
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -50,11 +50,11 @@ def _one_or_many(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class StreamOptions(Fields):
+class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
-class StructuredOutputs(Fields):
+class StructuredOutputs(RequestModel):
     schema_: Any = Field(None, alias="json")
     regex: str | None = None
     choice: list[str] | None = Field(None, min_length=1)
@@ -66,7 +66,7 @@ class StructuredOutputs(Fields):
     whitespace_pattern: str | None = None
 
 
-class GenerationFields(Fields):
+class GenerationRequest(RequestModel):
     refused: ClassVar[Mapping[str, str]] = {
         "use_beam_search": "sample with n instead",
         "bad_words": "use logit_bias",
@@ -96,9 +96,9 @@ class GenerationFields(Fields):
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
     min_tokens: int = Field(0, ge=0)
-    stop: Annotated[list[Annotated[str, Field(max_length=_LONGEST_STOP)]], BeforeValidator(_one_or_many)] = (
-        Field(default_factory=list, max_length=_MOST_STOPS)
-    )
+    stop: Annotated[
+        list[Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]], BeforeValidator(_one_or_many)
+    ] = Field(default_factory=list, max_length=_MAX_STOPS)
     stop_token_ids: list[int] = Field(default_factory=list, max_length=1024)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -120,7 +120,7 @@ class GenerationFields(Fields):
         return super().read(data, where)
 
 
-class ConversationFields(GenerationFields):
+class ConversationRequest(GenerationRequest):
     """Chat and Responses."""
 
     tools: list[Json] = Field(default_factory=list)

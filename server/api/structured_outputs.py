@@ -1,6 +1,6 @@
 """Reads what a request asks of its answer: a response format, `structured_outputs`, tools and their choice.
 
-Only the envelope is checked here. Whether a schema, regex or grammar can be kept to is the compiler's call.
+Only the envelope is checked here. Whether a schema, regex or grammar can be enforced is the compiler's call.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from thinkgate.grammar.constraints import (
     Tool,
     ToolUse,
 )
-from thinkgate.server.api.protocol import ConversationFields, Fields, StructuredOutputs
+from thinkgate.server.api.protocol import ConversationRequest, RequestModel, StructuredOutputs
 from thinkgate.server.errors import ApiError, Json, unsupported
 
 _ANY_OBJECT = {"type": "object"}
@@ -35,27 +35,27 @@ class Answer:
     description: str = ""
 
 
-class _Format(Fields):
+class _Format(RequestModel):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
 
 
-class _Schema(Fields):
+class _Schema(RequestModel):
     schema_: Any = Field(alias="schema")
     description: str = ""
 
 
-class _Function(Fields):
+class _Function(RequestModel):
     name: str = Field(min_length=1, max_length=256)
     description: str | None = None
     parameters: Json | None = None
 
 
-class _AllowedTools(Fields):
+class _AllowedTools(RequestModel):
     mode: Literal["auto", "required"] = "auto"
     tools: list[Json] = Field(min_length=1)
 
 
-def read_answer(form: Json | None, param: str, structured: StructuredOutputs) -> Answer:
+def read_answer_format(form: Json | None, param: str, structured: StructuredOutputs) -> Answer:
     """`form` is chat's `response_format`, or the flat `text.format` of Responses."""
     for option in ("disable_additional_properties", "whitespace_pattern"):
         if getattr(structured, option):
@@ -104,7 +104,7 @@ def _structured_answers(given: StructuredOutputs) -> list[Answer]:
 
 
 def _as_text(value: Any, param: str) -> str:
-    """A schema or tag, which vLLM's clients may send as JSON text, in one spelling for the cache."""
+    """A schema or tag, which vLLM's clients may send as JSON text, serialized one way for the cache."""
     try:
         value = json.loads(value) if isinstance(value, str) else value
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
@@ -119,8 +119,8 @@ def _as_text(value: Any, param: str) -> str:
 def read_tools(given: list[Json]) -> list[Json]:
     """Chat's nested tools or the flat ones of Responses, in the shape that templates show to the model."""
     functions: dict[str, Json] = {}
-    for place, tool in enumerate(given):
-        where = f"tools[{place}]"
+    for index, tool in enumerate(given):
+        where = f"tools[{index}]"
         if tool.get("type") not in (None, "function"):
             message = f"{where} has the type {tool['type']!r}; only function tools are supported."
             raise ApiError(message, f"{where}.type", code="unsupported_parameter")
@@ -137,7 +137,7 @@ def read_tools(given: list[Json]) -> list[Json]:
 
 
 def read_tool_use(
-    body: ConversationFields, tools: list[Json], answer: Answer, call_format: str
+    body: ConversationRequest, tools: list[Json], answer: Answer, call_format: str
 ) -> ToolUse | None:
     mode, names, named = _read_choice(body.tool_choice)
     if not tools:

@@ -10,76 +10,80 @@ from typing import Any, ClassVar, Protocol
 
 from thinkgate.engine.protocol import Token
 from thinkgate.reasoning.formats import Phase
-from thinkgate.server.api.protocol import GenerationFields
+from thinkgate.server.api.protocol import GenerationRequest
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.inputs.served_model import ServedModel
-from thinkgate.server.outputs.detokenizer import Decoder
+from thinkgate.server.outputs.detokenizer import Utf8Decoder
 from thinkgate.server.outputs.events import Delta, Usage
-from thinkgate.server.outputs.processor import Job
+from thinkgate.server.outputs.processor import ProcessedRequest
 
 # ASCII alone: some clients split lines on U+2028 and its like.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
-_LEAST_LOGPROB = -9999.0
+_MIN_LOGPROB = -9999.0
 
 
 class Writer(Protocol):
-    """One reply on the wire. All but `whole` return server-sent events, or nothing."""
+    """One reply on the wire. All but `full_response` return server-sent events, or nothing."""
 
-    job: Job
+    processed: ProcessedRequest
     id: str
 
-    def opening(self) -> str: ...
+    def stream_start(self) -> str: ...
 
-    def step(self, delta: Delta) -> str: ...
+    def stream_delta(self, delta: Delta) -> str: ...
 
-    def closing(self, usage: Usage) -> str: ...
+    def stream_end(self, usage: Usage) -> str: ...
 
-    def failure(self, error: ApiError) -> str: ...
+    def stream_error(self, error: ApiError) -> str: ...
 
-    def whole(self, choices: Sequence[Delta], usage: Usage) -> Json: ...
+    def full_response(self, choices: Sequence[Delta], usage: Usage) -> Json: ...
 
 
 class ChoicesWriter:
     """A reply that is a list of `choices`."""
 
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
+    response_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: ServedModel, body: GenerationFields, job: Job) -> None:
-        self.job = job
-        self.id = f"{self.id_prefix}-{job.id}"
+    def __init__(self, model: ServedModel, body: GenerationRequest, processed: ProcessedRequest) -> None:
+        self.processed = processed
+        self.id = f"{self.id_prefix}-{processed.id}"
         self._model = model
         self._body = body
-        self._logprobs = job.requests[0].sampling.logprobs is not None
+        self._logprobs = processed.requests[0].sampling.logprobs is not None
         self._per_token = self._logprobs or body.return_token_ids or body.return_token_details
-        self._decoders: dict[int, Any] = defaultdict(lambda: Decoder("replace"))
-        self._head = {"id": self.id, "created": int(time.time()), "model": model.settings.names[0]}
+        self._decoders: dict[int, Any] = defaultdict(lambda: Utf8Decoder("replace"))
+        self._common_fields = {"id": self.id, "created": int(time.time()), "model": model.settings.names[0]}
         # Every chunk starts the same way, so that part is encoded once.
         self._chunk_start = (
-            "data: " + to_json(self._head | {"object": self.chunk_object})[:-1] + ',"choices":['
+            "data: " + to_json(self._common_fields | {"object": self.chunk_object})[:-1] + ',"choices":['
         )
 
-    def opening(self) -> str:
+    def stream_start(self) -> str:
         return ""
 
-    def step(self, delta: Delta) -> str:
+    def stream_delta(self, delta: Delta) -> str:
         if not (delta.reasoning or delta.content or delta.calls or delta.finish or self._per_token):
             return ""
         return self._chunk(self._choice(delta, streamed=True))
 
-    def closing(self, usage: Usage) -> str:
+    def stream_end(self, usage: Usage) -> str:
         asked = self._body.stream_options.include_usage
         counts = f'{self._chunk_start}],"usage":{to_json(_usage(usage))}}}\n\n' if asked else ""
         return counts + "data: [DONE]\n\n"
 
-    def failure(self, error: ApiError) -> str:
+    def stream_error(self, error: ApiError) -> str:
         return f"data: {to_json(error.body())}\n\ndata: [DONE]\n\n"
 
-    def whole(self, choices: Sequence[Delta], usage: Usage) -> Json:
+    def full_response(self, choices: Sequence[Delta], usage: Usage) -> Json:
         written = [self._choice(choice, streamed=False) for choice in choices]
-        return self._head | {"object": self.whole_object, "choices": written, "usage": _usage(usage)}
+        return self._common_fields | {
+            "object": self.response_object,
+            "choices": written,
+            "usage": _usage(usage),
+        }
 
     def _text(self, delta: Delta, streamed: bool) -> Json:
         raise NotImplementedError
@@ -108,7 +112,7 @@ class ChoicesWriter:
         if self._body.return_token_ids:
             fields["token_ids"] = [token.id for token in tokens]
             if delta.finish:
-                fields["prompt_token_ids"] = self.job.requests[delta.index].prompt_token_ids
+                fields["prompt_token_ids"] = self.processed.requests[delta.index].prompt_token_ids
         if self._body.return_token_details:
             fields["token_details"] = [self._details(delta.index, token) for token in tokens]
             fields["speculation"] = {"drafted": delta.drafted, "accepted": delta.accepted}
@@ -126,7 +130,7 @@ def answer_tokens(tokens: list[Token]) -> list[Token]:
 
 def logprob_entries(tokens: list[Token], pieces: Sequence[bytes]) -> list[Json]:
     def entry(token: int, value: float) -> Json:
-        finite = value if value > _LEAST_LOGPROB else _LEAST_LOGPROB
+        finite = value if value > _MIN_LOGPROB else _MIN_LOGPROB
         return {
             "token": pieces[token].decode(errors="replace"),
             "logprob": finite,

@@ -1,4 +1,4 @@
-"""The ASGI app: every route, behind the guards. `thinkgate serve` and Ray Serve both run this."""
+"""The ASGI app: every route, behind the middleware. `thinkgate serve` and Ray Serve both run this."""
 
 from __future__ import annotations
 

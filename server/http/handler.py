@@ -27,7 +27,7 @@ from thinkgate.server.http.body import parse_object, read_body
 from thinkgate.server.http.middleware import record_of
 from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.outputs.events import Delta
-from thinkgate.server.outputs.processor import Job, Reply
+from thinkgate.server.outputs.processor import OutputProcessor, ProcessedRequest
 from thinkgate.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Endpoint:
     prepare: Prepare
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _Exchange(self.service, Request(scope, receive), send).run(self.prepare)
+        await _RequestHandler(self.service, Request(scope, receive), send).run(self.prepare)
 
 
 async def _unless(lost: Coroutine[Any, Any, None], work: Coroutine[Any, Any, T]) -> T:
@@ -64,7 +64,7 @@ async def _unless(lost: Coroutine[Any, Any, None], work: Coroutine[Any, Any, T])
         await asyncio.gather(working, leaving, return_exceptions=True)
 
 
-class _Writes:
+class _WriteWatchdog:
     """One timer for all of a stream's writes, since sse-starlette's sets and cancels one for every chunk."""
 
     def __init__(self, send: Send, timeout: float) -> None:
@@ -84,7 +84,7 @@ class _Writes:
             blocked = time.monotonic() - self._started if self._started else 0.0
 
 
-class _Exchange:
+class _RequestHandler:
     def __init__(self, service: Service, request: Request, send: Send) -> None:
         self._service = service
         self._limits = service.settings.limits
@@ -92,76 +92,80 @@ class _Exchange:
         self._send = send
         self._record = record_of(request.scope)
         self._arrival = time.monotonic()
-        self._job: Job | None = None
+        self._processed: ProcessedRequest | None = None
         self._stream_ended = False
 
     async def run(self, prepare: Prepare) -> None:
         try:
             with self._service.places(1):
                 writer = await self._prepare(prepare)
-            job = self._job = writer.job
-            reply = Reply(self._service, job, self._arrival)
-            with self._service.places(len(job.requests)), closing(reply):
+            processed = self._processed = writer.processed
+            outputs = OutputProcessor(self._service, processed, self._arrival)
+            with self._service.places(len(processed.requests)), closing(outputs):
                 try:
-                    await (self._stream if job.requests[0].streamed else self._whole)(reply, writer)
+                    await (self._stream if processed.requests[0].streamed else self._respond_in_full)(
+                        outputs, writer
+                    )
                 finally:
-                    self._note(reply, writer)
+                    self._note(outputs, writer)
         except ClientDisconnect:
             self._count_failure("client_left")
         except Exception as error:
-            await self._respond(self._failure(error).response())
+            await self._respond(self._as_api_error(error).response())
 
     async def _prepare(self, prepare: Prepare) -> Writer:
         limits, model = self._limits, self._service.model
         body = await read_body(self._request, limits)
         return await self._service.off_loop(len(body), lambda: prepare(parse_object(body, limits), model))
 
-    async def _stream(self, reply: Reply, writer: Writer) -> None:
-        await _unless(self._until_disconnect(), reply.admit())
+    async def _stream(self, outputs: OutputProcessor, writer: Writer) -> None:
+        await _unless(self._until_disconnect(), outputs.admit())
         response = EventSourceResponse(
-            self._events(reply, writer),
+            self._events(outputs, writer),
             ping=_PING_SECONDS,
             sep="\n",
             # At SIGTERM it would end the stream without a word. Stopping the service ends it with an error.
             shutdown_grace_period=math.inf,
         )
-        writes = _Writes(self._send, self._limits.client_timeout)
+        writes = _WriteWatchdog(self._send, self._limits.client_timeout)
         await _unless(
             writes.until_blocked(), response(self._request.scope, self._request.receive, writes.send)
         )
         if not self._stream_ended:
             raise ClientDisconnect
 
-    async def _events(self, reply: Reply, writer: Writer) -> AsyncIterator[bytes]:
+    async def _events(self, outputs: OutputProcessor, writer: Writer) -> AsyncIterator[bytes]:
         """One write for each step. Bytes go out as they are, so one write can hold several events."""
         try:
-            if opening := writer.opening():
+            if opening := writer.stream_start():
                 yield opening.encode()
-            async with aclosing(reply.deltas()) as deltas:
+            async with aclosing(outputs.deltas()) as deltas:
                 async for delta in deltas:
-                    if events := writer.step(delta):
+                    if events := writer.stream_delta(delta):
                         yield events.encode()
-            last = writer.closing(reply.usage())
+            last = writer.stream_end(outputs.usage())
         except Exception as error:
-            last = writer.failure(self._failure(error))
+            last = writer.stream_error(self._as_api_error(error))
         self._stream_ended = True
         yield last.encode()
 
-    async def _whole(self, reply: Reply, writer: Writer) -> None:
-        choices = await _unless(self._until_disconnect(), self._collect(reply, len(writer.job.requests)))
+    async def _respond_in_full(self, outputs: OutputProcessor, writer: Writer) -> None:
+        choices = await _unless(
+            self._until_disconnect(), self._collect(outputs, len(writer.processed.requests))
+        )
 
         def encode() -> str:
-            return to_json(writer.whole([Delta.join(choice) for choice in choices], reply.usage()))
+            return to_json(writer.full_response([Delta.join(choice) for choice in choices], outputs.usage()))
 
         # With logprobs a reply can run to many megabytes.
-        is_large = writer.job.requests[0].sampling.logprobs is not None
+        is_large = writer.processed.requests[0].sampling.logprobs is not None
         text = await asyncio.to_thread(encode) if is_large else encode()
         await self._respond(Response(text, media_type="application/json"))
 
-    async def _collect(self, reply: Reply, count: int) -> list[list[Delta]]:
-        await reply.admit()
+    async def _collect(self, outputs: OutputProcessor, count: int) -> list[list[Delta]]:
+        await outputs.admit()
         choices: list[list[Delta]] = [[] for _ in range(count)]
-        async with aclosing(reply.deltas()) as deltas:
+        async with aclosing(outputs.deltas()) as deltas:
             async for delta in deltas:
                 choices[delta.index].append(delta)
         return choices
@@ -173,24 +177,24 @@ class _Exchange:
     async def _respond(self, response: Response) -> None:
         await response(self._request.scope, self._request.receive, self._send)
 
-    def _failure(self, error: Exception) -> ApiError:
+    def _as_api_error(self, error: Exception) -> ApiError:
         """What the client is told of `error`."""
         if isinstance(error, ApiError):
-            told = error
-        elif isinstance(error, RequestError) and self._job:
-            told = ApiError.from_engine(error, self._job.blame(error.message))
+            reported = error
+        elif isinstance(error, RequestError) and self._processed:
+            reported = ApiError.from_engine(error, self._processed.blame(error.message))
         else:
             logger.error("id=%s failed", self._record.id, exc_info=error)
             message = f"The server failed; its log has the cause, under {self._record.id}."
-            told = ApiError(message, None, 500, "internal_error")
-        self._count_failure(told.code)
-        return told
+            reported = ApiError(message, None, 500, "internal_error")
+        self._count_failure(reported.code)
+        return reported
 
     def _count_failure(self, code: str) -> None:
         self._record.notes["error"] = code
         self._service.metrics.failures[code].inc()
 
-    def _note(self, reply: Reply, writer: Writer) -> None:
-        usage, notes = reply.usage(), self._record.notes
+    def _note(self, outputs: OutputProcessor, writer: Writer) -> None:
+        usage, notes = outputs.usage(), self._record.notes
         notes.update(reply=writer.id, prompt=usage.prompt, cached=usage.cached, completion=usage.completion)
-        notes.update(reasoning=usage.reasoning, finish=",".join(sorted(set(reply.finishes))) or "-")
+        notes.update(reasoning=usage.reasoning, finish=",".join(sorted(set(outputs.finishes))) or "-")

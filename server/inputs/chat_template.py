@@ -14,7 +14,7 @@ from thinkgate.engine.config import StartupError
 from thinkgate.grammar.tools import CallFormat
 from thinkgate.reasoning.formats import Phase, ReasoningFormat, continued_phase, first_phase
 from thinkgate.server.errors import ApiError, Json
-from thinkgate.server.inputs.template_caps import Habits
+from thinkgate.server.inputs.template_caps import TemplateCaps
 from thinkgate.server.inputs.tool_prompt import present_tools
 
 # Templates disagree on the name, so whichever a client sets, both are.
@@ -34,7 +34,7 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class Rendered:
+class RenderedPrompt:
     text: str
     phase: Phase
     continues_text: bool = False
@@ -59,14 +59,14 @@ class ChatTemplate:
         # The variables travel as keyword arguments, beside the renderer's own options.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
         self._check_variables(defaults)
-        self._habits = Habits.probe(self._apply, source)
+        self._caps = TemplateCaps.probe(self._apply, source)
 
-    def render(self, conversation: Conversation) -> Rendered:
+    def render(self, conversation: Conversation) -> RenderedPrompt:
         variables, thinking = self._variables(conversation)
-        messages = self._habits.shape_system(conversation.messages)
+        messages = self._caps.shape_system(conversation.messages)
         messages, tools = present_tools(self._calls, self._source, messages, conversation.tools)
-        messages = self._habits.shape_calls(messages)
-        variables["tools"] = self._habits.shape_tools(tools)
+        messages = self._caps.shape_calls(messages)
+        variables["tools"] = self._caps.shape_tools(tools)
         try:
             if conversation.continue_final_message:
                 return self._continue(messages, variables, thinking)
@@ -75,15 +75,17 @@ class ChatTemplate:
             error.param = error.param or conversation.param
             raise
 
-    def _begin(self, messages: list[Json], variables: Json, thinking: bool | None, header: bool) -> Rendered:
+    def _begin(
+        self, messages: list[Json], variables: Json, thinking: bool | None, header: bool
+    ) -> RenderedPrompt:
         text, form = self._apply(messages, add_generation_prompt=header, **variables), self._reasoning
         # With no header, the prompt may end in the user's own text, whose markers mean nothing.
         phase = first_phase(form, text if header else "")
         if form and form.opened_by_server and header and phase is Phase.UNDECIDED:
             text, phase = (text, Phase.ANSWER) if thinking is False else (text + form.start, Phase.REASONING)
-        return Rendered(text, phase, thinking_off=thinking is False)
+        return RenderedPrompt(text, phase, thinking_off=thinking is False)
 
-    def _continue(self, messages: list[Json], variables: Json, thinking: bool | None) -> Rendered:
+    def _continue(self, messages: list[Json], variables: Json, thinking: bool | None) -> RenderedPrompt:
         *earlier, last = messages
         if last["role"] != "assistant" or last.get("tool_calls") or not earlier:
             message = "continue_final_message needs a last message from the assistant, with no tool calls."
@@ -97,26 +99,26 @@ class ChatTemplate:
             text = self._apply(
                 messages, add_generation_prompt=False, continue_final_message=True, **variables
             )
-            return Rendered(text, Phase.ANSWER, continues_text=True)
+            return RenderedPrompt(text, Phase.ANSWER, continues_text=True)
         # Templates close or drop the thinking that they find in a message, so this turn goes in as written.
         header = self._begin(earlier, variables | dict.fromkeys(_SWITCHES, True), True, header=True)
         opened = header.phase is Phase.REASONING
         before = header.text.rpartition(form.start.rstrip())[0] if opened else header.text
         phase = continued_phase(form, turn)
         mid_text = phase is Phase.REASONING or first_phase(form, turn) is not Phase.ANSWER
-        return Rendered(before + turn.lstrip(), phase, mid_text, thinking is False)
+        return RenderedPrompt(before + turn.lstrip(), phase, mid_text, thinking is False)
 
     def _variables(self, conversation: Conversation) -> tuple[Json, bool | None]:
         """The template's variables, and whether to think: the request's switch, its effort, our default."""
         self._check_variables(conversation.variables)
         variables = {**self._defaults, **conversation.variables}
         effort = conversation.effort
-        wishes = [
+        switches = [
             *(conversation.variables.get(name) for name in _SWITCHES),
             None if effort is None else effort != "none",
             *(self._defaults.get(name) for name in _SWITCHES),
         ]
-        thinking = next((wish for wish in wishes if wish is not None), None)
+        thinking = next((switch for switch in switches if switch is not None), None)
         if thinking is None:
             return variables, None
         variables |= dict.fromkeys(_SWITCHES, thinking)
@@ -124,10 +126,8 @@ class ChatTemplate:
             effort = "none"
         elif effort in (None, "none"):
             # Where the effort is the template's only switch, thinking takes some.
-            effort = (
-                "high" if "none" in self._habits.efforts and "reasoning_effort" not in variables else None
-            )
-        known = effort and self._habits.nearest_effort(effort)
+            effort = "high" if "none" in self._caps.efforts and "reasoning_effort" not in variables else None
+        known = effort and self._caps.nearest_effort(effort)
         if known and "reasoning_effort" not in conversation.variables:
             variables["reasoning_effort"] = known
         return variables, thinking

@@ -10,16 +10,16 @@ from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.grammar.constraints import Constraint, JsonSchema
 from thinkgate.reasoning.budget import EFFORT_BUDGETS, answer_reserve
 from thinkgate.reasoning.formats import Phase
-from thinkgate.server.api.protocol import ConversationFields, GenerationFields
+from thinkgate.server.api.protocol import ConversationRequest, GenerationRequest
 from thinkgate.server.api.structured_outputs import Answer, read_tool_use, read_tools
 from thinkgate.server.errors import ApiError, Json, too_long
 from thinkgate.server.inputs.chat_template import Conversation
 from thinkgate.server.inputs.served_model import ServedModel
-from thinkgate.server.outputs.detokenizer import Reading
-from thinkgate.server.outputs.processor import Job
+from thinkgate.server.outputs.detokenizer import OutputOptions
+from thinkgate.server.outputs.processor import ProcessedRequest
 
 # Below this, dividing by the temperature overflows, and the sample is the likeliest token anyway.
-_LEAST_TEMPERATURE = 1e-5
+_MIN_TEMPERATURE = 1e-5
 _SEED_BITS = 63
 
 
@@ -44,7 +44,7 @@ class Wishes:
     thinking_off: bool = False
 
 
-def check_counts(model: ServedModel, body: GenerationFields, logprobs: int | None, prompts: int = 1) -> None:
+def check_counts(model: ServedModel, body: GenerationRequest, logprobs: int | None, prompts: int = 1) -> None:
     """The refusals that need no tokenizer."""
     model.check_name(body.model)
     limits = model.settings.limits
@@ -54,7 +54,7 @@ def check_counts(model: ServedModel, body: GenerationFields, logprobs: int | Non
     if body.n * prompts > room:
         raise ApiError(f"The request asks for {body.n * prompts} choices, and the queue holds {room}.", "n")
     if (logprobs or 0) > limits.max_logprobs:
-        param = "top_logprobs" if isinstance(body, ConversationFields) else "logprobs"
+        param = "top_logprobs" if isinstance(body, ConversationRequest) else "logprobs"
         raise ApiError(
             f"{param} is {logprobs}, and the most is {limits.max_logprobs} (--max-logprobs).", param
         )
@@ -70,8 +70,8 @@ def check_token_ids(model: ServedModel, ids: list[int], param: str) -> None:
 
 
 def plan_conversation(
-    model: ServedModel, body: ConversationFields, conversation: Conversation, answer: Answer, wishes: Wishes
-) -> Job:
+    model: ServedModel, body: ConversationRequest, conversation: Conversation, answer: Answer, wishes: Wishes
+) -> ProcessedRequest:
     check_counts(model, body, wishes.logprobs)
     tools = read_tools(body.tools)
     use = read_tool_use(body, tools, answer, model.settings.call_format)
@@ -110,12 +110,14 @@ def _with_schema(messages: list[Json], answer: Answer) -> list[Json]:
         answer.description,
         answer.constraint.schema,
     ]
-    at = next((place for place, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    at = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
     return [*messages[:at], {"role": "system", "content": "\n".join(filter(None, lines))}, *messages[at:]]
 
 
-def plan(model: ServedModel, body: GenerationFields, prompts: list[Prompt], wishes: Wishes) -> Job:
-    job_id, sampling = secrets.token_hex(16), _sampling(model, body, wishes.logprobs)
+def plan(
+    model: ServedModel, body: GenerationRequest, prompts: list[Prompt], wishes: Wishes
+) -> ProcessedRequest:
+    request_id, sampling = secrets.token_hex(16), _sampling(model, body, wishes.logprobs)
     explicit = body.thinking_token_budget
     # A template with no switch still opens its block. A budget of nothing closes it again.
     budget = 0 if wishes.thinking_off else wishes.effort_budget if explicit is None else explicit
@@ -124,7 +126,7 @@ def plan(model: ServedModel, body: GenerationFields, prompts: list[Prompt], wish
     for index, (prompt, choice) in enumerate(product(prompts, range(body.n))):
         limit = _token_limit(model, body, prompt, wishes)
         request = EngineCoreRequest(
-            id=f"{job_id}-{index}",
+            id=f"{request_id}-{index}",
             prompt_token_ids=prompt.tokens,
             max_tokens=limit,
             sampling=replace(sampling, choice=choice),
@@ -141,13 +143,13 @@ def plan(model: ServedModel, body: GenerationFields, prompts: list[Prompt], wish
         )
         requests.append(request)
     stops = tuple(filter(None, body.stop))
-    reading = Reading(
+    reading = OutputOptions(
         stops, body.include_stop_str_in_output, body.include_reasoning, not body.skip_special_tokens
     )
-    return Job(job_id, requests, reading, wishes.constraint_param)
+    return ProcessedRequest(request_id, requests, reading, wishes.constraint_param)
 
 
-def _token_limit(model: ServedModel, body: GenerationFields, prompt: Prompt, wishes: Wishes) -> int:
+def _token_limit(model: ServedModel, body: GenerationRequest, prompt: Prompt, wishes: Wishes) -> int:
     length, context = len(prompt.tokens), model.max_model_len
     if not length:
         raise ApiError(f"{prompt.param} is empty; the model needs at least one token.", prompt.param)
@@ -165,13 +167,13 @@ def _token_limit(model: ServedModel, body: GenerationFields, prompt: Prompt, wis
     return limit
 
 
-def _sampling(model: ServedModel, body: GenerationFields, logprobs: int | None) -> SamplingParams:
+def _sampling(model: ServedModel, body: GenerationRequest, logprobs: int | None) -> SamplingParams:
     options = asdict(model.settings.sampling)
     del options["max_new_tokens"]
     options |= {name: getattr(body, name) for name in options if getattr(body, name) is not None}
     if not 0 < options["top_k"] < len(model.vocabulary):
         options["top_k"] = 0
-    if options["temperature"] < _LEAST_TEMPERATURE or options["top_p"] == 0:
+    if options["temperature"] < _MIN_TEMPERATURE or options["top_p"] == 0:
         options |= {"temperature": 0.0, "top_p": 1.0}
     seed = model.seeds.getrandbits(_SEED_BITS) if body.seed is None else body.seed % (1 << _SEED_BITS)
     return SamplingParams(seed=seed, logit_bias=tuple(body.logit_bias.items()), logprobs=logprobs, **options)

@@ -9,7 +9,7 @@ from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.grammar.tools import find_call_format
 from thinkgate.reasoning.vocabulary import Vocabulary
 from thinkgate.server.errors import ApiError, too_long
-from thinkgate.server.inputs.chat_template import ChatTemplate, Conversation, Rendered
+from thinkgate.server.inputs.chat_template import ChatTemplate, Conversation, RenderedPrompt
 from thinkgate.server.settings import Settings
 
 _SLICE = 1 << 16
@@ -49,7 +49,7 @@ class ServedModel:
             message = f"The model {name!r} does not exist; this server has {self.settings.names[0]!r}."
             raise ApiError(message, "model", 404, "model_not_found")
 
-    def render(self, conversation: Conversation) -> Rendered:
+    def render(self, conversation: Conversation) -> RenderedPrompt:
         if self.template is None:
             message = (
                 "This model has no chat template; use /v1/completions, or serve it with --chat-template."

@@ -1,7 +1,7 @@
 """Puts a conversation in the shape that one chat template wants.
 
 Templates differ, and the worst drop what they do not expect without a word. So each is asked, at start-up,
-to render a few small conversations, and its habits are read from what comes out.
+to render a few small conversations, and its capabilities are read from what comes out.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from thinkgate.reasoning.budget import EFFORT_BUDGETS
 from thinkgate.server.errors import ApiError, Json
 
 _EFFORTS = tuple(EFFORT_BUDGETS)
-_SHORT_ID = 9
+_SHORT_ID_LENGTH = 9
 _USUAL_EFFORTS = ("low", "medium", "high")
 
 
 @dataclass(frozen=True)
-class Habits:
+class TemplateCaps:
     has_system: bool
     has_later_system: bool
     arguments_as_text: bool
@@ -37,7 +37,7 @@ class Habits:
     """The values of `reasoning_effort` that it knows."""
 
     @classmethod
-    def probe(cls, render: Callable[..., str], source: str) -> Habits:
+    def probe(cls, render: Callable[..., str], source: str) -> TemplateCaps:
         def shows(marks: str, *messages: Json, **variables: Any) -> bool:
             try:
                 text = render(list(messages), **variables)
@@ -117,7 +117,11 @@ class Habits:
         return message
 
     def _shape_id(self, call_id: str) -> str:
-        return hashlib.sha256(call_id.encode()).hexdigest()[:_SHORT_ID] if self.needs_short_ids else call_id
+        return (
+            hashlib.sha256(call_id.encode()).hexdigest()[:_SHORT_ID_LENGTH]
+            if self.needs_short_ids
+            else call_id
+        )
 
     def _shape_call(self, function: Json) -> Json:
         text = function["arguments"]
@@ -140,28 +144,28 @@ def _one_call_a_message(messages: list[Json]) -> Iterator[Json]:
         if len(calls) < 2:
             yield from run[-1:]
             continue
-        places = {call["id"]: place for place, call in enumerate(calls)}
+        indices = {call["id"]: index for index, call in enumerate(calls)}
         answers: list[list[Json]] = [[] for _ in calls]
-        for place, result in enumerate(results):
-            answers[places.get(result.get("tool_call_id"), min(place, len(calls) - 1))].append(result)
+        for index, result in enumerate(results):
+            answers[indices.get(result.get("tool_call_id"), min(index, len(calls) - 1))].append(result)
         results.clear()
-        for place, call in enumerate(calls):
-            yield (_turn("assistant", "") if place else run[-1]) | {"tool_calls": [call]}
-            yield from answers[place]
+        for index, call in enumerate(calls):
+            yield (_turn("assistant", "") if index else run[-1]) | {"tool_calls": [call]}
+            yield from answers[index]
 
 
 def _turn(role: str, content: str) -> Json:
     return {"role": role, "content": content}
 
 
-def _calling(names: list[str], arguments: object, id_length: int = _SHORT_ID) -> list[Json]:
+def _calling(names: list[str], arguments: object, id_length: int = _SHORT_ID_LENGTH) -> list[Json]:
     calls: list[Json] = [
         {
-            "id": str(place).zfill(id_length),
+            "id": str(index).zfill(id_length),
             "type": "function",
             "function": {"name": name, "arguments": arguments},
         }
-        for place, name in enumerate(names)
+        for index, name in enumerate(names)
     ]
     results = [_turn("tool", "Done.") | {"tool_call_id": call["id"]} for call in calls]
     return [_turn("assistant", "") | {"tool_calls": calls}, *results]

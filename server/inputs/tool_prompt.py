@@ -1,7 +1,7 @@
 """Shows tools, earlier calls and their results to a model whose chat template cannot.
 
 Such a template drops them without a word, or raises. Here they become ordinary turns, with the calls
-spelled exactly as the grammar will ask for them.
+written exactly as the grammar will ask for them.
 """
 
 from __future__ import annotations

@@ -25,14 +25,14 @@ from thinkgate.reasoning.vocabulary import Vocabulary
 from thinkgate.server.outputs.events import Delta, ToolCall, Usage
 from thinkgate.server.outputs.stop_strings import StopScanner
 
-Decoder = codecs.getincrementaldecoder("utf-8")
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 _REASONING, _UNDECIDED, _TARGET = Phase.REASONING, Phase.UNDECIDED, Origin.TARGET
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How a request wants its tokens read."""
+class OutputOptions:
+    """How a request wants its tokens turned into text."""
 
     stops: tuple[str, ...] = ()
     keep_stop: bool = False
@@ -40,22 +40,22 @@ class Reading:
     show_control_tokens: bool = False
 
 
-class ChoiceReader:
+class Detokenizer:
     def __init__(
-        self, index: int, request: EngineCoreRequest, reading: Reading, vocabulary: Vocabulary
+        self, index: int, request: EngineCoreRequest, options: OutputOptions, vocabulary: Vocabulary
     ) -> None:
         self.usage = Usage(prompt=len(request.prompt_token_ids))
         self.forced = 0
         self._index = index
-        self._reading = reading
+        self._options = options
         self._vocabulary = vocabulary
         self._min_tokens = request.min_tokens
         use = request.constraint if isinstance(request.constraint, ToolUse) else None
         free = (use.answer if use else request.constraint) is None
-        self._stops = StopScanner(reading.stops, reading.keep_stop) if reading.stops and free else None
+        self._stops = StopScanner(options.stops, options.keep_stop) if options.stops and free else None
         self._parser = CallParser(use) if use else None
-        self._show_control = reading.show_control_tokens and request.constraint is None
-        self._reasoning, self._content = Decoder("replace"), Decoder("replace")
+        self._show_control = options.show_control_tokens and request.constraint is None
+        self._reasoning, self._content = Utf8Decoder("replace"), Utf8Decoder("replace")
         self._tokens = self._undecided = self._accepted = self._calls = 0
 
     def read(self, output: EngineCoreOutput) -> Delta:
@@ -71,7 +71,7 @@ class ChoiceReader:
                     break
         if output.finish or (self._stops and self._stops.found):
             self._finish(delta, cut=output.finish == "length")
-        if not self._reading.show_reasoning:
+        if not self._options.show_reasoning:
             delta.reasoning = ""
         delta.drafted, delta.accepted = output.drafted_tokens, self._accepted
         self.usage.completion = self._tokens + output.discarded_tokens

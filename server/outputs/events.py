@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from thinkgate.engine.protocol import Token
 
-Finish = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-class ToolCall(NamedTuple):
-    position: int
+@dataclass(slots=True)
+class ToolCall:
+    index: int
     id: str
     name: str
     arguments: str
@@ -27,7 +28,7 @@ class Delta:
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = field(default_factory=list)
-    finish: Finish | None = None
+    finish: FinishReason | None = None
     reasoning_cut: bool = False
     """This and the fields below are running totals."""
     drafted: int = 0

@@ -12,19 +12,19 @@ from thinkgate.engine.async_engine import OutputStream
 from thinkgate.engine.protocol import EngineCoreRequest
 from thinkgate.grammar.constraints import ToolUse
 from thinkgate.server.metrics import Stopwatch
-from thinkgate.server.outputs.detokenizer import ChoiceReader, Reading
+from thinkgate.server.outputs.detokenizer import Detokenizer, OutputOptions
 from thinkgate.server.outputs.events import Delta, Usage
 from thinkgate.server.service import Service
 
 
 @dataclass(frozen=True)
-class Job:
+class ProcessedRequest:
     """A request, checked and ready for the engine."""
 
     id: str
     requests: list[EngineCoreRequest]
     """One for each choice."""
-    reading: Reading
+    output_options: OutputOptions
     constraint_param: str | None
 
     def blame(self, message: str) -> str | None:
@@ -33,56 +33,56 @@ class Job:
         return "tools" if has_tools and re.search(r"\btool\b", message) else self.constraint_param
 
 
-class Reply:
-    def __init__(self, service: Service, job: Job, arrival: float) -> None:
+class OutputProcessor:
+    def __init__(self, service: Service, processed: ProcessedRequest, arrival: float) -> None:
         self.finishes: list[str] = []
         self._service = service
-        self._job = job
+        self._processed = processed
         self._arrival = arrival
-        self._generations: list[OutputStream] = []
-        self._readers = [
-            ChoiceReader(index, request, job.reading, service.model.vocabulary)
-            for index, request in enumerate(job.requests)
+        self._streams: list[OutputStream] = []
+        self._detokenizers = [
+            Detokenizer(index, request, processed.output_options, service.model.vocabulary)
+            for index, request in enumerate(processed.requests)
         ]
 
     async def admit(self) -> None:
         """Returns once the constraint has compiled, so that a failure can still be an HTTP status."""
         backlog = self._service.settings.limits.max_stream_backlog
-        for request in self._job.requests:
-            self._generations.append(self._service.engine.submit(request, max_backlog=backlog))
-        for generation in self._generations:
-            await generation.admitted()
+        for request in self._processed.requests:
+            self._streams.append(self._service.engine.submit(request, max_backlog=backlog))
+        for stream in self._streams:
+            await stream.admitted()
         self._service.metrics.prompt_tokens.inc(self.usage().prompt)
 
     def deltas(self) -> AsyncGenerator[Delta, None]:
-        return self._choice(0) if len(self._generations) == 1 else self._interleaved()
+        return self._choice(0) if len(self._streams) == 1 else self._interleaved()
 
     def usage(self) -> Usage:
         """A prompt counts once, however many choices it has."""
         total = Usage()
-        for request, reader in zip(self._job.requests, self._readers, strict=True):
-            total.completion += reader.usage.completion
-            total.reasoning += reader.usage.reasoning
+        for request, detokenizer in zip(self._processed.requests, self._detokenizers, strict=True):
+            total.completion += detokenizer.usage.completion
+            total.reasoning += detokenizer.usage.reasoning
             if request.sampling.choice == 0:
-                total.prompt += reader.usage.prompt
-                total.cached += reader.usage.cached
+                total.prompt += detokenizer.usage.prompt
+                total.cached += detokenizer.usage.cached
         return total
 
     def close(self) -> None:
-        for generation in self._generations:
-            generation.cancel()
+        for stream in self._streams:
+            stream.cancel()
         self._service.metrics.reasoning_tokens.inc(self.usage().reasoning)
-        self._service.metrics.forced_tokens.inc(sum(reader.forced for reader in self._readers))
+        self._service.metrics.forced_tokens.inc(sum(detokenizer.forced for detokenizer in self._detokenizers))
 
     async def _choice(self, index: int) -> AsyncGenerator[Delta, None]:
-        generation, reader = self._generations[index], self._readers[index]
+        stream, detokenizer = self._streams[index], self._detokenizers[index]
         stopwatch = Stopwatch(self._service.metrics, self._arrival)
-        async for output in generation:
-            delta = reader.read(output)
+        async for output in stream:
+            delta = detokenizer.read(output)
             stopwatch.record(delta, time.monotonic())
             if delta.finish:
                 # After a stop string, the engine does not know that the choice is over.
-                generation.cancel()
+                stream.cancel()
                 self.finishes.append(delta.finish)
                 yield delta
                 return
@@ -91,7 +91,7 @@ class Reply:
 
     async def _interleaved(self) -> AsyncGenerator[Delta, None]:
         # The queue is short, so that what a slow reader has not taken stays where its size is limited.
-        queue: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(self._generations))
+        queue: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(self._streams))
 
         async def forward(index: int) -> None:
             try:
@@ -100,7 +100,7 @@ class Reply:
             except Exception as error:
                 await queue.put(error)
 
-        tasks = [asyncio.create_task(forward(index)) for index in range(len(self._generations))]
+        tasks = [asyncio.create_task(forward(index)) for index in range(len(self._streams))]
         try:
             unfinished = len(tasks)
             while unfinished:

@@ -11,7 +11,7 @@ class StopScanner:
         self._stops = stops
         self._keep_stop = keep_stop
         self._first_characters = {stop[0] for stop in stops}
-        self._longest = max(map(len, stops))
+        self._max_length = max(map(len, stops))
         self._held = ""
 
     def feed(self, piece: str, armed: bool = True) -> str:
@@ -23,7 +23,7 @@ class StopScanner:
             end, start = min(spans)
             self.found, self._held = True, ""
             return text[: end if self._keep_stop else start]
-        near_the_end = range(max(0, len(text) - self._longest + 1), len(text))
+        near_the_end = range(max(0, len(text) - self._max_length + 1), len(text))
         cut = next((at for at in near_the_end if self._begins_a_stop(text, at)), len(text))
         self._held = text[cut:]
         return text[:cut]

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from thinkgate.server.api.messages import CalledFunction, Message, text_of
-from thinkgate.server.api.protocol import ConversationFields, Effort, Fields
+from thinkgate.server.api.chat_messages import CalledFunction, Message, text_of
+from thinkgate.server.api.protocol import ConversationRequest, Effort, RequestModel
 from thinkgate.server.api.responses.writer import ResponsesWriter
-from thinkgate.server.api.structured_outputs import read_answer
+from thinkgate.server.api.structured_outputs import read_answer_format
 from thinkgate.server.errors import ApiError, Json, unsupported
 from thinkgate.server.inputs.chat_template import Conversation
 from thinkgate.server.inputs.processor import Wishes, plan_conversation
@@ -19,11 +19,11 @@ from thinkgate.server.inputs.served_model import ServedModel
 _STATELESS = "this server stores nothing, so send the whole conversation as input"
 
 
-class _Text(Fields):
+class _Text(RequestModel):
     format: Json | None = None
 
 
-class _Reasoning(Fields):
+class _Reasoning(RequestModel):
     effort: Effort | None = None
 
 
@@ -31,14 +31,14 @@ class _FunctionCall(CalledFunction):
     call_id: str = ""
 
 
-class _FunctionOutput(Fields):
+class _FunctionOutput(RequestModel):
     call_id: str = ""
     output: Any = None
 
 
-class ResponsesFields(ConversationFields):
+class ResponsesRequest(ConversationRequest):
     refused: ClassVar[Mapping[str, str]] = {
-        **ConversationFields.refused,
+        **ConversationRequest.refused,
         "previous_response_id": _STATELESS,
         "conversation": _STATELESS,
         "prompt": _STATELESS,
@@ -58,7 +58,7 @@ class ResponsesFields(ConversationFields):
 
 def prepare(data: Json, model: ServedModel) -> ResponsesWriter:
     model.check_turns(data.get("input"), "input")
-    body = ResponsesFields.read(data)
+    body = ResponsesRequest.read(data)
     if body.n != 1:
         raise unsupported("n", "a response has one choice")
     if body.truncation == "auto":
@@ -67,11 +67,11 @@ def prepare(data: Json, model: ServedModel) -> ResponsesWriter:
     conversation = Conversation(
         instructions + _messages(body.input), effort=body.reasoning.effort, param="input"
     )
-    answer = read_answer(body.text.format, "text.format", body.structured_outputs)
+    answer = read_answer_format(body.text.format, "text.format", body.structured_outputs)
     logprobs = body.top_logprobs or (0 if "message.output_text.logprobs" in body.include else None)
     wishes = Wishes(body.max_output_tokens, "max_output_tokens", logprobs)
-    job = plan_conversation(model, body, conversation, answer, wishes)
-    sampling = job.requests[0].sampling
+    processed = plan_conversation(model, body, conversation, answer, wishes)
+    sampling = processed.requests[0].sampling
     echoed = {
         "instructions": body.instructions,
         "max_output_tokens": body.max_output_tokens,
@@ -84,7 +84,7 @@ def prepare(data: Json, model: ServedModel) -> ResponsesWriter:
         "tool_choice": body.tool_choice or "auto",
         "tools": body.tools,
     }
-    return ResponsesWriter(model, job, echoed)
+    return ResponsesWriter(model, processed, echoed)
 
 
 def _messages(given: Any) -> list[Json]:
@@ -92,10 +92,10 @@ def _messages(given: Any) -> list[Json]:
     if not isinstance(items, list):
         raise ApiError(f"input must be a string or a list of items, got {given!r:.100}.", "input")
     messages: list[Json] = []
-    for place, item in enumerate(items):
+    for index, item in enumerate(items):
         if not isinstance(item, dict):
-            raise ApiError(f"input[{place}] must be an object, got {item!r:.100}.", f"input[{place}]")
-        if message := _message(item, f"input[{place}]"):
+            raise ApiError(f"input[{index}] must be an object, got {item!r:.100}.", f"input[{index}]")
+        if message := _message(item, f"input[{index}]"):
             _append(messages, message)
     if not messages:
         raise ApiError("input holds no message.", "input")

@@ -12,17 +12,17 @@ from thinkgate.server.api.writer import answer_tokens, logprob_entries, to_json
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.outputs.events import Delta, ToolCall, Usage
-from thinkgate.server.outputs.processor import Job
+from thinkgate.server.outputs.processor import ProcessedRequest
 
 Events = Iterator[Json]
 
 
 class ResponsesWriter:
-    def __init__(self, model: ServedModel, job: Job, echoed: Json) -> None:
-        self.job = job
-        self.id = f"resp_{job.id}"
+    def __init__(self, model: ServedModel, processed: ProcessedRequest, echoed: Json) -> None:
+        self.processed = processed
+        self.id = f"resp_{processed.id}"
         self._pieces = model.vocabulary.pieces
-        self._head = {
+        self._common_fields = {
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
@@ -40,20 +40,20 @@ class ResponsesWriter:
         self._logprobs_sent = 0
         self._last = Delta(0, [])
 
-    def opening(self) -> str:
+    def stream_start(self) -> str:
         response = self._response("in_progress")
         return self._frames(
             {"type": f"response.{state}", "response": response} for state in ("created", "in_progress")
         )
 
-    def step(self, delta: Delta) -> str:
+    def stream_delta(self, delta: Delta) -> str:
         return self._frames(self._events(delta))
 
-    def closing(self, usage: Usage) -> str:
+    def stream_end(self, usage: Usage) -> str:
         response = self._finished(usage)
         return self._frames([{"type": f"response.{response['status']}", "response": response}])
 
-    def failure(self, error: ApiError) -> str:
+    def stream_error(self, error: ApiError) -> str:
         # Some clients read the flat fields, and others raise only on the nested ones.
         nested = error.body()["error"]
         response = self._response("failed") | {
@@ -63,7 +63,7 @@ class ResponsesWriter:
             [nested | {"type": "error", "error": nested}, {"type": "response.failed", "response": response}]
         )
 
-    def whole(self, choices: Sequence[Delta], usage: Usage) -> Json:
+    def full_response(self, choices: Sequence[Delta], usage: Usage) -> Json:
         list(self._events(choices[0]))
         return self._finished(usage)
 
@@ -79,7 +79,7 @@ class ResponsesWriter:
             "incomplete_details": None,
             "usage": None,
         }
-        return self._head | state
+        return self._common_fields | state
 
     def _finished(self, usage: Usage) -> Json:
         cut = self._last.finish == "length"
@@ -97,7 +97,7 @@ class ResponsesWriter:
 
     def _events(self, delta: Delta) -> Events:
         self._last = delta
-        if self.job.requests[0].sampling.logprobs is not None:
+        if self.processed.requests[0].sampling.logprobs is not None:
             self._logprobs += logprob_entries(answer_tokens(delta.tokens), self._pieces)
         if delta.reasoning:
             yield from self._reasoning(delta.reasoning)

@@ -29,18 +29,18 @@ def model(tmp_path_factory):
     return replace(ServedModel.load(settings_from(parse_serve([str(folder)]))), max_model_len=1000)
 
 
-def planned(model, body, route=chat_route):
-    return route.prepare(body, model).job.requests[0]
+def engine_request(model, body, route=chat_route):
+    return route.prepare(body, model).processed.requests[0]
 
 
 def prompt_of(model, body, route=chat_route):
     return b"".join(
-        model.vocabulary.pieces[token] for token in planned(model, body, route).prompt_token_ids
+        model.vocabulary.pieces[token] for token in engine_request(model, body, route).prompt_token_ids
     ).decode()
 
 
 def test_defaults_come_from_the_generation_config_and_null_is_unset(model):
-    request = planned(
+    request = engine_request(
         model, chat(temperature=None, top_p=0.5, top_k=None, max_tokens=None, tools=None, unheard_of=1)
     )
     assert (request.sampling.top_k, request.sampling.top_p) == (20, 0.5)
@@ -48,8 +48,8 @@ def test_defaults_come_from_the_generation_config_and_null_is_unset(model):
 
 
 def test_a_seed_is_random_unless_sent_and_shared_by_the_choices(model):
-    assert planned(model, chat()).sampling.seed != planned(model, chat()).sampling.seed
-    requests = chat_route.prepare(chat(seed=5, n=2), model).job.requests
+    assert engine_request(model, chat()).sampling.seed != engine_request(model, chat()).sampling.seed
+    requests = chat_route.prepare(chat(seed=5, n=2), model).processed.requests
     assert [(request.sampling.seed, request.sampling.choice) for request in requests] == [(5, 0), (5, 1)]
 
 
@@ -71,7 +71,7 @@ def test_a_seed_is_random_unless_sent_and_shared_by_the_choices(model):
     ],
 )
 def test_budgets_and_the_reserve_follow_the_request(model, fields, phase, budget, reserve):
-    request = planned(model, chat(max_tokens=800, **fields))
+    request = engine_request(model, chat(max_tokens=800, **fields))
     assert (request.first_phase, request.thinking_budget, request.answer_reserve) == (phase, budget, reserve)
 
 
@@ -79,7 +79,7 @@ def test_a_tool_choice_narrows_the_grammar_but_not_the_prompt(model):
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CLOCK]}}
     for choice, expected in ((CLOCK, ("required", False)), (allowed, ("auto", True))):
         body = chat(tools=[WEATHER, CLOCK], tool_choice=choice, response_format=HERO_FORMAT)
-        use = planned(model, body).constraint
+        use = engine_request(model, body).constraint
         assert ([tool.name for tool in use.tools], (use.choice, use.parallel)) == (["clock"], expected)
         assert use.answer == JsonSchema(json.dumps(HERO)) and "weather clock" in prompt_of(model, body)
 
@@ -172,7 +172,7 @@ def test_a_bad_request_names_its_parameter(model, route, body, param):
 
 def test_a_huge_prompt_is_refused_without_tokenizing_all_of_it(model):
     with pytest.raises(ApiError, match=r"too long: over \d{5} tokens"):
-        planned(model, chat("x" * 2_000_000))
+        engine_request(model, chat("x" * 2_000_000))
 
 
 def test_a_wrong_value_anywhere_in_a_request_is_the_clients_error(model):
@@ -203,7 +203,7 @@ def test_a_wrong_value_anywhere_in_a_request_is_the_clients_error(model):
             node = node[key]
         node[key] = copy.deepcopy(rng.choice(wrong))
         try:
-            route.prepare(changed, model).opening()
+            route.prepare(changed, model).stream_start()
         except ApiError as error:
             refused += 1
             assert error.status == 400, changed

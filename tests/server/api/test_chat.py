@@ -122,7 +122,7 @@ def test_a_constraint_that_does_not_compile_is_a_400_before_any_stream(reciting,
     assert response.json()["error"]["param"] == "structured_outputs.regex"
 
 
-def test_a_bad_tool_beside_a_good_response_format_is_the_one_blamed(reciting):
+def test_a_bad_tool_beside_a_good_response_format_is_named_in_the_error(reciting):
     tool = {"type": "function", "function": {"name": "a<b"}}
     response = reciting.post(PATH, json=chat(tools=[tool], response_format=HERO_FORMAT))
     assert (response.status_code, response.json()["error"]["param"]) == (400, "tools")

@@ -53,11 +53,11 @@ def turn(role, content, **extra):
 @pytest.mark.parametrize("name", PHASES)
 def test_the_first_phase_follows_either_switch_and_the_effort(name):
     for thinking, phase in zip((True, False), PHASES[name], strict=True):
-        wishes = [{"variables": {key: thinking}} for key in ("thinking", "enable_thinking")]
-        wishes += [{"effort": effort} for effort in (("minimal", "xhigh") if thinking else ("none",))]
-        for wish in wishes:
-            rendered = template(name).render(Conversation([USER], **wish))
-            assert (rendered.phase, rendered.thinking_off) == (phase, not thinking), wish
+        switches = [{"variables": {key: thinking}} for key in ("thinking", "enable_thinking")]
+        switches += [{"effort": effort} for effort in (("minimal", "xhigh") if thinking else ("none",))]
+        for switch in switches:
+            rendered = template(name).render(Conversation([USER], **switch))
+            assert (rendered.phase, rendered.thinking_off) == (phase, not thinking), switch
 
 
 @pytest.mark.parametrize("name", PHASES)
@@ -102,8 +102,8 @@ def test_reasoning_before_a_call_is_shown_again_with_its_result(name):
 
 
 def test_an_effort_becomes_the_nearest_that_the_template_knows():
-    def text(name, **wish):
-        return template(name).render(Conversation([USER], **wish)).text
+    def text(name, **switch):
+        return template(name).render(Conversation([USER], **switch)).text
 
     assert '"high"' in text("mistral_medium_3_5", effort="low")
     assert '"high"' in text("mistral_medium_3_5", variables={"thinking": True})

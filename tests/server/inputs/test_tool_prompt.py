@@ -25,8 +25,8 @@ def test_a_template_without_tools_still_shows_tools_calls_and_results(name):
     form = detect_call_format(source)
     prompt = render(source, *present_tools(form, source, messages, OPENAI_TOOLS))
     wanted = ["About note_nothing", "Take notes.", write_calls(form, CALLS), "RESULT-A", "RESULT-B", "Go on."]
-    places = [prompt.index(text) for text in wanted]
-    assert places == sorted(places)
+    positions = [prompt.index(text) for text in wanted]
+    assert positions == sorted(positions)
     assert "not currently have access" not in prompt
     assert messages == CONVERSATION
 

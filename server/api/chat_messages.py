@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from thinkgate.server.api.protocol import Fields
+from thinkgate.server.api.protocol import RequestModel
 from thinkgate.server.errors import ApiError, Json
 
 # The key that holds the text, for each kind of part that has any.
@@ -21,7 +21,7 @@ _TEXT_KEYS = {
 }
 
 
-class CalledFunction(Fields):
+class CalledFunction(RequestModel):
     name: str
     arguments: Any = None
 
@@ -31,12 +31,12 @@ class CalledFunction(Fields):
         return {"id": call_id, "type": "function", "function": {"name": self.name, "arguments": text}}
 
 
-class _Call(Fields):
+class _Call(RequestModel):
     id: str = ""
     function: CalledFunction
 
 
-class Message(Fields):
+class Message(RequestModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = None
     name: str | None = None
@@ -69,7 +69,7 @@ def text_of(content: Any, where: str) -> str:
         return content or ""
     if not isinstance(content, list):
         raise ApiError(f"{where} must be a string or a list of parts, got {content!r:.100}.", where)
-    return "\n".join(_part_text(part, f"{where}[{place}]") for place, part in enumerate(content))
+    return "\n".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
 def _part_text(part: Any, where: str) -> str:
