@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import ClassVar
 
 from pydantic import Field
@@ -11,10 +12,11 @@ from thinkgate.engine.protocol import Token
 from thinkgate.server.api.chat_messages import Message
 from thinkgate.server.api.protocol import ConversationRequest, Effort
 from thinkgate.server.api.structured_outputs import read_answer_format
+from thinkgate.server.api.tools import read_tool_choice, read_tools
 from thinkgate.server.api.writer import ChoicesWriter, logprob_entries, to_json
 from thinkgate.server.errors import ApiError, Json, unsupported
-from thinkgate.server.inputs.chat_template import Conversation
-from thinkgate.server.inputs.processor import Wishes, plan_conversation
+from thinkgate.server.inputs.processor import process_conversation
+from thinkgate.server.inputs.request import Conversation
 from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.outputs.events import Delta, ToolCall
 
@@ -57,17 +59,21 @@ def prepare(data: Json, model: ServedModel) -> ChatWriter:
         raise ApiError(message, "continue_final_message")
     conversation = Conversation(
         messages=[message.plain(f"messages[{index}]") for index, message in enumerate(body.messages)],
+        tools=read_tools(body.tools),
+        variables=body.chat_template_kwargs,
         effort=body.reasoning_effort,
         add_generation_prompt=body.add_generation_prompt is not False,
         continue_final_message=body.continue_final_message,
     )
-    answer = read_answer_format(body.response_format, "response_format", body.structured_outputs)
-    wishes = Wishes(
+    options = replace(
+        body.options(),
+        answer=read_answer_format(body.response_format, "response_format", body.structured_outputs),
+        tool_choice=read_tool_choice(body.tool_choice, body.parallel_tool_calls),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         max_tokens_param="max_completion_tokens" if body.max_completion_tokens else "max_tokens",
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
     )
-    return ChatWriter(model, body, plan_conversation(model, body, conversation, answer, wishes))
+    return ChatWriter(model, body, process_conversation(model, conversation, options))
 
 
 class ChatWriter(ChoicesWriter):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -18,7 +19,7 @@ from thinkgate.server.api.protocol import GenerationRequest
 from thinkgate.server.api.structured_outputs import read_answer_format
 from thinkgate.server.api.writer import ChoicesWriter, logprob_entries
 from thinkgate.server.errors import ApiError, Json, too_long, unsupported
-from thinkgate.server.inputs.processor import Prompt, Wishes, check_counts, check_token_ids, plan
+from thinkgate.server.inputs.processor import Prompt, check_options, check_token_ids, process_prompts
 from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.outputs.events import Delta
 from thinkgate.server.outputs.processor import ProcessedRequest
@@ -49,8 +50,9 @@ def prepare(data: Json, model: ServedModel) -> CompletionWriter:
     if body.echo and body.logprobs is not None:
         raise ApiError("echo cannot be used with logprobs: the prompt's are not computed.", "echo")
     given = _listed(body.prompt)
-    check_counts(model, body, body.logprobs, len(given))
     answer = read_answer_format(body.response_format, "response_format", body.structured_outputs)
+    options = replace(body.options(), answer=answer, logprobs=body.logprobs, logprobs_param="logprobs")
+    check_options(model, options, len(given))
     gated = answer.constraint is not None or body.thinking_token_budget is not None
     texts, prompts = [], []
     for entry in given:
@@ -59,11 +61,11 @@ def prepare(data: Json, model: ServedModel) -> CompletionWriter:
         texts.append(text)
         prompts.append(Prompt(tokens, phase, not gated, "prompt"))
     # OpenAI's default is kept for plain text, but it would cut nearly every constrained answer.
-    room = model.max_model_len - max(len(prompt.tokens) for prompt in prompts)
+    room = model.max_model_len - max(len(prompt.token_ids) for prompt in prompts)
     short = None if gated else min(room, max(body.min_tokens, _DEFAULT_MAX_TOKENS))
-    wishes = Wishes(body.max_tokens or short, "max_tokens", body.logprobs, answer.constraint, answer.param)
+    options = replace(options, max_tokens=body.max_tokens or short)
     echoes = {index: texts[index // body.n] for index in range(len(texts) * body.n) if body.echo}
-    return CompletionWriter(model, body, plan(model, body, prompts, wishes), echoes)
+    return CompletionWriter(model, body, process_prompts(model, prompts, options, answer.constraint), echoes)
 
 
 def _listed(prompt: Any) -> list[Any]:

@@ -6,16 +6,28 @@ Null is unset and an unknown key is ignored. A known option that we cannot honou
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from thinkgate.server.errors import ApiError, Json, unsupported
+from thinkgate.server.inputs.request import RequestOptions
+from thinkgate.server.outputs.detokenizer import OutputOptions
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _MAX_STOPS = 64
 _MAX_STOP_LENGTH = 1024
+_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 _EMPTY: tuple[Any, ...] = (None, False, "", [], {})
 
 
@@ -119,6 +131,28 @@ class GenerationRequest(RequestModel):
             raise unsupported("prompt_logprobs")
         return super().read(data, where)
 
+    def options(self) -> RequestOptions:
+        """The options that every route writes alike. A route adds its own with `replace`."""
+        return RequestOptions(
+            model=self.model,
+            n=self.n,
+            stream=self.stream,
+            seed=self.seed,
+            sampling={name: value for name in _SAMPLING if (value := getattr(self, name)) is not None},
+            logit_bias=tuple(self.logit_bias.items()),
+            min_tokens=self.min_tokens,
+            stop_token_ids=tuple(self.stop_token_ids),
+            ignore_eos=self.ignore_eos,
+            thinking_budget=self.thinking_token_budget,
+            cache_salt=self.cache_salt,
+            output=OutputOptions(
+                stops=tuple(filter(None, self.stop)),
+                keep_stop=self.include_stop_str_in_output,
+                show_reasoning=self.include_reasoning,
+                show_control_tokens=not self.skip_special_tokens,
+            ),
+        )
+
 
 class ConversationRequest(GenerationRequest):
     """Chat and Responses."""
@@ -129,3 +163,6 @@ class ConversationRequest(GenerationRequest):
     top_logprobs: int | None = Field(None, ge=0)
     chat_template_kwargs: Json = Field(default_factory=dict)
     show_schema: bool | None = None
+
+    def options(self) -> RequestOptions:
+        return replace(super().options(), show_schema=self.show_schema)

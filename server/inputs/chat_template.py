@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -14,23 +14,12 @@ from thinkgate.engine.config import StartupError
 from thinkgate.grammar.tools import CallFormat
 from thinkgate.reasoning.formats import Phase, ReasoningFormat, continued_phase, first_phase
 from thinkgate.server.errors import ApiError, Json
+from thinkgate.server.inputs.request import Conversation
 from thinkgate.server.inputs.template_caps import TemplateCaps
 from thinkgate.server.inputs.tool_prompt import present_tools
 
 # Templates disagree on the name, so whichever a client sets, both are.
 _SWITCHES = ("enable_thinking", "thinking")
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[Json]
-    """OpenAI's shape, with text content, the roles system, user, assistant and tool, and `reasoning`."""
-    tools: list[Json] | None = None
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    effort: str | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    param: str = "messages"
 
 
 @dataclass(frozen=True)
@@ -64,7 +53,9 @@ class ChatTemplate:
     def render(self, conversation: Conversation) -> RenderedPrompt:
         variables, thinking = self._variables(conversation)
         messages = self._caps.shape_system(conversation.messages)
-        messages, tools = present_tools(self._calls, self._source, messages, conversation.tools)
+        messages, tools = present_tools(
+            self._calls, self._source, messages, [tool.for_template() for tool in conversation.tools]
+        )
         messages = self._caps.shape_calls(messages)
         variables["tools"] = self._caps.shape_tools(tools)
         try:

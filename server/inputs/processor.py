@@ -1,21 +1,18 @@
-"""From a request's fields to the engine's requests. Whatever reaches the engine has been checked here."""
+"""From a protocol-neutral request to the engine's requests. Whatever reaches the engine was checked here."""
 
 from __future__ import annotations
 
 import secrets
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from itertools import product
 
 from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
-from thinkgate.grammar.constraints import Constraint, JsonSchema
+from thinkgate.grammar.constraints import Constraint, JsonSchema, ToolUse
 from thinkgate.reasoning.budget import EFFORT_BUDGETS, answer_reserve
 from thinkgate.reasoning.formats import Phase
-from thinkgate.server.api.protocol import ConversationRequest, GenerationRequest
-from thinkgate.server.api.structured_outputs import Answer, read_tool_use, read_tools
 from thinkgate.server.errors import ApiError, Json, too_long
-from thinkgate.server.inputs.chat_template import Conversation
+from thinkgate.server.inputs.request import AnswerFormat, Conversation, RequestOptions
 from thinkgate.server.inputs.served_model import ServedModel
-from thinkgate.server.outputs.detokenizer import OutputOptions
 from thinkgate.server.outputs.processor import ProcessedRequest
 
 # Below this, dividing by the temperature overflows, and the sample is the likeliest token anyway.
@@ -25,83 +22,81 @@ _SEED_BITS = 63
 
 @dataclass(frozen=True)
 class Prompt:
-    tokens: list[int]
+    token_ids: list[int]
     phase: Phase
     continues_text: bool
     param: str
-
-
-@dataclass(frozen=True)
-class Wishes:
-    """What each route spells in its own way."""
-
-    max_tokens: int | None
-    max_tokens_param: str
-    logprobs: int | None
-    constraint: Constraint | None = None
-    constraint_param: str | None = None
-    effort_budget: int | None = None
+    default_budget: int | None = None
+    """The thinking budget of the conversation's effort."""
     thinking_off: bool = False
 
 
-def check_counts(model: ServedModel, body: GenerationRequest, logprobs: int | None, prompts: int = 1) -> None:
-    """The refusals that need no tokenizer."""
-    model.check_name(body.model)
-    limits = model.settings.limits
-    if body.n > limits.max_n:
-        raise ApiError(f"n is {body.n}, and the most is {limits.max_n} (--max-n).", "n")
-    room = model.settings.engine.max_num_seqs + limits.max_queued_requests
-    if body.n * prompts > room:
-        raise ApiError(f"The request asks for {body.n * prompts} choices, and the queue holds {room}.", "n")
-    if (logprobs or 0) > limits.max_logprobs:
-        param = "top_logprobs" if isinstance(body, ConversationRequest) else "logprobs"
-        raise ApiError(
-            f"{param} is {logprobs}, and the most is {limits.max_logprobs} (--max-logprobs).", param
-        )
-    check_token_ids(model, list(body.logit_bias), "logit_bias")
-    check_token_ids(model, body.stop_token_ids, "stop_token_ids")
+def check_options(model: ServedModel, options: RequestOptions, num_prompts: int = 1) -> None:
+    """The checks that need no tokenizer, which therefore come first."""
+    model.check_name(options.model)
+    limits, choices = model.settings.limits, options.n * num_prompts
+    if options.n > limits.max_n:
+        raise ApiError(f"n is {options.n}, and the most is {limits.max_n} (--max-n).", "n")
+    capacity = model.settings.engine.max_num_seqs + limits.max_queued_requests
+    if choices > capacity:
+        raise ApiError(f"The request asks for {choices} choices, and the queue holds {capacity}.", "n")
+    if (options.logprobs or 0) > limits.max_logprobs:
+        param = options.logprobs_param
+        message = f"{param} is {options.logprobs}, and the most is {limits.max_logprobs} (--max-logprobs)."
+        raise ApiError(message, param)
+    check_token_ids(model, (token for token, _ in options.logit_bias), "logit_bias")
+    check_token_ids(model, options.stop_token_ids, "stop_token_ids")
 
 
-def check_token_ids(model: ServedModel, ids: list[int], param: str) -> None:
+def check_token_ids(model: ServedModel, ids: Iterable[int], param: str) -> None:
     size = len(model.vocabulary)
     for token in ids:
         if not 0 <= token < size:
             raise ApiError(f"{param} has the token id {token}, but ids run from 0 to {size - 1}.", param)
 
 
-def plan_conversation(
-    model: ServedModel, body: ConversationRequest, conversation: Conversation, answer: Answer, wishes: Wishes
+def process_conversation(
+    model: ServedModel, conversation: Conversation, options: RequestOptions
 ) -> ProcessedRequest:
-    check_counts(model, body, wishes.logprobs)
-    tools = read_tools(body.tools)
-    use = read_tool_use(body, tools, answer, model.settings.call_format)
-    messages = conversation.messages
-    if model.settings.show_schema if body.show_schema is None else body.show_schema:
-        messages = _with_schema(messages, answer)
-    rendered = model.render(
-        replace(conversation, messages=messages, tools=tools or None, variables=body.chat_template_kwargs)
-    )
-    constraint = use or answer.constraint
+    check_options(model, options)
+    constraint = _tool_use(model, conversation, options) or options.answer.constraint
+    if model.settings.show_schema if options.show_schema is None else options.show_schema:
+        conversation = replace(conversation, messages=_with_schema(conversation.messages, options.answer))
+    rendered = model.render(conversation)
     if constraint and rendered.continues_text and rendered.phase is Phase.ANSWER:
         message = (
             "continue_final_message cannot continue an answer that has begun under a response format or "
             "tools, since a constraint holds from the answer's first byte; send the reasoning alone."
         )
         raise ApiError(message, "continue_final_message")
-    tokens = model.encode(rendered.text, conversation.param)
-    wishes = replace(
-        wishes,
-        constraint=constraint,
-        constraint_param=answer.param or ("tools" if use else None),
-        effort_budget=EFFORT_BUDGETS[conversation.effort] or None if conversation.effort else None,
-        thinking_off=rendered.thinking_off,
+    prompt = Prompt(
+        model.encode(rendered.text, conversation.param),
+        rendered.phase,
+        rendered.continues_text,
+        conversation.param,
+        EFFORT_BUDGETS[conversation.effort] or None if conversation.effort else None,
+        rendered.thinking_off,
     )
-    return plan(
-        model, body, [Prompt(tokens, rendered.phase, rendered.continues_text, conversation.param)], wishes
+    return process_prompts(model, [prompt], options, constraint)
+
+
+def _tool_use(model: ServedModel, conversation: Conversation, options: RequestOptions) -> ToolUse | None:
+    choice, tools = options.tool_choice, {each.tool.name: each.tool for each in conversation.tools}
+    if not tools:
+        if choice.mode == "required" or choice.names:
+            raise ApiError("tool_choice asks for a call, but the request has no tools.", "tool_choice")
+        return None
+    for name in choice.names:
+        if name not in tools:
+            message = f"tool_choice names {name!r}, which is not one of the tools ({', '.join(tools)})."
+            raise ApiError(message, "tool_choice")
+    allowed = tuple(tools[name] for name in dict.fromkeys(choice.names or tools))
+    return ToolUse(
+        model.settings.call_format, allowed, choice.mode, choice.parallel, options.answer.constraint
     )
 
 
-def _with_schema(messages: list[Json], answer: Answer) -> list[Json]:
+def _with_schema(messages: list[Json], answer: AnswerFormat) -> list[Json]:
     """The schema goes after the leading system messages, which keeps the prefix of a long chat cached."""
     if not isinstance(answer.constraint, JsonSchema):
         return messages
@@ -114,66 +109,70 @@ def _with_schema(messages: list[Json], answer: Answer) -> list[Json]:
     return [*messages[:at], {"role": "system", "content": "\n".join(filter(None, lines))}, *messages[at:]]
 
 
-def plan(
-    model: ServedModel, body: GenerationRequest, prompts: list[Prompt], wishes: Wishes
+def process_prompts(
+    model: ServedModel, prompts: list[Prompt], options: RequestOptions, constraint: Constraint | None
 ) -> ProcessedRequest:
-    request_id, sampling = secrets.token_hex(16), _sampling(model, body, wishes.logprobs)
-    explicit = body.thinking_token_budget
+    """Choices share their prompt, constraint and bias as objects, so that these are serialized once."""
+    request_id, sampling = secrets.token_hex(16), _sampling_params(model, options)
+    requests: list[EngineCoreRequest] = []
+    for prompt in prompts:
+        first = _engine_request(model, prompt, options, constraint)
+        for choice in range(options.n):
+            choice_id = f"{request_id}-{len(requests)}"
+            requests.append(replace(first, id=choice_id, sampling=replace(sampling, choice=choice)))
+    constraint_param = options.answer.param or ("tools" if constraint else None)
+    return ProcessedRequest(request_id, requests, options.output, constraint_param)
+
+
+def _engine_request(
+    model: ServedModel, prompt: Prompt, options: RequestOptions, constraint: Constraint | None
+) -> EngineCoreRequest:
+    limit, explicit = _token_limit(model, prompt, options), options.thinking_budget
     # A template with no switch still opens its block. A budget of nothing closes it again.
-    budget = 0 if wishes.thinking_off else wishes.effort_budget if explicit is None else explicit
-    reserved = wishes.constraint is not None and explicit is None
-    requests = []
-    for index, (prompt, choice) in enumerate(product(prompts, range(body.n))):
-        limit = _token_limit(model, body, prompt, wishes)
-        request = EngineCoreRequest(
-            id=f"{request_id}-{index}",
-            prompt_token_ids=prompt.tokens,
-            max_tokens=limit,
-            sampling=replace(sampling, choice=choice),
-            constraint=wishes.constraint,
-            first_phase=prompt.phase,
-            continues_text=prompt.continues_text,
-            thinking_budget=None if budget is None else min(budget, limit),
-            answer_reserve=answer_reserve(limit, model.settings.answer_reserve) if reserved else 0,
-            min_tokens=body.min_tokens,
-            stop_token_ids=tuple(body.stop_token_ids),
-            ignore_eos=body.ignore_eos,
-            streamed=body.stream,
-            cache_salt=body.cache_salt,
-        )
-        requests.append(request)
-    stops = tuple(filter(None, body.stop))
-    reading = OutputOptions(
-        stops, body.include_stop_str_in_output, body.include_reasoning, not body.skip_special_tokens
+    budget = 0 if prompt.thinking_off else prompt.default_budget if explicit is None else explicit
+    reserved = constraint is not None and explicit is None
+    return EngineCoreRequest(
+        id="",
+        prompt_token_ids=prompt.token_ids,
+        max_tokens=limit,
+        constraint=constraint,
+        first_phase=prompt.phase,
+        continues_text=prompt.continues_text,
+        thinking_budget=None if budget is None else min(budget, limit),
+        answer_reserve=answer_reserve(limit, model.settings.answer_reserve) if reserved else 0,
+        min_tokens=options.min_tokens,
+        stop_token_ids=options.stop_token_ids,
+        ignore_eos=options.ignore_eos,
+        streamed=options.stream,
+        cache_salt=options.cache_salt,
     )
-    return ProcessedRequest(request_id, requests, reading, wishes.constraint_param)
 
 
-def _token_limit(model: ServedModel, body: GenerationRequest, prompt: Prompt, wishes: Wishes) -> int:
-    length, context = len(prompt.tokens), model.max_model_len
+def _token_limit(model: ServedModel, prompt: Prompt, options: RequestOptions) -> int:
+    length, context = len(prompt.token_ids), model.max_model_len
     if not length:
         raise ApiError(f"{prompt.param} is empty; the model needs at least one token.", prompt.param)
     if length >= context:
         raise too_long(context, f"{length} tokens", prompt.param)
-    room, name = context - length, wishes.max_tokens_param
-    limit = wishes.max_tokens or min(room, model.settings.sampling.max_new_tokens or room)
+    room, name = context - length, options.max_tokens_param
+    limit = options.max_tokens or min(room, model.settings.sampling.max_new_tokens or room)
     if limit > room:
         detail = (
             f"{length} tokens leave {room} for the reply, and {name} is {limit}; lower it or leave it out"
         )
         raise too_long(context, detail, name)
-    if body.min_tokens > limit:
-        raise ApiError(f"min_tokens is {body.min_tokens}, above the reply's limit of {limit}.", "min_tokens")
+    if options.min_tokens > limit:
+        message = f"min_tokens is {options.min_tokens}, above the reply's limit of {limit}."
+        raise ApiError(message, "min_tokens")
     return limit
 
 
-def _sampling(model: ServedModel, body: GenerationRequest, logprobs: int | None) -> SamplingParams:
-    options = asdict(model.settings.sampling)
-    del options["max_new_tokens"]
-    options |= {name: getattr(body, name) for name in options if getattr(body, name) is not None}
-    if not 0 < options["top_k"] < len(model.vocabulary):
-        options["top_k"] = 0
-    if options["temperature"] < _MIN_TEMPERATURE or options["top_p"] == 0:
-        options |= {"temperature": 0.0, "top_p": 1.0}
-    seed = model.seeds.getrandbits(_SEED_BITS) if body.seed is None else body.seed % (1 << _SEED_BITS)
-    return SamplingParams(seed=seed, logit_bias=tuple(body.logit_bias.items()), logprobs=logprobs, **options)
+def _sampling_params(model: ServedModel, options: RequestOptions) -> SamplingParams:
+    values = asdict(model.settings.sampling) | dict(options.sampling)
+    del values["max_new_tokens"]
+    if not 0 < values["top_k"] < len(model.vocabulary):
+        values["top_k"] = 0
+    if values["temperature"] < _MIN_TEMPERATURE or values["top_p"] == 0:
+        values |= {"temperature": 0.0, "top_p": 1.0}
+    seed = model.seeds.getrandbits(_SEED_BITS) if options.seed is None else options.seed % (1 << _SEED_BITS)
+    return SamplingParams(seed=seed, logit_bias=options.logit_bias, logprobs=options.logprobs, **values)

@@ -9,7 +9,8 @@ from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.grammar.tools import find_call_format
 from thinkgate.reasoning.vocabulary import Vocabulary
 from thinkgate.server.errors import ApiError, too_long
-from thinkgate.server.inputs.chat_template import ChatTemplate, Conversation, RenderedPrompt
+from thinkgate.server.inputs.chat_template import ChatTemplate, RenderedPrompt
+from thinkgate.server.inputs.request import Conversation
 from thinkgate.server.settings import Settings
 
 _SLICE = 1 << 16

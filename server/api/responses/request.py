@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -11,9 +12,10 @@ from thinkgate.server.api.chat_messages import CalledFunction, Message, text_of
 from thinkgate.server.api.protocol import ConversationRequest, Effort, RequestModel
 from thinkgate.server.api.responses.writer import ResponsesWriter
 from thinkgate.server.api.structured_outputs import read_answer_format
+from thinkgate.server.api.tools import read_tool_choice, read_tools
 from thinkgate.server.errors import ApiError, Json, unsupported
-from thinkgate.server.inputs.chat_template import Conversation
-from thinkgate.server.inputs.processor import Wishes, plan_conversation
+from thinkgate.server.inputs.processor import process_conversation
+from thinkgate.server.inputs.request import Conversation
 from thinkgate.server.inputs.served_model import ServedModel
 
 _STATELESS = "this server stores nothing, so send the whole conversation as input"
@@ -65,12 +67,21 @@ def prepare(data: Json, model: ServedModel) -> ResponsesWriter:
         raise unsupported("truncation", "shorten the input yourself")
     instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
     conversation = Conversation(
-        instructions + _messages(body.input), effort=body.reasoning.effort, param="input"
+        instructions + _messages(body.input),
+        tools=read_tools(body.tools),
+        variables=body.chat_template_kwargs,
+        effort=body.reasoning.effort,
+        param="input",
     )
-    answer = read_answer_format(body.text.format, "text.format", body.structured_outputs)
-    logprobs = body.top_logprobs or (0 if "message.output_text.logprobs" in body.include else None)
-    wishes = Wishes(body.max_output_tokens, "max_output_tokens", logprobs)
-    processed = plan_conversation(model, body, conversation, answer, wishes)
+    options = replace(
+        body.options(),
+        answer=read_answer_format(body.text.format, "text.format", body.structured_outputs),
+        tool_choice=read_tool_choice(body.tool_choice, body.parallel_tool_calls),
+        max_tokens=body.max_output_tokens,
+        max_tokens_param="max_output_tokens",
+        logprobs=body.top_logprobs or (0 if "message.output_text.logprobs" in body.include else None),
+    )
+    processed = process_conversation(model, conversation, options)
     sampling = processed.requests[0].sampling
     echoed = {
         "instructions": body.instructions,

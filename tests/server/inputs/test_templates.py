@@ -11,8 +11,10 @@ from tests.support.tokenizer import build_tokenizer
 from thinkgate.engine.config import StartupError
 from thinkgate.grammar.tools import detect_call_format, find_call_format
 from thinkgate.reasoning.formats import Phase, detect_format, find_format
+from thinkgate.server.api.tools import read_tools
 from thinkgate.server.errors import ApiError
-from thinkgate.server.inputs.chat_template import ChatTemplate, Conversation
+from thinkgate.server.inputs.chat_template import ChatTemplate
+from thinkgate.server.inputs.request import Conversation
 
 UNDECIDED, REASONING, ANSWER = Phase.UNDECIDED, Phase.REASONING, Phase.ANSWER
 # The first phase with thinking on, and with it off.
@@ -83,7 +85,7 @@ def test_nothing_in_an_agents_conversation_is_dropped(name):
             "function": {"name": "Mark0", "parameters": {"type": "object", "properties": {}}},
         }
     ]
-    text = template(name).render(Conversation(messages, tools)).text
+    text = template(name).render(Conversation(messages, read_tools(tools))).text
     assert [number for number in range(10) if f"Mark{number}" not in text] == []
 
 
@@ -98,7 +100,7 @@ def test_reasoning_before_a_call_is_shown_again_with_its_result(name):
         turn("tool", "1", tool_call_id="a"),
     ]
     tools = [{"type": "function", "function": {"name": "lookup", "parameters": {"type": "object"}}}]
-    assert template(name).render(Conversation(messages, tools)).text.count("Mark") == 1
+    assert template(name).render(Conversation(messages, read_tools(tools))).text.count("Mark") == 1
 
 
 def test_an_effort_becomes_the_nearest_that_the_template_knows():
