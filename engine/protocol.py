@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from thinkgate.grammar.constraints import Constraint
 from thinkgate.reasoning.formats import Phase
+from thinkgate.reasoning.tracker import ReasoningEnd
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class SamplingParams:
     logit_bias: tuple[tuple[int, float], ...] = ()
     logprobs: int | None = None
     """How many alternatives to report beside each token's own log-probability."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's tokens. Such a prompt is computed in full, whatever the prefix cache holds."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,21 @@ class EngineCoreRequest:
     """The most tokens between the markers."""
     answer_reserve: int = 0
     """Tokens of `max_tokens` that reasoning, with its markers, must leave."""
+    budget_message: str = ""
+    """Written, inside the budget, before an end marker that the server forces."""
+    marker_padding: tuple[str, str] = ("", "")
+    """The whitespace that the chat template puts before and after the end marker."""
+    conversation: bool = False
+    """An end of turn or a loop inside the thought closes the thought, unless `ignore_eos` is set."""
+    turn_start_token_ids: tuple[int, ...] = ()
+    """In a conversation, control tokens that open another turn, and so end this one."""
+    early_exit: bool = False
+    """Under a constraint, stop thinking once trial answers agree."""
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     streamed: bool = True
-    """False holds every constrained answer back until it is checked, so that it can be drawn again."""
+    """False holds every constrained answer back until it is validated, so that it can be resampled."""
     cache_salt: str = ""
 
 
@@ -93,8 +106,10 @@ class ErrorCode(Enum):
 class RequestError(Exception):
     """One request cannot go on. Others are not disturbed."""
 
-    def __init__(self, code: ErrorCode, message: str) -> None:
-        super().__init__(code, message)
+    def __init__(self, code: ErrorCode, message: str, in_tools: bool = False) -> None:
+        """`in_tools` lays a constraint's failure on a tool, and not on the answer's format."""
+        super().__init__(code, message, in_tools)
+        self.in_tools = in_tools
         self.code = code
         self.message = message
 
@@ -110,12 +125,21 @@ class EngineCoreOutput:
     tokens: list[Token] = field(default_factory=list)
     finish: Literal["stop", "length"] | None = None
     error: RequestError | None = None
+    prompt_logprobs: list[Logprobs] | None = None
+    """For every token of the prompt but the first. Sent once, no later than the reply's first token."""
     cached_tokens: int = 0
     """This and the fields below are running totals."""
     discarded_tokens: int = 0
-    """Tokens of answers that failed their check and were drawn again."""
+    """Tokens of answers that failed final validation and were resampled."""
+    trial_tokens: int = 0
+    """Tokens of an early exit's trials that were dropped."""
     drafted_tokens: int = 0
-    reasoning_cut: bool = False
+    accepted_tokens: int = 0
+    reasoning_end: ReasoningEnd | None = None
+
+    @property
+    def reasoning_cut(self) -> bool:
+        return self.reasoning_end in (ReasoningEnd.BUDGET, ReasoningEnd.RESERVE)
 
 
 @dataclass(slots=True)

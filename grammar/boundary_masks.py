@@ -35,9 +35,9 @@ class BoundaryMasks:
     def unpack(self, mask: Mask) -> Flags:
         return np.unpackbits(mask.view(np.uint8), bitorder="little").view(np.bool_)
 
-    def with_leading_whitespace(self, allowed: Flags, most: int) -> Flags:
-        """Also allow up to `most` bytes of whitespace, alone or before what is allowed."""
-        fits = (self._spaces <= most) & np.append(allowed, True)[self._rests]
+    def with_leading_whitespace(self, allowed: Flags, max_bytes: int) -> Flags:
+        """Also allow up to `max_bytes` bytes of whitespace, alone or before what is allowed."""
+        fits = (self._spaces <= max_bytes) & np.append(allowed, True)[self._rests]
         allowed[self._tokens[fits]] = True
         return allowed
 

@@ -1,7 +1,7 @@
 """The gate: one object per sequence that joins the reasoning tracker to the grammar.
 
-It holds a step for each uncommitted token. Drafts are pushed and rolled back; only `commit` moves it for
-good. The matcher has always been fed exactly the answer bytes of those steps, and nothing of the reasoning.
+It holds a state for each uncommitted token. Drafts are pushed and rolled back; only `commit` moves it for
+good. The matcher has always been fed exactly the answer bytes of those states, and nothing of the reasoning.
 """
 
 from __future__ import annotations
@@ -10,17 +10,33 @@ import numpy as np
 
 from thinkgate.grammar.boundary_masks import BoundaryMasks, Flags
 from thinkgate.grammar.matcher import Grammar, Mask, Matcher, MatcherError
-from thinkgate.reasoning.tracker import ANSWERING, CLOSING, DONE, GAP, OPENING, THINKING, TokenState, Tracker
+from thinkgate.reasoning.early_exit import EarlyExit
+from thinkgate.reasoning.tracker import (
+    ANSWERING,
+    CLOSING,
+    DONE,
+    GAP,
+    OPENING,
+    THINKING,
+    ReasoningEnd,
+    TokenState,
+    Tracker,
+)
 
 
 class Gate:
     __slots__ = (
-        *("_boundary", "_committed", "_edge_masks", "_grammar", "_mark", "_matcher"),
-        *("_min_tokens", "_pending", "_stalled", "_tracker", "last"),
+        *("_boundary", "_committed", "_edge_masks", "_ending", "_grammar", "_mark", "_matcher"),
+        *("_min_tokens", "_pending", "_stalled", "_tracker", "early_exit", "last"),
     )
 
     def __init__(
-        self, tracker: Tracker, boundary: BoundaryMasks, first: TokenState, min_tokens: int = 0
+        self,
+        tracker: Tracker,
+        boundary: BoundaryMasks,
+        first: TokenState,
+        min_tokens: int = 0,
+        early_exit: EarlyExit | None = None,
     ) -> None:
         self._tracker = tracker
         self._boundary = boundary
@@ -32,8 +48,10 @@ class Gate:
         self._edge_masks: dict[object, Mask] = {}
         self._committed = first
         self._mark = first  # The end of reasoning, once it has been passed.
+        self._ending = first.ending
+        self.early_exit = early_exit
         self.last = first
-        """The step of the last token pushed."""
+        """The state after the last token pushed."""
 
     def bind(self, grammar: Grammar) -> None:
         """The constraint has compiled. Until then the gate is ready only where it needs no grammar."""
@@ -66,21 +84,31 @@ class Gate:
         """The reply's length at the end of reasoning."""
         return self._mark.length
 
+    @property
+    def in_trial(self) -> bool:
+        """The answer began as a trial of an early exit, and may yet be dropped."""
+        return self.early_exit is not None and self.early_exit.fork is not None
+
+    @property
+    def ending(self) -> ReasoningEnd | None:
+        """Why the thought ended, once that is final."""
+        return None if self.early_exit and self.in_trial and not self.early_exit.settled else self._ending
+
     def push(self, token: int) -> bool:
         """Advance by `token`, unless it is forbidden here."""
         last = self.last
-        step = self._tracker.advance(last, token)
-        if step is None:
+        state = self._tracker.advance(last, token)
+        if state is None:
             return False
-        if step.feed and self._tracker.constrained and not self._feed(step.feed):
+        if state.feed and self._tracker.constrained and not self._feed(state.feed):
             if last.stage not in (OPENING, GAP) or not last.left:
                 return False
             # The whitespace that was taken for a gap may be the answer's own.
-            step = self._tracker.advance(last._replace(left=0), token)
-            if step is None or not self._feed(step.feed):
+            state = self._tracker.advance(last._replace(left=0), token)
+            if state is None or not self._feed(state.feed):
                 return False
-        self._pending.append(step)
-        self.last = step
+        self._pending.append(state)
+        self.last = state
         return True
 
     def rollback(self, count: int) -> None:
@@ -88,58 +116,71 @@ class Gate:
         if not count:
             return
         pending = self._pending
-        if self._matcher is not None and (fed := sum([len(step.feed) for step in pending[-count:]])):
+        if self._matcher is not None and (fed := sum([len(state.feed) for state in pending[-count:]])):
             self._matcher.rollback(fed)
         del pending[-count:]
         self.last = pending[-1] if pending else self._committed
 
     def commit(self) -> list[TokenState]:
         """Make every pushed token final."""
-        steps, previous = self._pending, self._committed
+        states, previous = self._pending, self._committed
         self._pending, self._committed = [], self.last
-        if self.last.stage < GAP:
+        if self.last.stage is THINKING:
             self._mark = self.last
         elif previous.stage < GAP:
-            for step in steps:
-                if step.stage < GAP or previous.stage in (THINKING, CLOSING):
-                    self._mark = step
-                previous = step
+            for state in states:
+                self._ending = state.ending or self._ending
+                if state.stage < GAP or previous.stage in (THINKING, CLOSING):
+                    self._mark = state
+                previous = state
         if self.last.feed and self._matcher is not None:
             self._matcher.commit()
-        return steps
+        if self.early_exit is not None:
+            self.early_exit.observe(states)
+        return states
 
-    def fill_mask(self, row: Mask) -> None:
-        """Overwrite `row` with the tokens that may come next."""
+    def fill_mask(self, mask: Mask) -> None:
+        """Overwrite `mask` with the tokens that may come next."""
         last, matcher = self.last, self._matcher
         if last.stage is CLOSING:
-            row[:] = 0
-            row.view(np.uint32)[last.held[0] >> 5] = 1 << (last.held[0] & 31)
+            token, _ = last.forced[0]
+            mask[:] = 0
+            mask.view(np.uint32)[token >> 5] = 1 << (token & 31)
             return
         if matcher is None:
-            row[:] = -1
+            mask[:] = -1
         elif last.stage is ANSWERING:
-            matcher.fill_mask(row)
+            matcher.fill_mask(mask)
         else:
-            row[:] = self._edge_mask(matcher)
+            mask[:] = self._edge_mask(matcher)
         if last.length < self._min_tokens and (matcher is None or last.stage is not THINKING):
-            self._boundary.forbid_unless_alone(row, self._tracker.stops)
+            self._boundary.forbid_unless_alone(mask, self._tracker.stops)
 
     def forced_tokens(self) -> list[int]:
         """Tokens that are all but certain to come next. They are still only drafts."""
         if self.last.stage is CLOSING:
-            return list(self.last.held)
+            return [token for token, _ in self.last.forced]
         return self._matcher.forced_tokens() if self.last.stage is ANSWERING and self._matcher else []
 
-    def flush(self, step: TokenState) -> TokenState:
-        return self._tracker.flush(step)
+    def flush(self, state: TokenState) -> TokenState:
+        return self._tracker.flush(state)
 
     def restart_answer(self) -> int:
         """Go back to the end of reasoning, and say how many tokens that drops."""
+        return self._rewind(self._mark)
+
+    def drop_trial(self) -> int:
+        """Go back to where the thought was closed for a trial, and say how many tokens that drops."""
+        assert self.early_exit is not None
+        self._ending = None
+        return self._rewind(self.early_exit.drop_trial())
+
+    def _rewind(self, state: TokenState) -> int:
         assert self._grammar is not None
-        dropped = self._committed.length - self._mark.length
-        self.last = self._committed = self._mark
+        dropped = self._committed.length - state.length
+        self.last = self._committed = self._mark = state
         self.bind(self._grammar)
-        if not self._feed(self._mark.feed):
+        if not self._feed(state.feed):
             raise MatcherError("The grammar refuses the bytes that it took after the end marker.")
         return dropped
 
@@ -179,8 +220,8 @@ class Gate:
         held = self._tracker.markers.symbol_table.to_tokens(self.last.held)
         if not self._feed(held):
             return self._boundary.flags(False)
-        row = self._boundary.pack(self._boundary.flags(False))
-        matcher.fill_mask(row)
+        mask = self._boundary.pack(self._boundary.flags(False))
+        matcher.fill_mask(mask)
         if held:
             matcher.rollback(len(held))
-        return self._boundary.unpack(row)
+        return self._boundary.unpack(mask)

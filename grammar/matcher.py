@@ -32,8 +32,8 @@ class Matcher(Protocol):
     def commit(self) -> None:
         """Promise that no token accepted so far will be taken back."""
 
-    def fill_mask(self, row: Mask) -> None:
-        """Overwrite `row` with the tokens that may come next. Never called after an end of turn."""
+    def fill_mask(self, mask: Mask) -> None:
+        """Overwrite `mask` with the tokens that may come next. Never called after an end of turn."""
 
     def forced_tokens(self) -> list[int]:
         """The likely tokenization of the bytes that must come next, less a last token that could grow."""

@@ -12,7 +12,21 @@ EFFORT_BUDGETS: dict[str, int | None] = {
     "max": None,
 }
 
+DEFAULT_BUDGET_MESSAGE = "I am out of time, so I will give my best answer now."
+_MAX_GRACE = 48
+_MIN_ROOM = 8  # Tokens: the markers, and the shortest of answers.
+
 
 def answer_reserve(limit: int, setting: int | None = None) -> int:
     """Tokens of `limit` that reasoning may not use. `setting` replaces the default, and 0 is off."""
     return min(limit // 2, max(128, limit // 4) if setting is None else setting)
+
+
+def needs_reserve(limit: int, budget: int | None, setting: int | None = None) -> bool:
+    """False if the client's own `budget` leaves room for an answer, however little: then it knows best."""
+    return budget is None or budget + _MIN_ROOM > limit
+
+
+def grace_tokens(room: int) -> int:
+    """How long before the end of its `room` a thought is closed at the end of a sentence."""
+    return min(room // 4, _MAX_GRACE)

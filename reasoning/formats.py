@@ -20,7 +20,7 @@ class ReasoningFormat:
     end: str = "</think>"
     call_opener_ends_reasoning: bool = False
     answer_headers: tuple[str, ...] = ()
-    """Spellings of a header that may stand before the answer. It is not returned."""
+    """The variants of a header that may stand before the answer. It is not returned."""
     opened_by_server: bool = False
     """The template knows nothing of reasoning, so the server appends `start` to the prompt."""
     template_signs: tuple[str, ...] = ()
@@ -66,6 +66,16 @@ FORMATS = (
     ReasoningFormat(
         "glm47", call_opener_ends_reasoning=True, template_signs=("<arg_key>", "</think>"), aliases=("glm45",)
     ),
+    ReasoningFormat(
+        "seed_oss",
+        start="<seed:think>",
+        end="</seed:think>",
+        call_opener_ends_reasoning=True,
+        template_signs=("</seed:think>",),
+    ),
+    ReasoningFormat(
+        "minimax_m2", call_opener_ends_reasoning=True, template_signs=("minimax:tool_call", "<think>")
+    ),
     ReasoningFormat("olmo3", template_signs=("<functions>", "<think>")),
     ReasoningFormat("qwen3", call_opener_ends_reasoning=True, template_signs=("think>",)),
     ReasoningFormat("think", opened_by_server=True),
@@ -86,23 +96,23 @@ def detect_format(template: str) -> ReasoningFormat | None:
     return next(matching, None)
 
 
-def first_phase(form: ReasoningFormat | None, prompt: str) -> Phase:
+def first_phase(reasoning_format: ReasoningFormat | None, prompt: str) -> Phase:
     """Where a reply starts. Only the prompt's tail counts, so markers in the conversation play no part."""
-    if form is None:
+    if reasoning_format is None:
         return Phase.ANSWER
     tail = prompt.rstrip()
-    if tail.endswith(form.start.rstrip()):
+    if tail.endswith(reasoning_format.start.rstrip()):
         return Phase.REASONING
     # Harmony's end marker is also how every turn begins: there the header is what closes the question.
-    closers = form.answer_headers or (form.end.rstrip(),)
-    return Phase.ANSWER if tail.endswith(closers) else Phase.UNDECIDED
+    endings = reasoning_format.answer_headers or (reasoning_format.end.rstrip(),)
+    return Phase.ANSWER if tail.endswith(endings) else Phase.UNDECIDED
 
 
-def continued_phase(form: ReasoningFormat | None, turn: str) -> Phase:
+def continued_phase(reasoning_format: ReasoningFormat | None, turn: str) -> Phase:
     """Where a reply starts when it continues `turn`, the assistant's own unfinished turn as rendered."""
-    if form is None:
+    if reasoning_format is None:
         return Phase.ANSWER
     if not turn.strip():
         return Phase.UNDECIDED
-    _, opened, rest = turn.partition(form.start.rstrip())
-    return Phase.REASONING if opened and form.end not in rest else Phase.ANSWER
+    _, opened, rest = turn.partition(reasoning_format.start.rstrip())
+    return Phase.REASONING if opened and reasoning_format.end not in rest else Phase.ANSWER

@@ -16,6 +16,7 @@ from thinkgate.reasoning.vocabulary import Vocabulary
 
 Symbols = tuple[int, ...]
 _ADDED = 256  # The symbol of added token t is _ADDED + t.
+_MAX_PIECE = 32  # Bytes. Longer tokens are never needed to spell a text.
 
 
 class SymbolTable:
@@ -52,7 +53,9 @@ class SymbolTable:
                 continue
             rest = bytes(run)
             while rest:
-                size = next((n for n in range(len(rest), 1, -1) if rest[:n] in self.ordinary), 1)
+                size = next(
+                    (n for n in range(min(len(rest), _MAX_PIECE), 1, -1) if rest[:n] in self.ordinary), 1
+                )
                 tokens.append(self.ordinary.get(rest[:size], -1))
                 rest = rest[size:]
         return tuple(tokens)

@@ -1,22 +1,26 @@
 """The one state machine that decides where reasoning ends.
 
     OPENING --start marker--> THINKING --end marker--> GAP --> ANSWERING --stop token--> DONE
-       |                       |    '--budget, end of turn--> CLOSING --^         ^
-       |                       '--------------call opener-------------------------|
-       '--------------------------------anything else-----------------------------'
+       |                       |    '--the server--> CLOSING --^      ^
+       |                       '--------------call opener-------------|
+       '--------------------------------anything else-----------------'
 
-A `TokenState` is immutable and holds the whole state, so taking a token back is dropping its step.
+The server closes a thought at its budget, at an end of turn, in a loop, and to try an answer. A `TokenState` is
+immutable, so taking a token back is going on from the state before it.
 """
 
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
-from enum import IntEnum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import IntEnum, StrEnum, auto
 from functools import cache
 from typing import NamedTuple
 
+from thinkgate.reasoning.closing import Closing, ForcedTokens, ends_sentence, silent
 from thinkgate.reasoning.formats import Phase, ReasoningFormat
+from thinkgate.reasoning.loops import CHECK_EVERY, THOUGHT_LOOP
 from thinkgate.reasoning.markers import Scanner, Symbols, SymbolTable
 
 MAX_GAP = 8
@@ -39,6 +43,16 @@ OPENING, THINKING, CLOSING, GAP, ANSWERING, DONE = Stage
 _REASONING, _ANSWER = Phase.REASONING, Phase.ANSWER
 
 
+class ReasoningEnd(StrEnum):
+    MARKER = auto()
+    TOOL_CALL = auto()
+    BUDGET = auto()
+    RESERVE = auto()
+    END_OF_TURN = auto()
+    LOOP = auto()
+    EARLY_EXIT = auto()
+
+
 class TokenState(NamedTuple):
     """The state after a token, and what that token did."""
 
@@ -48,16 +62,18 @@ class TokenState(NamedTuple):
     left: int = 0
     """THINKING: tokens of budget. OPENING and GAP: bytes of whitespace."""
     held: Symbols = ()
-    """A partial marker. In CLOSING, the tokens still to be forced."""
+    """A partial marker."""
     token: int = -1
-    """The token as committed: an end of turn that closes reasoning becomes the marker's first token."""
+    """The token as committed: an end of turn that closes reasoning becomes the first token of the closing."""
     phase: Phase = Phase.UNDECIDED
     reasoning: bytes = b""
     answer: bytes = b""
     feed: tuple[int, ...] = ()
     """The answer's new tokens, for the grammar."""
-    cut: bool = False
-    """The budget ran out here."""
+    forced: ForcedTokens = ()
+    """CLOSING: what is still to be written."""
+    ending: ReasoningEnd | None = None
+    """Set on the token that decides how the thought ends."""
 
 
 # A named tuple's own constructor is Python code, and half the cost of the two paths that most tokens take.
@@ -68,14 +84,20 @@ class Markers:
     """One format's markers in one vocabulary. Shared by every sequence."""
 
     def __init__(
-        self, symbol_table: SymbolTable, form: ReasoningFormat | None, call_opener: str = ""
+        self, symbol_table: SymbolTable, reasoning_format: ReasoningFormat | None, call_opener: str = ""
     ) -> None:
         self.symbol_table = symbol_table
-        self.start = symbol_table.of_text(form.start) if form else ()
-        self.end = symbol_table.of_text(form.end) if form else ()
-        self.headers = tuple(map(symbol_table.of_text, form.answer_headers)) if form else ()
-        self.closing = symbol_table.to_tokens(self.end)
-        opener = symbol_table.of_text(call_opener) if form and form.call_opener_ends_reasoning else ()
+        self.start = symbol_table.of_text(reasoning_format.start) if reasoning_format else ()
+        self.end = symbol_table.of_text(reasoning_format.end) if reasoning_format else ()
+        self.headers = (
+            tuple(map(symbol_table.of_text, reasoning_format.answer_headers)) if reasoning_format else ()
+        )
+        self.end_tokens = symbol_table.to_tokens(self.end)
+        opener = (
+            symbol_table.of_text(call_opener)
+            if reasoning_format and reasoning_format.call_opener_ends_reasoning
+            else ()
+        )
         self.scanner = Scanner(symbol_table, tuple(marker for marker in (self.end, opener) if marker))
         self.continuing = cache(self._continuing)
 
@@ -95,16 +117,38 @@ class Markers:
 
 
 @dataclass(frozen=True, slots=True)
-class Tracker:
-    """The rules for one reply."""
-
-    markers: Markers
-    stops: frozenset[int]
-    constrained: bool
+class ThoughtLimit:
     budget: int = UNLIMITED
     """The most tokens between the markers."""
     deadline: int = UNLIMITED
     """The reply's length by which reasoning must be closed."""
+    reason: ReasoningEnd = ReasoningEnd.BUDGET
+    """Which of those comes first."""
+    grace: int = 0
+    """With this many tokens left, the thought is closed at the next end of a sentence."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tracker:
+    """The rules for one reply."""
+
+    markers: Markers
+    constrained: bool
+    closing: Closing
+    """For a thought that is cut short."""
+    quiet_closing: Closing
+    """The same with no message, for a thought that has come to a rest."""
+    limit: ThoughtLimit
+    stops: frozenset[int]
+    """The tokens that can end the reply."""
+    turn_ends: frozenset[int]
+    """Of those, the ends of turn that close a thought instead."""
+    turn_starts: frozenset[int]
+    """Of those, the openers of another turn. They close a thought too."""
+    closes_loops: bool
+    trial_is_due: Callable[[int], bool] | None = None
+    _tokens: list[int] = field(default_factory=list)
+    """The reply up to the thought's latest token. A token that was taken back is overwritten by the next."""
 
     def begin(self, phase: Phase, continues_text: bool = False) -> TokenState:
         if phase is Phase.REASONING and self.markers.end:
@@ -113,103 +157,128 @@ class Tracker:
             return TokenState(OPENING, 0, MAX_GAP)
         return TokenState(ANSWERING, 0) if continues_text else TokenState(GAP, 0, MAX_GAP)
 
-    def advance(self, step: TokenState, token: int) -> TokenState | None:
-        """The step after `token`, or None where it cannot come."""
-        stage, markers = step.stage, self.markers
-        if token in self.stops and stage is not CLOSING:
-            return self._stop(step, token)
+    def advance(self, state: TokenState, token: int) -> TokenState | None:
+        """The state after `token`, or None where it cannot come."""
+        stage, length, table = state.stage, state.length + 1, self.markers.symbol_table
         if stage is THINKING:
-            if step.left > 1 and not step.held and token not in markers.scanner.starters:
-                text = markers.symbol_table.visible[token]
-                return _new(
-                    TokenState,
-                    (THINKING, step.length + 1, step.left - 1, (), token, _REASONING, text, b"", (), False),
-                )
-            return self._think(step, token)
-        if stage is ANSWERING:
-            text = (
-                markers.symbol_table.vocabulary.pieces if self.constrained else markers.symbol_table.visible
-            )[token]
-            return _new(
-                TokenState, (ANSWERING, step.length + 1, 0, (), token, _ANSWER, b"", text, (token,), False)
-            )
+            self._tokens[length - 1 :] = (token,)
+            if token in self.stops:
+                return self._stop_thinking(state, token)
+            left = state.left - 1
+            if (
+                left <= self.limit.grace
+                or not length % CHECK_EVERY
+                or state.held
+                or token in self.markers.scanner.starters
+                or self.trial_is_due
+            ):
+                return self._think(state, token)
+            text = table.visible[token]
+            return _new(TokenState, (THINKING, length, left, (), token, _REASONING, text, b"", (), (), None))
         if stage is CLOSING:
-            return self._close(step.length, step.held) if token == step.held[0] else None
+            return self._force(state.length, state.forced) if token == state.forced[0][0] else None
         if stage is DONE:
             return None
-        return self._lead_in(step, stage, token, step.held + markers.symbol_table.of_token(token))
+        if token in self.stops and not (self.constrained and token in self.turn_starts):
+            feed = (*table.to_tokens(state.held), token)
+            return TokenState(DONE, length, 0, (), token, Phase.DONE, b"", table.to_bytes(state.held), feed)
+        if stage is ANSWERING:
+            text = (table.vocabulary.pieces if self.constrained else table.visible)[token]
+            return _new(TokenState, (ANSWERING, length, 0, (), token, _ANSWER, b"", text, (token,), (), None))
+        if stage is OPENING:
+            self._tokens[length - 1 :] = (token,)
+        return self._lead_in(state, stage, token, state.held + table.of_token(token))
 
-    def flush(self, step: TokenState) -> TokenState:
-        """`step` as the last of a reply that is cut: a partial marker was only text."""
-        text = b"" if step.stage is CLOSING else self.markers.symbol_table.to_bytes(step.held)
-        if step.stage is THINKING:
-            return step._replace(reasoning=step.reasoning + text)
-        return step._replace(answer=step.answer + text)
+    def flush(self, state: TokenState) -> TokenState:
+        """`state` as the last of a reply that is cut: a partial marker was only text."""
+        text = self.markers.symbol_table.to_bytes(state.held)
+        if state.stage is THINKING:
+            return state._replace(reasoning=state.reasoning + text)
+        return state._replace(answer=state.answer + text)
 
-    def _stop(self, step: TokenState, token: int) -> TokenState | None:
-        if step.stage is DONE:
-            return None
-        held, done = (
-            self.markers.symbol_table.to_bytes(step.held),
-            TokenState(DONE, step.length + 1, 0, (), token, Phase.DONE),
-        )
-        if step.stage is not THINKING:
-            return done._replace(answer=held, feed=(*self.markers.symbol_table.to_tokens(step.held), token))
-        return (self._close(step.length, self.markers.closing) if self.constrained else done)._replace(
-            reasoning=held
-        )
-
-    def _think(self, step: TokenState, token: int) -> TokenState:
-        text, marker, rest = self.markers.scanner.scan(step.held, token)
+    def _think(self, state: TokenState, token: int) -> TokenState:
+        text, marker, rest = self.markers.scanner.scan(state.held, token)
         if marker is None:
-            after = TokenState(THINKING, step.length + 1, step.left - 1, rest, token, _REASONING, text)
-            return after if after.left else self._cut(after)
+            return self._maybe_close(
+                TokenState(THINKING, state.length + 1, state.left - 1, rest, token, _REASONING, text)
+            )
         if marker != self.markers.end:
-            return self._answer(step, token, marker + rest)._replace(reasoning=text)
-        after = self._lead_in(TokenState(GAP, step.length, MAX_GAP), GAP, token, rest)
-        return after._replace(phase=_REASONING, reasoning=text)
+            after = self._answer(state, token, marker + rest)
+            return after._replace(reasoning=text, ending=ReasoningEnd.TOOL_CALL)
+        after = self._lead_in(TokenState(GAP, state.length, MAX_GAP), GAP, token, rest)
+        return after._replace(phase=_REASONING, reasoning=text, ending=ReasoningEnd.MARKER)
 
-    def _open(self, step: TokenState) -> TokenState:
-        left = min(self.budget, self.deadline - step.length - len(self.markers.closing))
-        return step._replace(left=left) if left > 0 else self._cut(step)
+    def _maybe_close(self, state: TokenState) -> TokenState:
+        """Every reason that the server has to end a thought after this token."""
+        if not state.left or (state.left <= self.limit.grace and ends_sentence(self._tail())):
+            return self._close(state, self.closing, self.limit.reason)
+        if self.closes_loops and not state.length % CHECK_EVERY and THOUGHT_LOOP.matches(self._tokens):
+            return self._close(state, self.closing, ReasoningEnd.LOOP)
+        due = self.trial_is_due is not None and self.trial_is_due(state.length)
+        if due and not state.held and self._tail().endswith(b"\n\n"):
+            return self._close(state, self.quiet_closing, ReasoningEnd.EARLY_EXIT)
+        return state
 
-    def _cut(self, step: TokenState) -> TokenState:
-        """The budget is spent: force the end marker, or what is missing of it."""
-        symbol_table, end, held = self.markers.symbol_table, self.markers.end, step.held
-        if end[: len(held)] == held:
-            return step._replace(stage=CLOSING, held=symbol_table.to_tokens(end[len(held) :]), cut=True)
-        text = step.reasoning + symbol_table.to_bytes(held)
-        return step._replace(stage=CLOSING, held=self.markers.closing, reasoning=text, cut=True)
+    def _stop_thinking(self, state: TokenState, token: int) -> TokenState:
+        length, text = state.length + 1, self.markers.symbol_table.to_bytes(state.held)
+        if token in self.turn_ends:
+            # Always the same first token, because the sampler makes this swap on the device.
+            after = self._force(state.length, self.quiet_closing.mid_line)
+            return after._replace(reasoning=text + after.reasoning, ending=ReasoningEnd.END_OF_TURN)
+        if token in self.turn_starts:
+            after = TokenState(THINKING, length, 0, (), token, _REASONING, text)
+            return self._close(after, self.quiet_closing, ReasoningEnd.END_OF_TURN)
+        return TokenState(DONE, length, 0, (), token, Phase.DONE, text)
 
-    def _close(self, length: int, tokens: tuple[int, ...]) -> TokenState:
+    def _open(self, state: TokenState) -> TokenState:
+        room = min(self.limit.budget, self.limit.deadline - state.length - len(self.markers.end_tokens))
+        if room > self.closing.cost:
+            return state._replace(left=room - self.closing.cost)
+        return self._close(state, self.closing, self.limit.reason)
+
+    def _close(self, state: TokenState, closing: Closing, ending: ReasoningEnd) -> TokenState:
+        table, end, held = self.markers.symbol_table, self.markers.end, state.held
+        if held and end[: len(held)] == held:  # The model has begun the marker by itself.
+            return state._replace(
+                stage=CLOSING, held=(), forced=silent(table, end[len(held) :]), ending=ending
+            )
+        text, forced = state.reasoning + table.to_bytes(held), closing.after(self._tail())
+        return state._replace(stage=CLOSING, held=(), reasoning=text, forced=forced, ending=ending)
+
+    def _force(self, length: int, forced: ForcedTokens) -> TokenState:
+        (token, text), rest = forced[0], forced[1:]
         return TokenState(
-            CLOSING if tokens[1:] else GAP, length + 1, MAX_GAP, tokens[1:], tokens[0], _REASONING
+            CLOSING if rest else GAP, length + 1, MAX_GAP, (), token, _REASONING, text, forced=rest
         )
 
-    def _lead_in(self, step: TokenState, stage: Stage, token: int, symbols: Symbols) -> TokenState:
+    def _tail(self) -> bytes:
+        visible = self.markers.symbol_table.visible
+        return b"".join([visible[token] for token in self._tokens[-4:]])
+
+    def _lead_in(self, state: TokenState, stage: Stage, token: int, symbols: Symbols) -> TokenState:
         """Before the answer's first byte: a little whitespace, then perhaps an expected marker."""
-        left = step.left
-        if not step.held:
+        left = state.left
+        if not state.held:
             spaces = next((n for n, s in enumerate(symbols) if s > 255 or s not in WHITESPACE), len(symbols))
             if spaces <= left:
                 symbols, left = symbols[spaces:], left - spaces
         waiting = TokenState(
-            stage, step.length + 1, left, symbols, token, Phase.UNDECIDED if stage is OPENING else _ANSWER
+            stage, state.length + 1, left, symbols, token, Phase.UNDECIDED if stage is OPENING else _ANSWER
         )
         for marker in self.markers.expected(stage):
             if symbols[: len(marker)] == marker:
                 rest = symbols[len(marker) :]
                 if marker in self.markers.headers:
-                    return self._answer(step, token, rest)
+                    return self._answer(state, token, rest)
                 text = self.markers.symbol_table.to_bytes(rest)
-                return self._open(TokenState(THINKING, step.length + 1, 0, (), token, _REASONING, text))
+                return self._open(TokenState(THINKING, state.length + 1, 0, (), token, _REASONING, text))
             if marker[: len(symbols)] == symbols:
                 return waiting
-        return self._answer(step, token, symbols) if symbols else waiting
+        return self._answer(state, token, symbols) if symbols else waiting
 
-    def _answer(self, step: TokenState, token: int, symbols: Symbols) -> TokenState:
+    def _answer(self, state: TokenState, token: int, symbols: Symbols) -> TokenState:
         symbol_table = self.markers.symbol_table
         text = symbol_table.to_bytes(symbols, control=self.constrained)
         return TokenState(
-            ANSWERING, step.length + 1, 0, (), token, _ANSWER, b"", text, symbol_table.to_tokens(symbols)
+            ANSWERING, state.length + 1, 0, (), token, _ANSWER, b"", text, symbol_table.to_tokens(symbols)
         )

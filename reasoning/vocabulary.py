@@ -19,7 +19,7 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
     pieces: tuple[bytes, ...]
-    """The bytes of each id, as wide as the model's logits. Added tokens have their text, padding has none."""
+    """The bytes of each id, as many as the model has logits. Added tokens have their text, padding has none."""
     added: Mapping[str, int]
     """Tokens that the tokenizer keeps whole, such as `</think>`, by their text."""
     control: frozenset[int]
@@ -37,7 +37,7 @@ class Vocabulary:
     def from_tokenizer(
         cls, tokenizer: Tokenizer, end_of_turn: Iterable[int], size: int = 0, as_text: Iterable[str] = ()
     ) -> Vocabulary:
-        """`size` is the width of the logits. Tokens named in `as_text` are text even if flagged special."""
+        """`size` is the number of logits. Tokens named in `as_text` are text even if flagged special."""
         ids = tokenizer.get_vocab(with_added_tokens=True)
         added = tokenizer.get_added_tokens_decoder()
         pieces = [b""] * (size or max(ids.values()) + 1)

@@ -55,6 +55,7 @@ class EngineCore:
         self.drafter.collect()
         outputs, windows = self._fill_masks(batch)
 
+        self._score_prompts(outputs)
         samples = self.sampler.sample(windows)
         draft_length = self.policy.choose(len(windows))
         caught_up = self.drafter.catch_up(outputs, draft_length)
@@ -90,6 +91,16 @@ class EngineCore:
                 )
             outputs.append(TargetOutput(sequence, start, count, hidden_index, len(window.mask_indices)))
         return outputs, windows
+
+    def _score_prompts(self, outputs: list[TargetOutput]) -> None:
+        """For the few requests that want their prompt's log-probabilities. This waits for the device."""
+        for sequence, start, num_tokens, hidden_index, _ in outputs:
+            if sequence.prompt_logprobs is not None:
+                request, scored = sequence.request, len(sequence.prompt_logprobs)
+                token_ids = request.prompt_token_ids[scored + 1 : start + num_tokens + 1]
+                alternatives = request.sampling.prompt_logprobs or 0
+                scores = self.sampler.score(hidden_index + scored - start, token_ids, alternatives)
+                self.requests.add_prompt_logprobs(sequence, list(scores.wait_logprobs().values()))
 
     def _launch_ahead(self, windows: list[SampleRequest]) -> LaunchedBatch:
         """With no drafts each sample is sure to stand, so the next forward can be launched before it arrives."""

@@ -15,7 +15,6 @@ from queue import SimpleQueue
 from typing import Any, Literal
 
 from thinkgate.engine.config import EngineConfig
-from thinkgate.engine.core.loop_detection import is_looping
 from thinkgate.engine.core.scheduler import Scheduler
 from thinkgate.engine.core.sequence import Sequence, SequenceStatus
 from thinkgate.engine.core.sequence_factory import SequenceFactory
@@ -33,7 +32,8 @@ from thinkgate.grammar.compiler import Compiler
 from thinkgate.grammar.constraints import Constraint, ConstraintError
 from thinkgate.grammar.matcher import Grammar, MatcherError
 from thinkgate.reasoning.formats import Phase
-from thinkgate.reasoning.tracker import DONE, GAP, TokenState
+from thinkgate.reasoning.loops import ANSWER_LOOP, CHECK_EVERY
+from thinkgate.reasoning.tracker import CLOSING, DONE, GAP, TokenState
 
 logger = logging.getLogger(__name__)
 _TARGET = Origin.TARGET
@@ -88,12 +88,12 @@ class RequestManager:
 
     def commit(self, sequence: Sequence, samples: list[int], logprobs: list[Logprobs] | None) -> int:
         """Commit the window against the target's samples, up to the first stop or limit. Says how many."""
-        window = sequence.window
+        window, gate = sequence.window, sequence.gate
         states = window.commit(samples)
         if window.error is not None:
             self._fail(sequence, window.error)
             return 0
-        looped = self._config.stop_loops and _cut_at_loop(sequence, states)
+        looped = self._config.stop_loops and not gate.in_trial and _cut_at_loop(sequence, states)
         sequence.append([state.token for state in states])
         self._scheduler.update_after_commit(sequence)
         if not states:
@@ -102,34 +102,52 @@ class RequestManager:
         done = states[-1].stage is DONE
         cut = not done and (looped or len(sequence.tokens) >= sequence.max_length)
         if cut:
-            states[-1] = sequence.gate.flush(states[-1])
+            states[-1] = gate.flush(states[-1])
         self._release(sequence, states, _tokens(states, window.origins, logprobs, sequence.logprobs))
+        if gate.early_exit is not None and gate.early_exit.failed:
+            self._drop_trial(sequence)
+            return 0
         if cut:
             self._finish(sequence, "length")
         elif done:
             self._validate(sequence)
         return len(states)
 
+    def add_prompt_logprobs(self, sequence: Sequence, logprobs: list[Logprobs]) -> None:
+        """The next of those that it asked for."""
+        assert sequence.prompt_logprobs is not None
+        sequence.prompt_logprobs += logprobs
+        if len(sequence.prompt_logprobs) == len(sequence.request.prompt_token_ids) - 1:
+            self._output(sequence).prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+
     def close(self) -> None:
         self._compiler.close()
 
     def _release(self, sequence: Sequence, states: list[TokenState], tokens: list[Token]) -> None:
         """Send what may be sent. A constrained answer's stop token always waits for final validation."""
-        if not sequence.answer and any(state.cut for state in states):
-            sequence.reasoning_cut = True
-        if sequence.request.constraint is not None and states[-1].stage >= GAP:
+        gate, sent = sequence.gate, len(tokens)
+        if sequence.request.constraint is not None and states[-1].stage >= CLOSING:
             sequence.answer += b"".join([state.answer for state in states])
-            held_from = GAP if self._withholds(sequence) else DONE
-            if states[-1].stage >= held_from:
-                sent = sum([state.stage < held_from or _only_ends_reasoning(state) for state in states])
-                sequence.withheld += tokens[sent:]
-                del tokens[sent:]
-        if tokens:
-            self._output(sequence).tokens += tokens
+            if gate.early_exit is not None and (fork := gate.early_exit.fork):
+                sent = sum([state.length <= fork.length for state in states])
+            elif self._withholds(sequence):
+                sent = sum([state.stage < GAP or _only_ends_reasoning(state) for state in states])
+            elif states[-1].stage is DONE:
+                sent -= 1
+            sequence.withheld += tokens[sent:]
+        if sent:
+            self._output(sequence).tokens += tokens[:sent]
 
     def _withholds(self, sequence: Sequence) -> bool:
-        grammar = sequence.grammar
-        return not sequence.request.streamed or (grammar is not None and grammar.checked_afterwards)
+        unsure = sequence.gate.in_trial or (
+            sequence.grammar is not None and sequence.grammar.checked_afterwards
+        )
+        return unsure or not sequence.request.streamed
+
+    def _drop_trial(self, sequence: Sequence) -> None:
+        sequence.drop_trial()
+        sequence.withheld, sequence.answer = [], bytearray()
+        self._scheduler.resume_truncated(sequence)
 
     def _validate(self, sequence: Sequence) -> None:
         """The model has ended its turn. A constrained answer counts only once it has been validated."""
@@ -196,7 +214,7 @@ class RequestManager:
         self._output(sequence).error = _as_request_error(error)
 
     def _output(self, sequence: Sequence) -> EngineCoreOutput:
-        key = sequence.request.id
+        key, gate = sequence.request.id, sequence.gate
         output = sequence.held_output or self._outputs.get(key)
         if output is None:
             output = self._outputs[key] = EngineCoreOutput(key)
@@ -204,7 +222,13 @@ class RequestManager:
             sequence.num_cached_tokens,
             sequence.num_discarded_tokens,
         )
-        output.drafted_tokens, output.reasoning_cut = sequence.num_drafted_tokens, sequence.reasoning_cut
+        output.drafted_tokens, output.accepted_tokens = (
+            sequence.num_drafted_tokens,
+            sequence.num_accepted_tokens,
+        )
+        output.reasoning_end = gate.ending
+        if gate.early_exit is not None:
+            output.trial_tokens = gate.early_exit.num_dropped_tokens
         return output
 
 
@@ -227,7 +251,12 @@ def _cut_at_loop(sequence: Sequence, states: list[TokenState]) -> bool:
     """Drop the tokens after one at which a constrained answer is seen to loop."""
     for count, state in enumerate(states if sequence.answer else (), 1):
         fresh = [each.token for each in states[:count]]
-        if is_looping(sequence.tokens, fresh, state.length - sequence.gate.answer_start):
+        length = state.length - sequence.gate.answer_start
+        if (
+            length >= ANSWER_LOOP.reach
+            and not length % CHECK_EVERY
+            and ANSWER_LOOP.matches(sequence.tokens[-ANSWER_LOOP.reach :] + fresh)
+        ):
             del states[count:]
             return True
     return False

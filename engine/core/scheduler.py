@@ -92,7 +92,7 @@ class Scheduler:
         sequence.status = SequenceStatus.VALIDATING
 
     def resume_truncated(self, sequence: Sequence) -> None:
-        """Its answer was dropped. The block at the cut may be shared by now, so it is computed afresh."""
+        """Its latest tokens were dropped. The block at the cut may be shared by now, so it is computed afresh."""
         if sequence.status is SequenceStatus.VALIDATING_PREEMPTED:
             self._requeue(sequence)
             return
@@ -193,8 +193,9 @@ class Scheduler:
     def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], list[bytes]]:
         block_ids: list[int] = []
         hashes: list[bytes] = []
-        # The last token must run, for its logits.
-        while self._prefix_caching and (len(hashes) + 1) * self._block_size < len(sequence.tokens):
+        # The last token must run, for its logits, and so must all of a prompt whose log-probabilities are wanted.
+        reads_cache = self._prefix_caching and sequence.prompt_logprobs is None
+        while reads_cache and (len(hashes) + 1) * self._block_size < len(sequence.tokens):
             block_hash = self._next_hash(sequence, hashes)
             if (block_id := self.pool.get_cached(block_hash)) is None:
                 break

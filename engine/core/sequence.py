@@ -9,7 +9,7 @@ import time
 from enum import Enum, auto
 
 from thinkgate.engine.core.draft_window import DraftWindow
-from thinkgate.engine.protocol import EngineCoreOutput, EngineCoreRequest, Token
+from thinkgate.engine.protocol import EngineCoreOutput, EngineCoreRequest, Logprobs, Token
 from thinkgate.grammar.gate import Gate
 from thinkgate.grammar.matcher import Grammar
 
@@ -56,7 +56,9 @@ class Sequence:
         """The prompt and every committed token."""
         self.window = DraftWindow(gate)
         self.attempt = 0
-        self.num_drafted_tokens = self.num_discarded_tokens = 0
+        self.num_rewinds = 0
+        """How often committed tokens were dropped. Whoever keeps a copy of `tokens` must then start again."""
+        self.num_drafted_tokens = self.num_accepted_tokens = self.num_discarded_tokens = 0
         self.packed_params = self._pack_params()
 
         # Written by the scheduler.
@@ -79,7 +81,8 @@ class Sequence:
         self.answer = bytearray()
         self.withheld: list[Token] = []
         """Committed, and not sent before final validation."""
-        self.reasoning_cut = gate.last.cut
+        self.prompt_logprobs: list[Logprobs] | None = None if params.prompt_logprobs is None else []
+        """Those gathered so far, until all are sent."""
 
     @property
     def is_running(self) -> bool:
@@ -98,6 +101,7 @@ class Sequence:
         """These are what its window committed."""
         self.tokens += token_ids
         self.num_drafted_tokens += self.window.num_drafts
+        self.num_accepted_tokens += len(self.window.origins)
         self.window = DraftWindow(self.gate)
 
     def discard_window(self) -> None:
@@ -106,12 +110,20 @@ class Sequence:
 
     def restart_answer(self) -> int:
         """Go back to the end of reasoning, with fresh noise. Says how many tokens that drops."""
-        dropped = self.gate.restart_answer()
-        del self.tokens[-dropped:]
+        dropped = self._rewind(self.gate.restart_answer())
         self.num_discarded_tokens += dropped
         self.attempt += 1
         self.packed_params = self._pack_params()
         return dropped
+
+    def drop_trial(self) -> None:
+        """Go back to the thought. The noise stays, so it goes on as if nothing had been tried."""
+        self._rewind(self.gate.drop_trial())
+
+    def _rewind(self, count: int) -> int:
+        del self.tokens[-count:]
+        self.num_rewinds += 1
+        return count
 
     def _pack_params(self) -> bytes:
         params = self.request.sampling

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache, partial
 
 from thinkgate.engine.core.sequence import Sequence
 from thinkgate.engine.protocol import EngineCoreRequest
@@ -10,10 +10,15 @@ from thinkgate.grammar.boundary_masks import BoundaryMasks
 from thinkgate.grammar.constraints import ToolUse
 from thinkgate.grammar.gate import Gate
 from thinkgate.grammar.tools import find_call_format
+from thinkgate.reasoning.budget import grace_tokens
+from thinkgate.reasoning.closing import Closing
+from thinkgate.reasoning.early_exit import EarlyExit
 from thinkgate.reasoning.formats import ReasoningFormat
 from thinkgate.reasoning.markers import SymbolTable
-from thinkgate.reasoning.tracker import UNLIMITED, Markers, Tracker
+from thinkgate.reasoning.tracker import UNLIMITED, Markers, ReasoningEnd, ThoughtLimit, Tracker
 from thinkgate.reasoning.vocabulary import Vocabulary
+
+_NO_PADDING = ("", "")
 
 
 class SequenceFactory:
@@ -21,39 +26,61 @@ class SequenceFactory:
         self._vocabulary = vocabulary
         self._symbol_table = symbol_table = SymbolTable(vocabulary)
         self.boundary = BoundaryMasks(symbol_table)
-        self._markers = cache(lambda call_opener: Markers(symbol_table, reasoning_format, call_opener))
-        self._markers("")
+        self._markers = cache(partial(Markers, symbol_table, reasoning_format))
+        plain = self._markers("")
+        self._closing = lru_cache(64)(partial(Closing.of, symbol_table, plain.end))
+        spelled = (plain.start, plain.end, *plain.headers)
+        self._marker_tokens = {token for marker in spelled for token in symbol_table.to_tokens(marker)}
 
     def create(self, request: EngineCoreRequest) -> Sequence:
-        use, constrained = request.constraint, request.constraint is not None
-        opener, banned = "", list[int]()
+        use, opener, banned = request.constraint, "", list[int]()
         if isinstance(use, ToolUse):
             opener = find_call_format(use.call_format).opener
             if use.choice == "none":
                 opener, banned = "", self._own_tokens(opener)
-        markers = self._markers(opener)
-        stops = set(self._vocabulary.end_of_turn if constrained or not request.ignore_eos else ())
-        tracker = Tracker(
-            markers,
-            frozenset(stops if constrained else stops.union(request.stop_token_ids)),
-            constrained,
-            UNLIMITED if request.thinking_budget is None else request.thinking_budget,
-            request.max_tokens - request.answer_reserve if request.answer_reserve else UNLIMITED,
-        )
+        early_exit = EarlyExit(request.max_tokens) if request.early_exit and use is not None else None
+        tracker = self._tracker(request, opener, early_exit)
         first = tracker.begin(request.first_phase, request.continues_text)
-        reasoning_end_token_id = markers.closing[0] if constrained and markers.closing else -1
-        return Sequence(
-            request,
-            Gate(tracker, self.boundary, first, request.min_tokens),
-            reasoning_end_token_id,
-            tuple(banned),
+        gate = Gate(tracker, self.boundary, first, request.min_tokens, early_exit)
+        swaps = tracker.turn_ends and tracker.markers.end
+        return Sequence(request, gate, tracker.quiet_closing.mid_line[0][0] if swaps else -1, tuple(banned))
+
+    def _tracker(self, request: EngineCoreRequest, opener: str, early_exit: EarlyExit | None) -> Tracker:
+        constrained = request.constraint is not None
+        conversation = request.conversation and not request.ignore_eos
+        end_of_turn = frozenset(self._vocabulary.end_of_turn if constrained or not request.ignore_eos else ())
+        turn_starts = frozenset(request.turn_start_token_ids if conversation else ())
+        turn_starts -= end_of_turn.union(self._marker_tokens, self._own_tokens(opener))
+        limit, closing, quiet_closing = self._limit(request)
+        return Tracker(
+            self._markers(opener),
+            constrained,
+            closing,
+            quiet_closing,
+            limit,
+            stops=end_of_turn.union(turn_starts, () if constrained else request.stop_token_ids),
+            turn_ends=end_of_turn if constrained or conversation else frozenset(),
+            turn_starts=turn_starts,
+            closes_loops=conversation,
+            trial_is_due=early_exit.is_due if early_exit else None,
         )
+
+    def _limit(self, request: EngineCoreRequest) -> tuple[ThoughtLimit, Closing, Closing]:
+        """With the fullest closing that fits into the thought's room, and the same without its message."""
+        budget = UNLIMITED if request.thinking_budget is None else request.thinking_budget
+        deadline = request.max_tokens - request.answer_reserve if request.answer_reserve else UNLIMITED
+        room = max(min(budget, deadline - len(self._markers("").end_tokens)), 0)
+        message, padding = request.budget_message, request.marker_padding
+        if self._closing(message, padding).cost > room:
+            message = ""
+        if self._closing(message, padding).cost > room:
+            padding = _NO_PADDING
+        closing = self._closing(message, padding)
+        reason = ReasoningEnd.BUDGET if room == budget else ReasoningEnd.RESERVE
+        grace = grace_tokens(room - closing.cost) if message else 0
+        return ThoughtLimit(budget, deadline, reason, grace), closing, self._closing("", padding)
 
     def _own_tokens(self, opener: str) -> list[int]:
         """The added tokens that serve only to open a call. Banning them keeps calls out of reasoning too."""
-        plain = self._markers("")
-        shared = {*plain.start, *plain.end, *(symbol for header in plain.headers for symbol in header)}
-        tokens = self._symbol_table.to_tokens(
-            tuple(s for s in self._symbol_table.of_text(opener) if s not in shared)
-        )
-        return [token for token in tokens if token in self._vocabulary.added.values()]
+        tokens = self._symbol_table.to_tokens(self._symbol_table.of_text(opener)) if opener else ()
+        return [t for t in tokens if t not in self._marker_tokens and t in self._vocabulary.added.values()]

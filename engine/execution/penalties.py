@@ -25,7 +25,7 @@ _MAX_COUNT = np.iinfo(np.int16).max
 
 @dataclass
 class _Counted:
-    attempt: int
+    num_rewinds: int
     length: int
     counts: Counter[int]
 
@@ -43,7 +43,7 @@ class Penalties:
         for sequence in sequences:
             counted = self._counted.get(sequence.req_index)
             touched: list[int] = []
-            if counted is None or counted.attempt != sequence.attempt:
+            if counted is None or counted.num_rewinds != sequence.num_rewinds:
                 counted = self._counted[sequence.req_index] = self._begin(sequence)
                 touched += counted.counts
             fresh = sequence.tokens[counted.length :] if sequence.has_penalties else []
@@ -66,7 +66,7 @@ class Penalties:
         self.counts[sequence.req_index].zero_()
         self._write(self.biases[sequence.req_index].zero_(), dict(sequence.logit_bias), np.float32)
         prompt = sequence.request.prompt_token_ids if sequence.has_penalties else []
-        return _Counted(sequence.attempt, len(prompt), Counter(dict.fromkeys(prompt, IN_PROMPT)))
+        return _Counted(sequence.num_rewinds, len(prompt), Counter(dict.fromkeys(prompt, IN_PROMPT)))
 
     def _write(self, table: Tensor, values: dict[int, Any], dtype: type[np.generic]) -> None:
         if values:

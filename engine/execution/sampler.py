@@ -4,8 +4,8 @@ Every option is data in one upload, so every batch replays the same graphs. Only
 out after the graph, for the samples that asked.
 
 The host receives tokens as they were sampled. The sample table receives what a model should be fed, which
-differs in one case: under a constraint an end of turn is fed as the end marker's first token. In reasoning
-that is the token that the gate commits, and in an answer nothing follows it.
+differs in one case: where an end of turn closes a thought, it is fed as the first token of the closing. In
+reasoning that is the token that the gate commits, and in an answer nothing follows it.
 """
 
 from __future__ import annotations
@@ -123,10 +123,26 @@ class Sampler:
             fields[_RAW_INDEX, own] = range(len(own))
             sampled = self._launch(fields[:, first:end])
             if own:
-                logprobs.append(self._logprobs(own, first, alternatives))
+                chosen = sampled.index_select(
+                    0, to_device([at - first for at in own], np.int64, self._platform)
+                )
+                logprobs.append(self._logprobs(own, chosen, alternatives))
             parts.append(sampled.clone() if end < count else sampled)
             first = end
         return Samples(Download(torch.cat(parts) if parts[1:] else parts[0], self._platform), logprobs)
+
+    def score(self, hidden_index: int, token_ids: list[int], alternatives: int) -> Samples:
+        """The log-probabilities of given tokens, which the hidden states from `hidden_index` on predict."""
+        batches = []
+        for first in range(0, len(token_ids), MAX_LOGPROB_SAMPLES):
+            chosen = token_ids[first : first + MAX_LOGPROB_SAMPLES]
+            fields = np.repeat(self._padding[:, None], len(chosen), 1)
+            fields[_RAW_INDEX] = np.arange(len(chosen))
+            fields[_HIDDEN] = hidden_index + first + fields[_RAW_INDEX]
+            self._launch(fields)
+            indices = list(range(first, first + len(chosen)))
+            batches.append(self._logprobs(indices, to_device(chosen, np.int32, self._platform), alternatives))
+        return Samples(None, batches)
 
     def dummy_run(self, count: int, *, eager: bool = False) -> Tensor:
         """For start-up: a token from each of the first `count` hidden states, at temperature 1."""
@@ -138,7 +154,10 @@ class Sampler:
 
     def warm_up_logprobs(self) -> None:
         self._raw_logits.zero_()
-        self._logprobs(list(range(len(self._raw_logits))), 0, 20)
+        indices = list(range(len(self._raw_logits)))
+        self._logprobs(
+            indices, self._sampled.index_select(0, to_device(indices, np.int64, self._platform)), 20
+        )
 
     def _pack(self, requests: list[SampleRequest]) -> NDArray[np.int32]:
         """[fields, samples]"""
@@ -186,14 +205,13 @@ class Sampler:
         self.graphs.run(packed, size, eager)
         return self._sampled[:count]
 
-    def _logprobs(self, indices: list[int], first: int, alternatives: int) -> _LogprobBatch:
-        """Of the launch just made, which began at sample `first`."""
+    def _logprobs(self, indices: list[int], chosen: Tensor, alternatives: int) -> _LogprobBatch:
+        """From the raw logits of the launch just made. `chosen` is [samples]."""
         platform = self._platform
         values = self._raw_logits[: len(indices)].log_softmax(-1)
         values = values.nan_to_num_(_MIN_LOGPROB).clamp_(min=_MIN_LOGPROB)
         top = values.topk(min(alternatives, values.shape[1]))
-        sampled = self._sampled.index_select(0, to_device([at - first for at in indices], np.int64, platform))
-        both = torch.cat((values.gather(1, sampled.long()[:, None]), top.values), dim=1)
+        both = torch.cat((values.gather(1, chosen.long()[:, None]), top.values), dim=1)
         return _LogprobBatch(indices, Download(both, platform), Download(top.indices, platform))
 
     def _run(self, inputs: Tensor, size: int) -> None:

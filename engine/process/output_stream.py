@@ -53,6 +53,7 @@ class OutputStream:
                 return
             self._unread.tokens += output.tokens
             output.tokens = self._unread.tokens
+            output.prompt_logprobs = output.prompt_logprobs or self._unread.prompt_logprobs
         self._unread, self._admitted, self._over = output, True, output.finish is not None
         self._changed.set()
 

@@ -21,9 +21,9 @@ QWEN = find_format("qwen3")
 class Subject:
     def __init__(self, vocabulary=SPECIAL, constraint=NAME, phase=Phase.UNDECIDED, bind=True, **fields):
         self.vocabulary, self.constraint = vocabulary, constraint
-        self.gates = SequenceFactory(vocabulary, QWEN)
+        self.factory = SequenceFactory(vocabulary, QWEN)
         request = EngineCoreRequest("", [0], 1000, constraint=constraint, first_phase=phase, **fields)
-        self.gate = self.gates.open(request).gate
+        self.gate = self.factory.create(request).gate
         if constraint and bind:
             self.bind()
 
@@ -34,15 +34,15 @@ class Subject:
         """Commits `text`, and returns its reasoning and its answer."""
         for token in self.vocabulary.encode(text):
             assert self.gate.push(token), self.vocabulary.pieces[token]
-        steps = self.gate.commit()
-        return b"".join(s.reasoning for s in steps).decode(), b"".join(s.answer for s in steps).decode()
+        states = self.gate.commit()
+        return b"".join(s.reasoning for s in states).decode(), b"".join(s.answer for s in states).decode()
 
     def allowed_ids(self):
         if not self.gate.needs_mask:
             return list(range(len(self.vocabulary)))
-        row = np.zeros(self.gates.boundary.words, np.int32)
-        self.gate.fill_mask(row)
-        return np.flatnonzero(self.gates.boundary.unpack(row)).tolist()
+        mask = np.zeros(self.factory.boundary.words, np.int32)
+        self.gate.fill_mask(mask)
+        return np.flatnonzero(self.factory.boundary.unpack(mask)).tolist()
 
     def allowed(self):
         return {self.vocabulary.pieces[token].decode(errors="replace") for token in self.allowed_ids()}
@@ -123,16 +123,16 @@ def test_min_tokens_holds_back_the_end_unless_nothing_else_is_left():
 
 @pytest.mark.parametrize("vocabulary", [SPECIAL, PLAIN], ids=["special", "text"])
 def test_drafts_that_are_rolled_back_leave_no_trace_and_every_unmasked_token_is_taken(vocabulary):
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(12):
         drafted, plain = Subject(vocabulary), Subject(vocabulary)
-        tokens = spell(vocabulary, '<think>a </thin</think>\n {"name": "b"}', chance)
-        for place, token in enumerate(tokens):
+        tokens = spell(vocabulary, '<think>a </thin</think>\n {"name": "b"}', rng)
+        for index, token in enumerate(tokens):
             assert drafted.allowed_ids() == plain.allowed_ids()
             for candidate in drafted.allowed_ids():
                 assert drafted.gate.push(candidate)
                 drafted.gate.rollback(1)
-            drafts = tokens[place : place + chance.randrange(6)] + chance.choices(range(len(vocabulary)), k=2)
+            drafts = tokens[index : index + rng.randrange(6)] + rng.choices(range(len(vocabulary)), k=2)
             drafted.gate.rollback(sum(drafted.gate.push(draft) for draft in drafts))
             assert drafted.gate.push(token) and plain.gate.push(token)
             assert drafted.gate.commit() == plain.gate.commit()

@@ -1,7 +1,7 @@
 import pytest
 
 from thinkgate.reasoning.budget import answer_reserve
-from thinkgate.reasoning.formats import Phase, continued_phase, find_format, first_phase
+from thinkgate.reasoning.formats import Phase, continued_phase, detect_format, find_format, first_phase
 
 QWEN = find_format("qwen3")
 
@@ -43,3 +43,15 @@ def test_an_unknown_parser_is_refused_with_the_known_ones():
 )
 def test_the_answer_keeps_a_share_of_the_limit(limit, setting, kept):
     assert answer_reserve(limit, setting) == kept
+
+
+@pytest.mark.parametrize(
+    ("template", "name"),
+    [
+        ("{%- set think_end_token = '</seed:think>' -%}", "seed_oss"),
+        ("{{ '<minimax:tool_call>' }}{{ ']~b]ai\\n<think>' }}", "minimax_m2"),
+        ("{{ '<think>' }}", "qwen3"),
+    ],
+)
+def test_a_marker_that_merely_ends_like_qwens_is_not_taken_for_it(template, name):
+    assert detect_format(template).name == name

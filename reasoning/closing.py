@@ -1,0 +1,49 @@
+"""What the server writes when it ends a thought: a message, then the end marker in the template's whitespace."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from thinkgate.reasoning.markers import Symbols, SymbolTable
+
+ForcedTokens = tuple[tuple[int, bytes], ...]
+"""Each token, with the text that it adds to the reasoning."""
+
+_PARAGRAPH = "\n\n"
+# A point after a digit may be a decimal point or number a list, and a colon announces more.
+_SENTENCE_END = re.compile(r"""(?:(?:\D\.|[!?。！？])["'”)\]*]*|[^:\s][ \t]*\n)\s*\Z""")  # noqa: RUF001
+
+
+def ends_sentence(tail: bytes) -> bool:
+    return _SENTENCE_END.search(tail.decode(errors="replace")) is not None
+
+
+@dataclass(frozen=True)
+class Closing:
+    mid_line: ForcedTokens
+    line_start: ForcedTokens
+    cost: int
+    """The most tokens that it takes beside the marker's own. They count as part of the budget."""
+
+    @classmethod
+    def of(cls, table: SymbolTable, marker: Symbols, message: str, padding: tuple[str, str]) -> Closing:
+        before, after = padding
+        hidden = silent(table, (*marker, *after.encode()))
+
+        def writing(text: str) -> ForcedTokens:
+            # Spelled in ordinary tokens, so that nothing in a client's message can be a control token.
+            tokens = table.to_tokens(tuple(text.encode(errors="replace")))
+            return (*((token, table.visible[token]) for token in tokens if token >= 0), *hidden)
+
+        mid_line = writing((_PARAGRAPH if message[:1].strip() else "") + message + before)
+        line_start = writing(message + before if message else "")
+        return cls(mid_line, line_start, max(len(mid_line), len(line_start)) - len(table.to_tokens(marker)))
+
+    def after(self, tail: bytes) -> ForcedTokens:
+        """For a thought that ends in `tail`."""
+        return self.line_start if tail.endswith(b"\n") else self.mid_line
+
+
+def silent(table: SymbolTable, symbols: Symbols) -> ForcedTokens:
+    return tuple((token, b"") for token in table.to_tokens(symbols))
