@@ -194,11 +194,11 @@ async def kill_one(http: httpx.AsyncClient, model: str) -> bool:
     )
 
 
-async def measure(url: str, faults: bool) -> tuple[float, bool]:
+async def measure(url: str, with_failures: bool) -> tuple[float, bool]:
     async with httpx.AsyncClient(base_url=url, timeout=600) as http:
         model = (await http.get("/v1/models")).raise_for_status().json()["data"][0]["id"]
         share = await cached_share(http, model)
-        if not faults:
+        if not with_failures:
             return share, True
         await hop_cost(http, model)
         return share, all([await leave(http, model), await kill_one(http, model)])
@@ -216,7 +216,7 @@ def main() -> int:
     with local_cluster():
         for routing in ("load", "affinity"):
             deploy(args.flags, routing, port)
-            shares[routing], passed = asyncio.run(measure(url, faults=routing == "affinity"))
+            shares[routing], passed = asyncio.run(measure(url, with_failures=routing == "affinity"))
             print(f"Prompt tokens found in a cache, routing by {routing}: {shares[routing]:.1%}", flush=True)
         if args.also:
             passed &= not subprocess.call(shlex.split(args.also.replace("{url}", url)))

@@ -58,7 +58,7 @@ BAD = (
 VALIDATORS = {"hero": jsonschema.Draft202012Validator(HERO), "city": jsonschema.Draft202012Validator(CITY)}
 
 
-def judge(body, chunks):
+def outcome_of(body, chunks):
     if error := next((chunk["error"] for chunk in chunks if "error" in chunk), None):
         return "engine down" if error["code"] == "unavailable" and error["message"] else f"WRONG {error}"
     finishes = []
@@ -92,9 +92,11 @@ async def ask(session, rng):
         if response.status == 400 and bad and json.loads(text)["error"]["message"]:
             return "refused"
         if response.content_type != "text/event-stream":
-            return judge(body, [json.loads(text)])
+            return outcome_of(body, [json.loads(text)])
         assert text.endswith("data: [DONE]\n\n")
-        return judge(body, [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")])
+        return outcome_of(
+            body, [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+        )
     except TimeoutError:
         return "left" if leaves else "WRONG hung"
     except Exception as error:
@@ -103,7 +105,7 @@ async def ask(session, rng):
 
 async def soak(url, server, requests, clients):
     outcomes, memory = Counter(), []
-    kills, attending = [int(requests * share) for share in KILLS], asyncio.Lock()
+    kills, lock = [int(requests * share) for share in KILLS], asyncio.Lock()
     samples = range(requests // 2, requests, requests // 20)
     numbers, progress = iter(range(requests)), tqdm(total=requests, disable=None)
 
@@ -114,8 +116,8 @@ async def soak(url, server, requests, clients):
                     return
             await asyncio.sleep(1)
 
-    async def attend(session, number):
-        async with attending:
+    async def kill_or_sample(session, number):
+        async with lock:
             await until_ready(session)
             engine = next(
                 child for child in server.children() if "thinkgate.engine.process.main" in child.cmdline()
@@ -130,7 +132,7 @@ async def soak(url, server, requests, clients):
     async def client(session):
         for number in numbers:
             if number in kills or number in samples:
-                await attend(session, number)
+                await kill_or_sample(session, number)
             outcome = await ask(session, random.Random(number))
             outcomes[outcome] += 1
             progress.update()

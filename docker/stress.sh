@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Send requests with a JSON schema to a running server, and check every answer against that schema.
-# Exits 1 on any fault. Needs curl and python3. Reads the key, if there is one, from THINKGATE_API_KEY.
+# Exits 1 on any failure. Needs curl and python3. Reads the key, if there is one, from THINKGATE_API_KEY.
 set -euo pipefail
 
 usage() {

@@ -37,7 +37,7 @@ class Metrics:
         self.cache_queries = self._one(Counter, "prefix_cache_queries", "Tokens sought in the prefix cache.")
         self.cache_hits = self._one(Counter, "prefix_cache_hits", "Tokens found in the prefix cache.")
         self.resamples = self._one(
-            Counter, "redraws", "Answers that failed their check and were drawn again."
+            Counter, "redraws", "Answers that failed final validation and were resampled."
         )
         self.queue_time = self._histogram("request_queue_time_seconds", "Wait for the batch.", _LONG)
         self.compile_time = self._histogram("grammar_compile_seconds", "Wait for a new grammar.", _SHORT)
@@ -49,12 +49,12 @@ class Metrics:
         self.accepted = self._counters("spec_decode_num_accepted_tokens", "Drafts accepted.", "phase", phases)
         self.drafted_at = self._counters(
             "spec_decode_num_draft_tokens_per_pos",
-            "Drafts verified, by place in the window.",
+            "Drafts verified, by position in the window.",
             "position",
             first,
         )
         self.accepted_at = self._counters(
-            "spec_decode_num_accepted_tokens_per_pos", "Drafts accepted, by place.", "position", first
+            "spec_decode_num_accepted_tokens_per_pos", "Drafts accepted, by position.", "position", first
         )
         self.draft_length = self._histogram("spec_decode_draft_length", "Chosen each step.", _DRAFT_LENGTHS)
         self.forced_tokens = self._one(Counter, "forced_tokens", "Accepted drafts that a grammar forced.")

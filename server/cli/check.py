@@ -61,12 +61,12 @@ def run(args: argparse.Namespace) -> int:
 def describe(report: dict[str, Any]) -> str:
     lines = [report["error"] or f"The schema is served. It compiled in {report['compile_ms']:g} ms."]
     for section, title in _SECTIONS.items():
-        by_place: dict[tuple[str, str | None], list[str]] = {}
+        by_location: dict[tuple[str, str | None], list[str]] = {}
         for finding in report[section]:
-            by_place.setdefault((finding["path"], finding["reason"]), []).append(finding["keyword"])
-        lines += ["", f"{title}:"] if by_place else []
-        width = min(max((len(path) for path, _ in by_place), default=0), 48)
-        for (path, reason), keywords in by_place.items():
+            by_location.setdefault((finding["path"], finding["reason"]), []).append(finding["keyword"])
+        lines += ["", f"{title}:"] if by_location else []
+        width = min(max((len(path) for path, _ in by_location), default=0), 48)
+        for (path, reason), keywords in by_location.items():
             lines.append(f"  {path:{width}}  {', '.join(keywords)}{f' ({reason})' if reason else ''}")
     # A schema's text must not drive the terminal.
     return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)

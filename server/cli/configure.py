@@ -147,13 +147,13 @@ def _sampling_defaults(args: argparse.Namespace, checkpoint: Checkpoint) -> Samp
         raise StartupError(f"--override-generation-config has no key {key!r}; its keys are {known}.")
     given = ({} if source in ("none", "vllm") else checkpoint.document("generation_config.json")) | overrides
     defaults = {}
-    for key, (least, most) in _SAMPLING_BOUNDS.items():
+    for key, (minimum, maximum) in _SAMPLING_BOUNDS.items():
         if (value := given.get(key)) is None:
             continue
-        kinds = (int,) if most == math.inf else (int, float)
-        if type(value) not in kinds or not least <= value <= most:
+        kinds = (int,) if maximum == math.inf else (int, float)
+        if type(value) not in kinds or not minimum <= value <= maximum:
             raise StartupError(
-                f"{key} in the generation config is {value!r}, not a number from {least} to {most}."
+                f"{key} in the generation config is {value!r}, not a number from {minimum} to {maximum}."
             )
         defaults[key] = value
     return SamplingDefaults(**defaults)

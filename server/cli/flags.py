@@ -1,4 +1,4 @@
-"""The flags of `thinkgate serve`. Where vLLM has a flag for the same thing, ours is spelled the same."""
+"""The flags of `thinkgate serve`. Where vLLM has a flag for the same thing, ours has its name."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any, get_args
 
 from thinkgate.engine.config import EngineConfig, Quantization
+from thinkgate.engine.spec_decode.methods import METHODS
 from thinkgate.grammar.constraints import GrammarSettings
-from thinkgate.server.cli.parser import MergeJson, Parser, names, number, respell, whole
+from thinkgate.server.cli.parser import MergeJson, Parser, names, normalize_flags, number, whole
 from thinkgate.server.settings import Limits
 
 DESCRIPTION = (
@@ -29,7 +30,7 @@ def parse_serve(words: Sequence[str]) -> argparse.Namespace:
     """Parse what follows `thinkgate serve`."""
     parser = Parser(prog="thinkgate serve", description=DESCRIPTION)
     add_flags(parser)
-    return parser.parse_args(respell(words))
+    return parser.parse_args(normalize_flags(words))
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -47,9 +48,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         section(partial(_add, parser.add_argument_group(title)))
 
 
-def _add(group: Any, spellings: str, text: str, **options: Any) -> None:
+def _add(group: Any, aliases: str, text: str, **options: Any) -> None:
     shown = "" if options.get("default") in (None, False) else " (default: %(default)s)"
-    group.add_argument(*spellings.split(), help=text + shown, **options)
+    group.add_argument(*aliases.split(), help=text + shown, **options)
 
 
 def _model(add: Any) -> None:
@@ -107,7 +108,7 @@ def _replies(add: Any) -> None:
     add("--stop-loops", "end a constrained answer that repeats without end", default=False, **_SWITCH)
     add(
         "--max-redraws",
-        "new draws of an answer that fails",
+        "times that an answer which fails final validation is resampled",
         default=EngineConfig.max_redraws,
         **_COUNT_OR_ZERO,
     )
@@ -120,8 +121,8 @@ def _speculation(add: Any) -> None:
         "a draft model or head, or self for a 4-bit copy of the model",
         metavar="MODEL",
     )
-    add("--spec-method", "draft_model, self, ngram, mtp or eagle3", metavar="METHOD")
-    add("--spec-tokens", "the most drafts in a step", **_COUNT)
+    add("--spec-method", ", ".join(METHODS), metavar="METHOD")
+    add("--spec-tokens", "the maximum number of draft tokens in a step", **_COUNT)
 
 
 def _engine(add: Any) -> None:
@@ -136,14 +137,19 @@ def _engine(add: Any) -> None:
     add("--quantization -q", "round the model's weights as they are loaded", choices=get_args(Quantization))
     add(
         "--model-impl",
-        "our own decoder, or transformers",
+        "a native model, or the Transformers backend",
         type=lambda text: "thinkgate" if text == "vllm" else text,
         choices=("auto", "thinkgate", "transformers"),
         default=EngineConfig.model_impl,
     )
     add("--max-model-len", "tokens of prompt plus reply; auto is the model's", type=_length, metavar="N")
     add("--max-num-seqs", "sequences in a step", default=EngineConfig.max_num_seqs, **_COUNT)
-    add("--max-num-batched-tokens", "tokens in a step", default=EngineConfig.max_num_batched_tokens, **_COUNT)
+    add(
+        "--max-num-batched-tokens",
+        "tokens in a step, not counting drafts",
+        default=EngineConfig.max_num_batched_tokens,
+        **_COUNT,
+    )
     add(
         "--gpu-memory-utilization",
         "the share of GPU memory to use",
@@ -156,7 +162,7 @@ def _engine(add: Any) -> None:
     add("--enable-prefix-caching", "reuse the KV of a shared prefix", default=True, **_SWITCH)
     add("--enforce-eager", "use no CUDA graphs", default=False, **_SWITCH)
     add("--async-scheduling", "overlap host work with the device's", default=True, **_SWITCH)
-    add("--tensor-parallel-size -tp", "devices that share the model", default=1, **_COUNT)
+    add("--tensor-parallel-size -tp", "tensor-parallel ranks", default=1, **_COUNT)
 
 
 def _length(text: str) -> int | None:

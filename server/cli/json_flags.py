@@ -66,7 +66,7 @@ def speculative_config(args: argparse.Namespace) -> SpeculativeConfig | None:
             f"In {flag}, prompt_lookup_min ({shortest}) is above prompt_lookup_max ({longest})."
         )
     if (drafts := keys.get("num_speculative_tokens", 1)) > _MAX_DRAFTS:
-        raise StartupError(f"num_speculative_tokens is {drafts}, and the most is {_MAX_DRAFTS}.")
+        raise StartupError(f"num_speculative_tokens is {drafts}, and the maximum is {_MAX_DRAFTS}.")
     if keys.get("quantization", "int8") not in get_args(Quantization):
         raise StartupError(
             f"The draft quantization {keys['quantization']!r} is not supported; use int8 or int4."

@@ -10,14 +10,14 @@ from importlib import metadata
 from thinkgate.engine.config import StartupError
 from thinkgate.server import bench
 from thinkgate.server.cli import check, flags
-from thinkgate.server.cli.parser import Parser, respell
+from thinkgate.server.cli.parser import Parser, normalize_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         if words[:1] == ["serve"]:
-            words[1:] = respell(words[1:])
+            words[1:] = normalize_flags(words[1:])
         args = _parser().parse_args(words)
         return int(args.run(args) or 0)
     except StartupError as error:

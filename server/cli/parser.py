@@ -49,16 +49,16 @@ class MergeJson(argparse.Action):
         setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | value)
 
 
-def respell(words: Sequence[str]) -> list[str]:
-    """The same command in the one spelling that the parser knows. Flags win over a `--config` file."""
-    spelled: list[str] = []
+def normalize_flags(words: Sequence[str]) -> list[str]:
+    """The same command in the one form that the parser knows. Flags win over a `--config` file."""
+    normalized: list[str] = []
     from_file: list[str] = []
     rest = iter(words)
     for word in rest:
         name, equals, value = word.partition("=")
         flag, dot, key = name.partition(".")
         if not (word.startswith("--") or flag in _SHORT_JSON_FLAGS):
-            spelled.append(word)
+            normalized.append(word)
             continue
         flag = _SHORT_JSON_FLAGS.get(flag, flag).replace("_", "-")
         if (dot or flag == "--config") and not equals:
@@ -66,12 +66,12 @@ def respell(words: Sequence[str]) -> list[str]:
             if not value or value.startswith("--"):
                 raise StartupError(f"{name} needs a value.")
         if dot:
-            spelled.append(f"{flag}={json.dumps({key.replace('-', '_'): _json_or_text(value)})}")
+            normalized.append(f"{flag}={json.dumps({key.replace('-', '_'): _json_or_text(value)})}")
         elif flag == "--config":
-            from_file += respell(_file_flags(value))
+            from_file += normalize_flags(_file_flags(value))
         else:
-            spelled.append(flag + equals + value)
-    return from_file + spelled
+            normalized.append(flag + equals + value)
+    return from_file + normalized
 
 
 def _json_or_text(value: str) -> Any:
@@ -101,15 +101,15 @@ def _file_flags(path: str) -> list[str]:
     return words
 
 
-def whole(least: int, most: int | None = None) -> Callable[[str], int]:
+def whole(minimum: int, maximum: int | None = None) -> Callable[[str], int]:
     """A whole number. As in vLLM, `8k` is 8,000 and `8K` is 8,192."""
 
     def read(text: str) -> int:
         found = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)(iB)?", text.strip())
         unit = found and (found[2].upper() if found[3] else found[2])
         value = float(found[1]) * _UNITS[unit] if found and unit is not None else math.nan
-        if not least <= value <= (most or 1 << 53) or not (unit or value.is_integer()):
-            bounds = f"from {least} to {most}" if most else f"of at least {least}"
+        if not minimum <= value <= (maximum or 1 << 53) or not (unit or value.is_integer()):
+            bounds = f"from {minimum} to {maximum}" if maximum else f"of at least {minimum}"
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {bounds}")
         return int(value)
 

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 # Longer than the idle timeout of common load balancers, so that they are the ones to close a connection.
 _KEEP_ALIVE_SECONDS = 75
-_LAST_WORDS_SECONDS = 2
+_FLUSH_SECONDS = 2
 _BACKLOG = 2048
 
 
@@ -115,7 +115,7 @@ def _listen(service: Service, listener: socket.socket) -> uvicorn.Server:
         server_header=False,
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+        timeout_graceful_shutdown=_FLUSH_SECONDS,
     )
     host, port = listener.getsockname()[:2]
     try:

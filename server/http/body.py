@@ -66,7 +66,7 @@ def parse_object(body: bytes, limits: Limits) -> Json:
 def _deeper_than(limit: int, text: bytes) -> bool:
     if text.count(b"[") + text.count(b"{") <= limit:
         return False
-    # With escaped quotes gone, every other stretch between quotes is a string, whose brackets do not count.
+    # With escaped quotes gone, every other span between quotes is a string, whose brackets do not count.
     structure = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_DEPTH_STEPS, _NOT_STRUCTURE)
     steps = np.frombuffer(structure, np.int8)
     in_string = np.logical_xor.accumulate(steps == 0)

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
 
-_FIRST_STRETCH = 256
+_FIRST_PREFIX_BYTES = 256
 _GROWTH = 1.25
-_REMEMBERED_MARKS = 16384
-# A replica loses its claim to a request once it has this much more in hand than the least busy one.
+_MAX_HASHES = 16384
+# A replica is passed over once its load is this much above the least busy one's.
 _LOAD_FACTOR, _LOAD_SLACK = 1.25, 4
 
 _PROMPT_FIELDS = ("tools", "instructions", "messages", "input", "prompt")
@@ -24,7 +24,7 @@ _CONSTRAINT_FIELDS = ("response_format", "structured_outputs", "text", "tools")
 
 
 @dataclass(frozen=True)
-class Marks:
+class RoutingKey:
     """Hashes that stand for a request. The router keeps these, and none of its text."""
 
     prefixes: tuple[bytes, ...] = ()
@@ -32,11 +32,11 @@ class Marks:
     schema: bytes = b""
 
     @classmethod
-    def of(cls, request: Mapping[str, Any]) -> Marks:
-        # Tenants with different salts share no cached prefix, so they share no mark.
+    def of(cls, request: Mapping[str, Any]) -> RoutingKey:
+        # Tenants with different salts share no cached prefix, so they share no hash.
         running = blake2b(json.dumps(request.get("cache_salt")).encode(), digest_size=8)
         prompt = _fields(request, _PROMPT_FIELDS)
-        prefixes, start, end = [], 0, _FIRST_STRETCH
+        prefixes, start, end = [], 0, _FIRST_PREFIX_BYTES
         while end <= len(prompt):
             running.update(prompt[start:end])
             prefixes.append(running.digest())
@@ -54,30 +54,33 @@ class Affinity:
     def __init__(self) -> None:
         self._seen: dict[str, OrderedDict[bytes, None]] = {}
 
-    def rank(self, marks: Marks, loads: Mapping[str, int]) -> list[str]:
+    def rank(self, routing_key: RoutingKey, loads: Mapping[str, int]) -> list[str]:
         """The replicas of `loads`, which counts their open requests, from the best to the worst."""
-        most = min(loads.values(), default=0) * _LOAD_FACTOR + _LOAD_SLACK
+        max_load = min(loads.values(), default=0) * _LOAD_FACTOR + _LOAD_SLACK
 
-        def merit(replica: str) -> tuple[Any, ...]:
+        def score(replica: str) -> tuple[Any, ...]:
             seen, load = self._seen.get(replica, ()), loads[replica]
-            if load > most:
+            if load > max_load:
                 return (-load,)
-            shared, has_schema = sum(mark in seen for mark in marks.prefixes), marks.schema in seen
-            first = marks.prefixes[0] if marks.prefixes else marks.schema
+            shared, has_schema = (
+                sum(digest in seen for digest in routing_key.prefixes),
+                routing_key.schema in seen,
+            )
+            first = routing_key.prefixes[0] if routing_key.prefixes else routing_key.schema
             if first and not (shared or has_schema):
-                # A hash places what is new, so that several fronts place it alike.
+                # Rendezvous hashing, so that several fronts send a new prefix to the same replica.
                 return (0, blake2b(first + replica.encode()).digest())
             return (1, shared, has_schema, -load, random.random())
 
-        return sorted(loads, key=merit, reverse=True)
+        return sorted(loads, key=score, reverse=True)
 
-    def record(self, marks: Marks, replica: str) -> None:
+    def record(self, routing_key: RoutingKey, replica: str) -> None:
         seen = self._seen.setdefault(replica, OrderedDict())
         # The shortest prefix goes in last, so that it is the last to be forgotten.
-        for mark in filter(None, (*reversed(marks.prefixes), marks.schema)):
-            seen[mark] = None
-            seen.move_to_end(mark)
-        while len(seen) > _REMEMBERED_MARKS:
+        for digest in filter(None, (*reversed(routing_key.prefixes), routing_key.schema)):
+            seen[digest] = None
+            seen.move_to_end(digest)
+        while len(seen) > _MAX_HASHES:
             seen.popitem(last=False)
 
     def keep_only(self, replicas: set[str]) -> None:

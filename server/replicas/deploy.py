@@ -19,7 +19,7 @@ from thinkgate.server.errors import ApiError
 from thinkgate.server.http.app import create_app
 from thinkgate.server.http.middleware import RequireKey
 from thinkgate.server.replicas import relay
-from thinkgate.server.replicas.affinity import Marks
+from thinkgate.server.replicas.affinity import RoutingKey
 from thinkgate.server.service import Service
 
 _ROUTERS = {
@@ -37,8 +37,8 @@ class Replica:
         self._app = create_app(self._service)
         await self._service.start()
 
-    async def exchange(self, marks: Marks, scope: Scope, body: bytes) -> relay.Reply:
-        """`marks` is here for the router to read."""
+    async def handle(self, routing_key: RoutingKey, scope: Scope, body: bytes) -> relay.MessageStream:
+        """`routing_key` is here for the router to read."""
         async with aclosing(relay.run_app(self._app, scope, body)) as reply:
             async for batch in reply:
                 yield batch
@@ -77,8 +77,8 @@ class Front:
 
         return app
 
-    async def _forward(self, marks: Marks, scope: Scope, body: bytes) -> relay.Reply:
-        response = self._streams.exchange.remote(marks, scope, body)
+    async def _forward(self, routing_key: RoutingKey, scope: Scope, body: bytes) -> relay.MessageStream:
+        response = self._streams.handle.remote(routing_key, scope, body)
         try:
             async for batch in response:
                 yield batch

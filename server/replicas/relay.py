@@ -1,4 +1,4 @@
-"""Carries one HTTP exchange from the front to a replica's app and back, as ASGI messages.
+"""Carries one HTTP request from the front to a replica's app and back, as ASGI messages.
 
 Serve's proxy picks a replica before it has read the body, so routing by content needs this hop. The front
 also outlives a replica, and so can end that replica's requests with an error that clients understand.
@@ -22,19 +22,19 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from thinkgate.server.errors import ApiError
 from thinkgate.server.http.body import parse_object, read_body
-from thinkgate.server.replicas.affinity import Marks
+from thinkgate.server.replicas.affinity import RoutingKey
 from thinkgate.server.settings import Limits
 
 logger = logging.getLogger(__name__)
 
-Reply = AsyncGenerator[list[Message], None]
+MessageStream = AsyncGenerator[list[Message], None]
 """A response's messages, in batches: each hop between processes costs more than a token does."""
 
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers")
 _INLINE_BYTES = 64 << 10
 
 
-async def run_app(app: ASGIApp, scope: Scope, body: bytes) -> Reply:
+async def run_app(app: ASGIApp, scope: Scope, body: bytes) -> MessageStream:
     """The replica's half. Closing the generator cancels the request, which frees its sequence."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
     sent: list[Message] = []
@@ -65,7 +65,7 @@ class Front:
 
     def __init__(
         self,
-        forward: Callable[[Marks, Scope, bytes], Reply],
+        forward: Callable[[RoutingKey, Scope, bytes], MessageStream],
         scrape: Callable[[], Awaitable[Mapping[str, str]]],
         limits: Limits,
     ) -> None:
@@ -85,15 +85,19 @@ class Front:
             await Response(metrics, media_type=CONTENT_TYPE_LATEST)(scope, receive, send)
         else:
             with suppress(ClientDisconnect):
-                await self._exchange(scope, receive, send)
+                await self._handle(scope, receive, send)
 
-    async def _exchange(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             body = await read_body(Request(scope, receive), self._limits)
         except ApiError as error:
             return await error.response()(scope, receive, send)
-        marks = self._marks(body) if len(body) < _INLINE_BYTES else await asyncio.to_thread(self._marks, body)
-        reply = self._forward(marks, {key: scope[key] for key in _SCOPE_KEYS if key in scope}, body)
+        routing_key = (
+            self._routing_key(body)
+            if len(body) < _INLINE_BYTES
+            else await asyncio.to_thread(self._routing_key, body)
+        )
+        reply = self._forward(routing_key, {key: scope[key] for key in _SCOPE_KEYS if key in scope}, body)
         # After the body, all that can be received is that the client has left.
         tasks = [asyncio.ensure_future(work) for work in (_pass_on(reply, scope, receive, send), receive())]
         try:
@@ -103,14 +107,14 @@ class Front:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _marks(self, body: bytes) -> Marks:
+    def _routing_key(self, body: bytes) -> RoutingKey:
         try:
-            return Marks.of(parse_object(body, self._limits))
+            return RoutingKey.of(parse_object(body, self._limits))
         except ApiError:
-            return Marks()  # Any replica can say what is wrong with it.
+            return RoutingKey()  # Any replica can say what is wrong with it.
 
 
-async def _pass_on(reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+async def _pass_on(reply: MessageStream, scope: Scope, receive: Receive, send: Send) -> None:
     start: Message = {}
     started = finished = False
     error = ApiError("The replica that had this request failed; try again.", None, 503, "unavailable")

@@ -6,7 +6,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from thinkgate.server.replicas.affinity import Affinity, Marks
+from thinkgate.server.replicas.affinity import Affinity, RoutingKey
 
 
 class AffinityRouter(RequestRouter):
@@ -24,15 +24,17 @@ class AffinityRouter(RequestRouter):
         if pending_request is not None:
             # Without this, Serve asks again at once, and for ever, while every replica is full.
             pending_request.routing_context.should_backoff = True
-        return [[replicas[name]] for name in self._affinity.rank(_marks(pending_request), loads)]
+        return [[replicas[name]] for name in self._affinity.rank(_routing_key(pending_request), loads)]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
-        self._affinity.record(_marks(pending_request), replica_id.unique_id)
+        self._affinity.record(_routing_key(pending_request), replica_id.unique_id)
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)
         self._affinity.keep_only({replica.replica_id.unique_id for replica in replicas})
 
 
-def _marks(request: PendingRequest | None) -> Marks:
-    return next((value for value in (request.args if request else ()) if isinstance(value, Marks)), Marks())
+def _routing_key(request: PendingRequest | None) -> RoutingKey:
+    return next(
+        (value for value in (request.args if request else ()) if isinstance(value, RoutingKey)), RoutingKey()
+    )

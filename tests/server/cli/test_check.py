@@ -20,7 +20,7 @@ def checker():
         yield checker
 
 
-def places(findings):
+def locations(findings):
     return [(finding["keyword"], finding["path"]) for finding in findings]
 
 
@@ -31,12 +31,12 @@ def run(*words):
     return args.run(args)
 
 
-def test_the_report_places_every_keyword(checker):
+def test_the_report_locates_every_keyword(checker):
     report = checker.report(json.dumps(SCHEMA).encode())
     assert report["served"] and report["compile_ms"] > 0 and not report["refused"]
-    assert places(report["masked"]) == [("type", "#"), ("properties", "#"), ("type", "#/properties/tags")]
-    assert places(report["checked_afterwards"]) == [("uniqueItems", "#/properties/tags")]
-    assert places(report["annotations"]) == [("title", "#/properties/tags")]
+    assert locations(report["masked"]) == [("type", "#"), ("properties", "#"), ("type", "#/properties/tags")]
+    assert locations(report["checked_afterwards"]) == [("uniqueItems", "#/properties/tags")]
+    assert locations(report["annotations"]) == [("title", "#/properties/tags")]
 
 
 def test_a_refused_schema_is_a_report_and_its_text_cannot_drive_a_terminal(checker):

@@ -58,7 +58,7 @@ def test_every_setting_of_the_engine_has_a_flag(folder):
         ),
     ],
 )
-def test_vllms_spellings_of_speculation_are_understood(folder, flags, expected):
+def test_vllms_aliases_for_speculation_are_understood(folder, flags, expected):
     assert settings(folder, *flags.split()).engine.speculative == expected
 
 

@@ -109,7 +109,7 @@ def test_a_client_that_stops_reading_loses_its_sequence_and_is_told(folder):
         assert b'"code":"slow_reader"' in tail
 
 
-def test_a_client_that_never_reads_again_gives_up_its_place(folder):
+def test_a_client_that_never_reads_again_frees_its_capacity(folder):
     flags = ("--client-timeout=1", "--max-num-seqs=1", "--max-queued-requests=0", "--max-stream-backlog=100M")
     with unread_stream(folder, *flags) as (client, _):
         assert client.post(PATH, json=chat()).status_code == 429

@@ -1,7 +1,7 @@
 import random
 from collections import Counter
 
-from thinkgate.server.replicas.affinity import Affinity, Marks
+from thinkgate.server.replicas.affinity import Affinity, RoutingKey
 
 IDLE = dict.fromkeys("abcd", 0)
 
@@ -10,8 +10,8 @@ def text(seed, size=3000):
     return random.Random(seed).randbytes(size // 2).hex()
 
 
-def marks(*turns, **fields):
-    return Marks.of({"messages": [{"role": "user", "content": turn} for turn in turns], **fields})
+def routing_key(*turns, **fields):
+    return RoutingKey.of({"messages": [{"role": "user", "content": turn} for turn in turns], **fields})
 
 
 def route(affinity, request, loads=IDLE):
@@ -22,49 +22,56 @@ def route(affinity, request, loads=IDLE):
 
 def test_a_conversation_stays_on_its_replica():
     affinity = Affinity()
-    affinity.record(marks(text(0)), "c")
-    assert {route(affinity, marks(text(0), *map(text, range(n)))) for n in range(6)} == {"c"}
+    affinity.record(routing_key(text(0)), "c")
+    assert {route(affinity, routing_key(text(0), *map(text, range(n)))) for n in range(6)} == {"c"}
 
 
 def test_the_longest_shared_prefix_wins_over_a_common_system_prompt_and_a_schema():
     affinity, schema = Affinity(), {"response_format": {"type": "json_object"}}
-    affinity.record(marks(text("system"), text("other"), **schema), "a")
-    affinity.record(marks(text("system"), text("document"), "Who?"), "b")
-    assert affinity.rank(marks(text("system"), text("document"), "When?", **schema), IDLE)[:2] == ["b", "a"]
+    affinity.record(routing_key(text("system"), text("other"), **schema), "a")
+    affinity.record(routing_key(text("system"), text("document"), "Who?"), "b")
+    assert affinity.rank(routing_key(text("system"), text("document"), "When?", **schema), IDLE)[:2] == [
+        "b",
+        "a",
+    ]
 
 
 def test_prompts_that_share_nothing_follow_their_schema():
     affinity = Affinity()
     for number, replica in enumerate(IDLE):
-        affinity.record(marks("Hi", response_format={"schema": number}), replica)
-    assert [route(affinity, marks(text(n), response_format={"schema": n})) for n in range(4)] == list(IDLE)
+        affinity.record(routing_key("Hi", response_format={"schema": number}), replica)
+    assert [route(affinity, routing_key(text(n), response_format={"schema": n})) for n in range(4)] == list(
+        IDLE
+    )
 
 
-def test_new_prefixes_are_spread_and_every_front_places_them_alike():
-    requests = [marks(text(n)) for n in range(400)]
+def test_new_prefixes_are_spread_and_every_front_routes_them_alike():
+    requests = [routing_key(text(n)) for n in range(400)]
     one, other = Affinity(), Affinity()
-    placed = [route(one, request) for request in requests]
-    assert placed == [route(other, request) for request in reversed(requests)][::-1]
-    assert min(Counter(placed)[replica] for replica in IDLE) > 60
+    routed = [route(one, request) for request in requests]
+    assert routed == [route(other, request) for request in reversed(requests)][::-1]
+    assert min(Counter(routed)[replica] for replica in IDLE) > 60
 
 
 def test_a_popular_prefix_spills_over_before_its_replica_is_swamped():
     affinity, loads = Affinity(), dict(IDLE)
     for number in range(200):
-        loads[route(affinity, marks(text(0), str(number)), loads)] += 1
+        loads[route(affinity, routing_key(text(0), str(number)), loads)] += 1
         assert max(loads.values()) <= 1.25 * min(loads.values()) + 5
 
 
-def test_a_request_with_no_marks_goes_to_the_least_busy():
-    assert Affinity().rank(Marks(), {"a": 3, "b": 1, "c": 90, "d": 20}) == ["b", "a", "d", "c"]
+def test_a_request_with_no_routing_key_goes_to_the_least_busy():
+    assert Affinity().rank(RoutingKey(), {"a": 3, "b": 1, "c": 90, "d": 20}) == ["b", "a", "d", "c"]
 
 
 def test_tenants_with_different_salts_share_no_prefix():
-    assert not set(marks(text(0), cache_salt="x").prefixes) & set(marks(text(0), cache_salt="y").prefixes)
+    assert not set(routing_key(text(0), cache_salt="x").prefixes) & set(
+        routing_key(text(0), cache_salt="y").prefixes
+    )
 
 
-def test_old_marks_and_departed_replicas_are_forgotten():
-    affinity, request = Affinity(), Marks(schema=b"old")
+def test_old_hashes_and_departed_replicas_are_forgotten():
+    affinity, request = Affinity(), RoutingKey(schema=b"old")
     loads = {"a": 0, "b": 1}
     affinity.record(request, "a")
     affinity.record(request, "b")
@@ -72,5 +79,5 @@ def test_old_marks_and_departed_replicas_are_forgotten():
     affinity.keep_only({"b"})
     assert affinity.rank(request, loads)[0] == "b"
     affinity.record(request, "a")
-    affinity.record(Marks(tuple(str(n).encode() for n in range(20_000))), "a")
+    affinity.record(RoutingKey(tuple(str(n).encode() for n in range(20_000))), "a")
     assert affinity.rank(request, loads)[0] == "b"

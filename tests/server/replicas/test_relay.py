@@ -10,7 +10,7 @@ from starlette.routing import Route
 from starlette.testclient import TestClient
 
 from thinkgate.server.metrics import Metrics
-from thinkgate.server.replicas.affinity import Marks
+from thinkgate.server.replicas.affinity import RoutingKey
 from thinkgate.server.replicas.relay import Front, run_app
 from thinkgate.server.settings import Limits
 
@@ -35,11 +35,11 @@ def front(forward, scrape=None):
     return TestClient(Front(forward, scrape, Limits(max_body_bytes=200_000)))
 
 
-def test_a_request_and_its_reply_cross_unchanged_and_the_router_gets_its_marks():
+def test_a_request_and_its_reply_cross_unchanged_and_the_router_gets_its_key():
     routed = []
 
-    def forward(marks, scope, body):
-        routed.append(marks)
+    def forward(routing_key, scope, body):
+        routed.append(routing_key)
         return run_app(APP, scope, body)
 
     request = {"prompt": "long " * 20_000}
@@ -50,11 +50,11 @@ def test_a_request_and_its_reply_cross_unchanged_and_the_router_gets_its_marks()
         assert client.post("/echo", content="[" * 100_000).status_code == 201
         assert client.get("/count").text == "".join(f"data: {n}\n\n" for n in range(50))
         assert client.post("/echo", content=b" " * 200_001).status_code == 413
-    assert routed == [Marks.of(request), Marks(), Marks()]
+    assert routed == [RoutingKey.of(request), RoutingKey(), RoutingKey()]
 
 
 def dying_after(*messages):
-    async def forward(marks, scope, body):
+    async def forward(routing_key, scope, body):
         yield list(messages)
         raise ConnectionResetError
 
@@ -90,7 +90,7 @@ def test_a_client_that_leaves_cancels_the_request_in_the_replica():
         async def receive():
             return unread.pop() if unread else await working.wait() and {"type": "http.disconnect"}
 
-        app = Front(lambda marks, scope, body: run_app(endless, scope, body), None, Limits())
+        app = Front(lambda routing_key, scope, body: run_app(endless, scope, body), None, Limits())
         await app({"type": "http", "method": "POST", "path": "/", "headers": []}, receive, None)
         return await asyncio.wait_for(cancelled.wait(), 10)
 
