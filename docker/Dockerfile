@@ -19,7 +19,8 @@ COPY grammar grammar
 COPY engine engine
 COPY server server
 COPY compat compat
-RUN pip install --no-cache-dir .
+COPY docker/constraints.txt ./
+RUN pip install --no-cache-dir --constraint constraints.txt .
 
 # A new volume takes its owner from this directory.
 RUN useradd --create-home --uid 1000 thinkgate && install -d -o thinkgate -g thinkgate /cache

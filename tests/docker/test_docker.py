@@ -4,9 +4,11 @@ import re
 import shlex
 import shutil
 import subprocess
+import tomllib
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 from tests.support.canned import Canned
 from tests.support.serving import ROOT, serve_in_thread, write_model
@@ -32,6 +34,16 @@ def test_the_image_gets_every_package():
     dockerfile, kept = ((DOCKER / name).read_text() for name in ("Dockerfile", "Dockerfile.dockerignore"))
     for package in ("compat", *(path.parent.name for path in ROOT.glob("*/__init__.py"))):
         assert f"COPY {package} {package}\n" in dockerfile and f"!{package}\n" in kept
+
+
+def test_the_image_pins_every_dependency_within_its_declared_range():
+    dockerfile, kept = ((DOCKER / name).read_text() for name in ("Dockerfile", "Dockerfile.dockerignore"))
+    assert "--constraint constraints.txt" in dockerfile and "!docker/constraints.txt\n" in kept
+    pins = dict(re.findall(r"^([\w-]+)==([\w.]+)$", (DOCKER / "constraints.txt").read_text(), re.MULTILINE))
+    pins["torch"] = re.search(r"TORCH_VERSION=(\S+)", dockerfile)[1]
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    for requirement in map(Requirement, declared):
+        assert requirement.name == "triton" or pins[requirement.name] in requirement.specifier
 
 
 def test_the_default_flags_are_real_flags():
