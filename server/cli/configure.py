@@ -7,15 +7,18 @@ import logging
 import math
 import os
 from dataclasses import fields
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, get_args
 
 from thinkgate.engine.checkpoint import Checkpoint
-from thinkgate.engine.config import EngineConfig, StartupError
+from thinkgate.engine.config import EngineConfig, Quantization, StartupError
 from thinkgate.grammar.tools import detect_call_format, find_call_format
+from thinkgate.server.cli import vllm_flags
 from thinkgate.server.cli.json_flags import (
     budget_message,
     grammar_settings,
+    hf_overrides,
     reasoning_format,
     speculative_config,
 )
@@ -49,15 +52,25 @@ def settings_from(args: argparse.Namespace) -> Settings:
         raise StartupError("Name a model, as in: thinkgate serve Qwen/Qwen3-8B.")
     if args.model not in (None, model):
         logger.warning("The model is named twice: serving %s, not %s.", model, args.model)
-    if args.trust_remote_code:
-        logger.warning("--trust-remote-code has no effect: a checkpoint's code is never run.")
+    overrides = hf_overrides(args)
+    find = partial(
+        Checkpoint.find,
+        model,
+        args.revision,
+        weights=False,
+        download_dir=args.download_dir,
+        hf_overrides=overrides,
+    )
     # Mistakes in flags are reported before anything is downloaded.
+    vllm_flags.review(args, find)
     speculative, grammar, api_keys = speculative_config(args), grammar_settings(args), _api_keys(args)
-    checkpoint = Checkpoint.find(model, args.revision, weights=False)
+    checkpoint = find()
     template = _given_template(args.chat_template) if args.chat_template else _own_template(checkpoint)
     same_name = {key.name: getattr(args, key.name) for key in fields(EngineConfig) if key.name in args}
     engine: dict[str, Any] = same_name | {
         "model": model,
+        "hf_overrides": overrides,
+        "quantization": args.quantization if args.quantization in get_args(Quantization) else None,
         "speculative": speculative,
         "grammar": grammar,
         "reasoning": reasoning_format(args, template),
@@ -69,7 +82,7 @@ def settings_from(args: argparse.Namespace) -> Settings:
         folder=checkpoint.folder,
         names=_names(args.served_model_name or [model]),
         chat_template=template,
-        call_format=_call_format(args.tool_call_parser, template),
+        call_format=_call_format(args, template),
         template_defaults=args.default_chat_template_kwargs or {},
         sampling=_sampling_defaults(args, checkpoint),
         seed=args.seed,
@@ -100,10 +113,13 @@ def _api_keys(args: argparse.Namespace) -> tuple[str, ...]:
     return keys
 
 
-def _call_format(name: str | None, template: str | None) -> str:
+def _call_format(args: argparse.Namespace, template: str | None) -> str:
+    name = args.tool_call_parser
     try:
         return (find_call_format(name) if name else detect_call_format(template or "")).name
     except ValueError as error:
+        if "--tool-parser-plugin" in args.vllm_flags:
+            return detect_call_format(template or "").name
         raise StartupError(str(error)) from None
 
 

@@ -10,19 +10,22 @@ from typing import Any, get_args
 from thinkgate.engine.config import EngineConfig, Quantization
 from thinkgate.engine.spec_decode.methods import METHODS
 from thinkgate.grammar.constraints import GrammarSettings
+from thinkgate.server.cli import vllm_flags
 from thinkgate.server.cli.parser import MergeJson, Parser, names, normalize_flags, number, whole
 from thinkgate.server.settings import Limits
 
 DESCRIPTION = (
     "Serve a model over OpenAI's API. Flags may be written with underscores, and a JSON flag's keys one by "
-    "one, as in --speculative-config.method ngram."
+    "one, as in --speculative-config.method ngram. Other flags of `vllm serve` are ignored with a warning, "
+    "or refused if they would change the replies."
 )
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 _JSON: dict[str, Any] = {"action": MergeJson, "metavar": "JSON"}
 _COUNT: dict[str, Any] = {"type": whole(1), "metavar": "N"}
 _COUNT_OR_ZERO: dict[str, Any] = {"type": whole(0), "metavar": "N"}
-_SECONDS: dict[str, Any] = {"type": number(lambda value: value > 0, "above 0"), "metavar": "SECONDS"}
+_ABOVE_ZERO = number(lambda value: value > 0, "above 0")
+_SECONDS: dict[str, Any] = {"type": _ABOVE_ZERO, "metavar": "SECONDS"}
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -33,7 +36,8 @@ def parse_serve(words: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(normalize_flags(words))
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, serving: bool = True) -> None:
+    """A command that is not `serving` opens no port, and has no flags for one."""
     sections = {
         "model": _model,
         "reasoning, tools and schemas": _replies,
@@ -42,10 +46,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "network and access": _network,
         "limits": _limits,
         "supervision and logs": _supervision,
-        "accepted so that a vLLM command carries over": _carried_over,
     }
     for title, section in sections.items():
-        section(partial(_add, parser.add_argument_group(title)))
+        if serving or section is not _network:
+            section(partial(_add, parser.add_argument_group(title)))
+    vllm_flags.add_flags(parser)
 
 
 def _add(group: Any, aliases: str, text: str, **options: Any) -> None:
@@ -58,6 +63,10 @@ def _model(add: Any) -> None:
     add("--model", "the same, as a flag")
     add("--config", "a YAML file of flags; the command line wins", metavar="FILE")
     add("--revision", "the hub branch, tag or commit")
+    add("--download-dir", "where hub models are kept, in place of the Hugging Face cache", metavar="FOLDER")
+    add("--hf-overrides", "fields that replace those of the model's config.json", **_JSON)
+    add("--rope-scaling", "short for rope_scaling in --hf-overrides", **_JSON)
+    add("--rope-theta", "short for rope_theta in --hf-overrides", type=_ABOVE_ZERO, metavar="THETA")
     add("--served-model-name", "what requests call it", nargs="+", action="extend", metavar="NAME")
     add("--chat-template", "a Jinja file, or the template itself", metavar="FILE")
     add("--default-chat-template-kwargs", "template variables that a request may override", **_JSON)
@@ -117,12 +126,12 @@ def _replies(add: Any) -> None:
 def _speculation(add: Any) -> None:
     add("--speculative-config -sc", "method, model, num_speculative_tokens and more", **_JSON)
     add(
-        "--draft --spec-model",
+        "--draft --spec-model --speculative-model",
         "a draft model or head, or self for a 4-bit copy of the model",
         metavar="MODEL",
     )
     add("--spec-method", ", ".join(METHODS), metavar="METHOD")
-    add("--spec-tokens", "the maximum number of draft tokens in a step", **_COUNT)
+    add("--spec-tokens --num-speculative-tokens", "the maximum number of draft tokens in a step", **_COUNT)
 
 
 def _engine(add: Any) -> None:
@@ -134,7 +143,11 @@ def _engine(add: Any) -> None:
         choices=("auto", "float32", "bfloat16", "float16"),
         default=EngineConfig.dtype,
     )
-    add("--quantization -q", "round the model's weights as they are loaded", choices=get_args(Quantization))
+    add(
+        "--quantization -q",
+        "round the model's weights as they are loaded",
+        metavar="|".join(get_args(Quantization)),
+    )
     add(
         "--model-impl",
         "a native model, or the Transformers backend",
@@ -151,7 +164,7 @@ def _engine(add: Any) -> None:
         **_COUNT,
     )
     add(
-        "--gpu-memory-utilization",
+        "--gpu-memory-utilization --device-memory-utilization",
         "the share of GPU memory to use",
         type=number(lambda value: 0 < value <= 1, "above 0 and at most 1"),
         default=EngineConfig.gpu_memory_utilization,
@@ -225,16 +238,3 @@ def _supervision(add: Any) -> None:
         default="info",
     )
     add("--disable-log-requests --disable-uvicorn-access-log", "log no line for a request", **_SWITCH)
-
-
-def _carried_over(add: Any) -> None:
-    add("--enable-auto-tool-choice", "always on", action="store_true")
-    add("--enable-chunked-prefill", "always on", action="store_true")
-    add("--enable-prompt-tokens-details", "always on", action="store_true")
-    add("--disable-log-stats", "statistics go to /metrics alone", **_SWITCH)
-    add("--trust-remote-code", "ignored: a checkpoint's code is never run", **_SWITCH)
-    add("--kv-cache-dtype", "the KV cache has the model's dtype", choices=("auto",))
-    add("--load-format", "weights are read from safetensors", choices=("auto", "safetensors"))
-    add("--tokenizer-mode", "the tokenizer is the checkpoint's own", choices=("auto",))
-    add("--pipeline-parallel-size -pp", "there is no pipeline parallelism", choices=("1",))
-    add("--data-parallel-size -dp", "replicas run on Ray Serve", choices=("1",))

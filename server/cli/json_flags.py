@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, get_args
@@ -12,8 +11,6 @@ from thinkgate.engine.config import Quantization, SpeculativeConfig, StartupErro
 from thinkgate.engine.spec_decode.methods import METHODS
 from thinkgate.grammar.constraints import GrammarSettings
 from thinkgate.reasoning.formats import ReasoningFormat, detect_format, find_format
-
-logger = logging.getLogger(__name__)
 
 _SPECULATIVE_KEYS = {
     "method": str,
@@ -28,13 +25,18 @@ _SPECULATIVE_KEYS = {
     "quantization": str,
 }
 # In vLLM these tune the speed alone, so a command that has them still means the same replies.
-_SPECULATIVE_TUNING = (
+SPECULATIVE_TUNING = (
+    "attention_backend",
+    "disable_by_batch_size",
+    "disable_padded_drafter_batch",
     "draft_sample_method",
     "draft_tensor_parallel_size",
     "enforce_eager",
     "max_model_len",
+    "moe_backend",
     "num_speculative_tokens_per_batch_size",
     "rejection_sample_method",
+    "use_local_argmax_reduction",
 )
 _REASONING_KEYS = {"reasoning_start_str": str, "reasoning_end_str": str}
 _STRUCTURED_KEYS = {"backend": str, "reasoning_parser": str, "disable_any_whitespace": bool}
@@ -45,7 +47,7 @@ _MAX_DRAFTS = 32
 
 def speculative_config(args: argparse.Namespace) -> SpeculativeConfig | None:
     flag = "--speculative-config"
-    keys = _checked(flag, args.speculative_config, _SPECULATIVE_KEYS, _SPECULATIVE_TUNING)
+    keys = _checked(flag, args.speculative_config, _SPECULATIVE_KEYS, SPECULATIVE_TUNING)
     short = {"method": args.spec_method, "model": args.draft, "num_speculative_tokens": args.spec_tokens}
     for key, value in short.items():
         if value is not None and keys.setdefault(key, value) != value:
@@ -89,6 +91,14 @@ def _method(name: str | None, model: str | None) -> str:
     return method
 
 
+def hf_overrides(args: argparse.Namespace) -> dict[str, Any] | None:
+    overrides = dict(args.hf_overrides or {})
+    for key, value in (("rope_scaling", args.rope_scaling), ("rope_theta", args.rope_theta)):
+        if value is not None and overrides.setdefault(key, value) != value:
+            raise StartupError(f"{key} is given twice, as {overrides[key]!r} and {value!r}.")
+    return overrides or None
+
+
 def grammar_settings(args: argparse.Namespace) -> GrammarSettings:
     keys = _structured(args)
     backend = keys.get("backend", "auto").replace("llguidance", "guidance")
@@ -110,7 +120,9 @@ def reasoning_format(args: argparse.Namespace, template: str | None) -> Reasonin
     try:
         form = None if name == "none" else find_format(name) if name else detect_format(template or "")
     except ValueError as error:
-        raise StartupError(str(error)) from None
+        # The name is one that a vLLM plug-in defines, and the template says the same as the plug-in.
+        if "--reasoning-parser-plugin" not in args.vllm_flags or not (form := detect_format(template or "")):
+            raise StartupError(str(error)) from None
     markers = _checked("--reasoning-config", args.reasoning_config, _REASONING_KEYS)
     if not markers:
         return form
@@ -149,10 +161,10 @@ def _checked(
     keys = {}
     for key, value in (given or {}).items():
         if key in unused:
-            logger.warning("%s in %s has no effect here.", key, flag)
-        elif key not in kinds:
+            continue
+        if key not in kinds:
             raise StartupError(f"{flag} has no key {key!r}; its keys are {', '.join(kinds)}.")
-        elif value is not None:
+        if value is not None:
             value = int(value) if kinds[key] is int and str(value).isdecimal() else value
             below_one = isinstance(value, int) and kinds[key] is int and value < 1
             if type(value) is not kinds[key] or below_one:

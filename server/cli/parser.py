@@ -13,7 +13,11 @@ from typing import Any, NoReturn
 
 from thinkgate.engine.config import StartupError
 
-_SHORT_JSON_FLAGS = {"-sc": "--speculative-config"}
+_SHORT_JSON_FLAGS = {
+    "-sc": "--speculative-config",
+    "-cc": "--compilation-config",
+    "-ac": "--attention-config",
+}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -30,10 +34,17 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         namespace, unknown = super().parse_known_args(args, namespace)
         if unknown:
-            word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
-            close = difflib.get_close_matches(word, self._option_string_actions, n=1, cutoff=0.8)
-            self.error(f"unrecognized argument {word}" + (f" (did you mean {close[0]}?)" if close else ""))
+            flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+            named = ", ".join(map(self._with_suggestion, flags or unknown[:1]))
+            self.error(f"unrecognized argument{'s' * (len(flags) > 1)} {named}")
         return namespace, unknown
+
+    def _with_suggestion(self, word: str) -> str:
+        shown = [
+            flag for flag, action in self._option_string_actions.items() if action.help != argparse.SUPPRESS
+        ]
+        close = difflib.get_close_matches(word, shown, n=1, cutoff=0.8)
+        return f"{word} (did you mean {close[0]}?)" if close else word
 
 
 class MergeJson(argparse.Action):
@@ -46,7 +57,13 @@ class MergeJson(argparse.Action):
             raise argparse.ArgumentError(self, f"{values!r} is not JSON ({error})") from None
         if not isinstance(value, dict):
             raise argparse.ArgumentError(self, f"{values!r} is not a JSON object")
-        setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | value)
+        setattr(namespace, self.dest, _merged(getattr(namespace, self.dest), value))
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
 def normalize_flags(words: Sequence[str]) -> list[str]:
@@ -66,7 +83,10 @@ def normalize_flags(words: Sequence[str]) -> list[str]:
             if not value or value.startswith("--"):
                 raise StartupError(f"{name} needs a value.")
         if dot:
-            normalized.append(f"{flag}={json.dumps({key.replace('-', '_'): _json_or_text(value)})}")
+            nested = _json_or_text(value)
+            for step in reversed(key.replace("-", "_").split(".")):
+                nested = {step: nested}
+            normalized.append(f"{flag}={json.dumps(nested)}")
         elif flag == "--config":
             from_file += normalize_flags(_file_flags(value))
         else:
@@ -93,7 +113,7 @@ def _file_flags(path: str) -> list[str]:
     words = []
     for name, value in content.items():
         if isinstance(value, bool) and "." not in str(name):
-            words.append(f"--{name}" if value else f"--no-{name}")
+            words.append(f"--{name}" if value else f"--no-{name}".replace("--no-no-", "--"))
         elif isinstance(value, dict):
             words.append(f"--{name}={json.dumps(value, default=str)}")
         elif value is not None:
