@@ -1,4 +1,4 @@
-"""Fuzzes the schema analysis against jsonschema, and prints each seed that breaks a law.
+"""Fuzzes the schema analysis against jsonschema, and prints each seed that breaks an invariant.
 
 python -m benchmarks.fuzz_schemas [--seconds 600] [--seed 0]
 
@@ -11,9 +11,9 @@ import sys
 import time
 import traceback
 
-from tests.support import random_schemas as laws
+from tests.support import random_schemas as invariants
 from tests.support.tokenizer import build_vocabulary
-from tests.support.walks import Bench
+from tests.support.walks import LocalCompiler
 from thinkgate.grammar.workers.fork_server import RECURSION_LIMIT
 
 
@@ -23,20 +23,20 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     sys.setrecursionlimit(RECURSION_LIMIT)
-    bench, seed, failures = Bench(build_vocabulary()), args.seed, 0
+    compiler, seed, failures = LocalCompiler(build_vocabulary()), args.seed, 0
     deadline = time.process_time() + args.seconds
     while time.process_time() < deadline:
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         try:
-            schema = laws.random_schema(chance)
-            laws.hold_normal_form(chance, schema)
-            laws.hold_masks(chance, schema, bench)
-            laws.hold_tag(chance, laws.random_tag(chance), bench)
-            laws.hold_junk(chance, bench)
+            schema = invariants.random_schema(rng)
+            invariants.check_normal_form(rng, schema)
+            invariants.check_masks(rng, schema, compiler)
+            invariants.check_tag(rng, invariants.random_tag(rng), compiler)
+            invariants.check_junk(rng, compiler)
         except Exception as error:
             failures += 1
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            print(f"seed {seed}: {place.name}:{place.lineno}: {ascii(error)[:2000]}", flush=True)
+            location = traceback.extract_tb(error.__traceback__)[-1]
+            print(f"seed {seed}: {location.name}:{location.lineno}: {ascii(error)[:2000]}", flush=True)
         seed += 1
     print(f"{seed - args.seed} rounds, {failures} failures")
     return bool(failures)

@@ -1,4 +1,4 @@
-"""Random walks through the masks of real schemas, judged by a strict parser and stock jsonschema.
+"""Random walks through the masks of real schemas, validated by a strict parser and stock jsonschema.
 
 python -m benchmarks.schema_walks DATA --tokenizer MODEL [--walks 3]
 
@@ -12,7 +12,7 @@ import sys
 from collections import Counter
 
 from benchmarks.schemas import read_entries
-from tests.support.walks import Bench, Walker, oracle, strict_parse
+from tests.support.walks import LocalCompiler, Walker, oracle, strict_parse
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.grammar.constraints import ConstraintError
 
@@ -20,8 +20,8 @@ from thinkgate.grammar.constraints import ConstraintError
 def outcome(grammar, schema, answer):
     if answer is None:
         return "unfinished"
-    if grammar.code(answer):
-        return "drawn again" if grammar.checked_afterwards else "WRONG: got past the masks"
+    if grammar.violation(answer):
+        return "resampled" if grammar.checked_afterwards else "WRONG: got past the masks"
     try:
         return "valid" if oracle(schema).is_valid(strict_parse(answer)) else "WRONG: invalid"
     except re.error:
@@ -37,17 +37,17 @@ def main():
     parser.add_argument("--walks", type=int, default=3)
     args = parser.parse_args()
     vocabulary = Checkpoint.find(args.tokenizer, weights=False).vocabulary()
-    bench, walker, counts = Bench(vocabulary), Walker(vocabulary, random.Random(0)), Counter()
+    compiler, walker, counts = LocalCompiler(vocabulary), Walker(vocabulary, random.Random(0)), Counter()
     for entry in read_entries(args.data):
         try:
-            grammar = bench.grammar(entry["schema"])
+            grammar = compiler.grammar(entry["schema"])
         except ConstraintError:
             continue
         for _ in range(args.walks):
             answer = walker.walk(grammar.matcher(), 1000)
             counts[result := outcome(grammar, entry["schema"], answer)] += 1
             if result.startswith("WRONG"):
-                print(f"{entry['name']}: {result}: {grammar.code(answer)} {answer[:300]!r}", flush=True)
+                print(f"{entry['name']}: {result}: {grammar.violation(answer)} {answer[:300]!r}", flush=True)
     print(dict(counts))
     return any(result.startswith("WRONG") for result in counts)
 

@@ -54,31 +54,33 @@ def dump(value):
 def arranged(value, wanted, normaliser, extras):
     """`value` with its keys in the schema's order, and without `extras` only those that it declares."""
     kind = Object if isinstance(value, dict) else Array if isinstance(value, list) else ()
-    shapes = [shape for shape in normaliser.shapes(wanted) if isinstance(shape, kind)]
-    if not shapes:
+    variants = [variant for variant in normaliser.variants(wanted) if isinstance(variant, kind)]
+    if not variants:
         return value
     if kind is Array:
-        return [arranged(item, shapes[0].item(index), normaliser, extras) for index, item in enumerate(value)]
+        return [
+            arranged(item, variants[0].item(index), normaliser, extras) for index, item in enumerate(value)
+        ]
 
-    def fit(shape):
+    def fit(variant):
         def fits(key):
-            options = normaliser.shapes(shape.value(key))
+            options = normaliser.variants(variant.value(key))
             return any(
                 isinstance(value[key], dict | list) or admits(option, value[key]) for option in options
             )
 
-        return set(shape.required) <= set(value) and all(map(fits, value)), len(
-            set(shape.declared()) & set(value)
+        return set(variant.required) <= set(value) and all(map(fits, value)), len(
+            set(variant.declared()) & set(value)
         )
 
-    shape = max(shapes, key=fit)
+    variant = max(variants, key=fit)
     others = [
         key
         for key in value
-        if extras or not shape.declared() or any(p.matches(key) for p in shape.patterns())
+        if extras or not variant.declared() or any(p.matches(key) for p in variant.patterns())
     ]
-    keys = [key for key in dict.fromkeys([*shape.declared(), *shape.required, *others]) if key in value]
-    return {key: arranged(value[key], shape.value(key), normaliser, extras) for key in keys}
+    keys = [key for key in dict.fromkeys([*variant.declared(), *variant.required, *others]) if key in value]
+    return {key: arranged(value[key], variant.value(key), normaliser, extras) for key in keys}
 
 
 def fate(grammar, vocabulary, schema, value):
@@ -119,13 +121,13 @@ def measure(entry, compile_schema, vocabulary, validates):
             outcome.masks = time_masks(grammar, vocabulary, test["data"])
         for test in entry["tests"]:
             result, text = fate(grammar, vocabulary, schema, test["data"]), dump(test["data"])
-            fault = grammar.check(text.encode()).result() if validates else None
+            violation = grammar.check(text.encode()).result() if validates else None
             if test["valid"]:
-                result = "refused" if fault else result
+                result = "refused" if violation else result
                 outcome.counts.update(["valid", result])
-                outcome.notes += [f"valid refused: {fault or text[:300]}"] * (result == "refused")
+                outcome.notes += [f"valid refused: {violation or text[:300]}"] * (result == "refused")
             else:
-                accepted = result in ("as is", "key order") and not fault
+                accepted = result in ("as is", "key order") and not violation
                 outcome.counts.update(["invalid"] + ["invalid accepted"] * accepted)
                 outcome.notes += [f"invalid accepted: {text[:300]}"] * accepted
     except (ConstraintError, MatcherError) as error:
@@ -208,7 +210,7 @@ def main():
     parser.add_argument("--tokenizer", default="Qwen/Qwen3-0.6B")
     parser.add_argument("--subjects", nargs="+", choices=subjects, default=list(subjects))
     parser.add_argument("--limit", type=int)
-    parser.add_argument("--verbose", action="store_true", help="print each refusal and each wrong verdict")
+    parser.add_argument("--verbose", action="store_true", help="print each refusal and each wrong result")
     args = parser.parse_args()
     entries = read_entries(args.data, args.limit)
     vocabulary = Checkpoint.find(args.tokenizer, weights=False).vocabulary()

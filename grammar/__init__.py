@@ -1,1 +1,1 @@
-"""From a constraint to token masks, and the last check on a finished answer."""
+"""From a constraint to token masks, and final validation on a finished answer."""

@@ -1,6 +1,6 @@
 """Turns constraints into grammars, off the caller's thread, and keeps the latest within a budget of bytes.
 
-A worker process plans and compiles each new constraint first. Only what has come through there is loaded
+A worker process lowers and compiles each new constraint first. Only what has come through there is loaded
 into this process, by native code that does not hold the GIL.
 """
 
@@ -54,7 +54,7 @@ class CompiledGrammar:
 
     def check(self, answer: bytes) -> Future[Any]:
         """Final validation. The result is None or a `Violation`."""
-        return self._workers.submit("check", (self._constraint, answer), _verdict)
+        return self._workers.submit("check", (self._constraint, answer), _as_violation)
 
 
 @dataclass
@@ -127,7 +127,7 @@ class Compiler:
                 total -= self._cache.popitem(last=False)[1].size
 
 
-def _verdict(outcome: Any) -> Violation | None:
+def _as_violation(outcome: Any) -> Violation | None:
     if outcome is None or isinstance(outcome, Violation):
         return outcome
     return Violation(f"validating it {outcome}" if isinstance(outcome, WorkerLost) else outcome)

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from thinkgate.grammar.ir.expressions import Control, Expression, sequence, text
+from thinkgate.grammar.ir.expressions import Control, Expression, concat, text
 from thinkgate.reasoning.vocabulary import Vocabulary
 
 
@@ -34,14 +34,14 @@ class TokenizerInfo:
 
     @cached_property
     def markers(self) -> dict[int, bytes]:
-        """The control tokens that a literal may spell. An end of turn only ever ends the answer."""
+        """The control tokens that a literal may contain. An end of turn only ever ends the answer."""
         tokens = self.control.difference(self.end_of_turn)
         return {token: self.pieces[token] for token in tokens if self.pieces[token]}
 
     def literal(self, value: str) -> Expression:
-        """`value`, with the control tokens that it spells allowed in their places."""
+        """`value`, with the control tokens in it allowed as tokens."""
         parts = self._splitter.split(value)
-        return sequence(*(Control(part) if index % 2 else text(part) for index, part in enumerate(parts)))
+        return concat(*(Control(part) if index % 2 else text(part) for index, part in enumerate(parts)))
 
     @cached_property
     def _splitter(self) -> re.Pattern[str]:

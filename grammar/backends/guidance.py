@@ -34,11 +34,11 @@ _SLICES = [
 _BASE_BYTES = 200_000
 _BYTES_PER_CHARACTER = 60
 _BYTES_PER_SECOND = 100_000_000
-_MOST_LEXER_BYTES = 100_000_000
+_MAX_LEXER_BYTES = 100_000_000
 _LEXER_WORK_SECONDS = 0.0001
-_MOST_FORCED_BYTES = 256
-_MOST_FORCED_TEXTS = 256
-_MOST_TRAILED_TOKENS = 64
+_MAX_FORCED_BYTES = 256
+_MAX_FORCED_TEXTS = 256
+_MAX_TRAILED_TOKENS = 64
 
 
 class _Tokens:
@@ -93,7 +93,7 @@ class GuidanceMasks:
 
     @property
     def size(self) -> int:
-        lexer = min(int(self.work * _BYTES_PER_SECOND), _MOST_LEXER_BYTES)
+        lexer = min(int(self.work * _BYTES_PER_SECOND), _MAX_LEXER_BYTES)
         return _BASE_BYTES + _BYTES_PER_CHARACTER * len(self._lark) + lexer
 
     def renew(self) -> None:
@@ -160,7 +160,7 @@ class GuidanceMatcher:
 
     def commit(self) -> None:
         self._committed = len(self._tokens)
-        if self._committed - self._saved_at > _MOST_TRAILED_TOKENS:
+        if self._committed - self._saved_at > _MAX_TRAILED_TOKENS:
             self._saved = None
 
     def fill_mask(self, row: Mask) -> None:
@@ -180,22 +180,22 @@ class GuidanceMatcher:
         if self._ended:
             return []
         # Finding forced bytes pushes them into the parser, so a copy does it.
-        clock, scout = self._pace.clock, self._inner.deep_copy()
+        clock, probe = self._pace.clock, self._inner.deep_copy()
         start = clock()
-        forced = scout.compute_ff_bytes()
+        forced = probe.compute_ff_bytes()
         if (seconds := clock() - start) > SLOW_SECONDS:
             self._pace.charge(seconds)
         known = self._masks.forced
         if not forced:
             return []
         if forced not in known:
-            if len(known) == _MOST_FORCED_TEXTS or len(forced) > _MOST_FORCED_BYTES:
-                return self._spelling(scout, forced)
-            known[forced] = self._spelling(scout, forced)
+            if len(known) == _MAX_FORCED_TEXTS or len(forced) > _MAX_FORCED_BYTES:
+                return self._tokenize_forced(probe, forced)
+            known[forced] = self._tokenize_forced(probe, forced)
         return list(known[forced])
 
-    def _spelling(self, scout: LLMatcher, forced: bytes) -> list[int]:
-        pieces, tokens = self._masks.library.pieces, scout.compute_ff_tokens()
+    def _tokenize_forced(self, probe: LLMatcher, forced: bytes) -> list[int]:
+        pieces, tokens = self._masks.library.pieces, probe.compute_ff_tokens()
         # A tokenizer may add a space in front, or read a control token into a constant.
         tokens = tokens[: self._inner.validate_tokens(tokens)]
         return tokens if forced.startswith(b"".join(pieces[token] for token in tokens)) else []

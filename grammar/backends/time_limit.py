@@ -7,7 +7,7 @@ import time
 from thinkgate.grammar.matcher import MatcherError
 
 SLOW_SECONDS = 0.02
-MOST_DELAY_SECONDS = 2.0
+MAX_DELAY_SECONDS = 2.0
 """What one answer's masks may take in all, counting only each one's time past `SLOW_SECONDS`."""
 
 
@@ -26,7 +26,7 @@ class Pace:
             self.clock = time.thread_time
             return
         self._delay += seconds - SLOW_SECONDS
-        if self._delay > MOST_DELAY_SECONDS:
+        if self._delay > MAX_DELAY_SECONDS:
             raise MatcherError(
                 f"The constraint's masks are too slow (the last took {seconds * 1000:.0f} ms); "
                 "simplify its patterns or its grammar."

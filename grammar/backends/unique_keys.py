@@ -1,7 +1,7 @@
 """Keeps a JSON answer from repeating a key where the model chooses the keys. No grammar can say that.
 
-The grammar gives each key one spelling, so keys are compared as bytes. Where only a repeat could follow,
-it is let through, and the last check refuses the answer.
+The grammar gives each key one serialization, so keys are compared as bytes. Where only a repeat could follow,
+it is let through, and final validation refuses the answer.
 """
 
 from __future__ import annotations

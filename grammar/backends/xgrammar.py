@@ -71,14 +71,14 @@ class XGrammarMasks:
 
     def slowest_mask(self) -> float:
         """Seconds, on a short random walk. Raises MatcherError at a dead end."""
-        matcher, chance, slowest = self.matcher(), random.Random(0), 0.0
+        matcher, rng, slowest = self.matcher(), random.Random(0), 0.0
         row = np.zeros((self._library.size + 31) // 32, np.int32)
         for _ in range(_TRIAL_TOKENS):
             start = time.thread_time()
             matcher.fill_mask(row)
             slowest = max(slowest, time.thread_time() - start)
-            word = int(chance.choice(np.flatnonzero(row)))
-            bit = chance.choice([bit for bit in range(32) if int(row[word]) >> bit & 1])
+            word = int(rng.choice(np.flatnonzero(row)))
+            bit = rng.choice([bit for bit in range(32) if int(row[word]) >> bit & 1])
             if slowest > SLOW_SECONDS or not matcher.accept(word * 32 + bit) or matcher.has_ended():
                 break
         return slowest

@@ -1,4 +1,4 @@
-"""One plan for each constraint: rules for the masks, and a list of what they leave to the last check.
+"""Lowers a constraint to the grammar IR: rules for the masks, and a list of what they leave to final validation.
 
 Plain Python that may take long on a hostile input, so it runs in a worker process.
 """
@@ -29,18 +29,18 @@ from thinkgate.grammar.ir.expressions import either, text
 from thinkgate.grammar.ir.fragments import Fragment, Joiner
 from thinkgate.grammar.ir.regex_lowering import Pattern, pattern
 from thinkgate.grammar.ir.regex_parser import PatternError
-from thinkgate.grammar.ir.rules import Foreign, Rule, prune
+from thinkgate.grammar.ir.rules import RawLark, Rule, prune
 from thinkgate.grammar.json_schema.document import Document, load
 from thinkgate.grammar.json_schema.findings import Finding, Findings, SchemaError, shorten, show
 from thinkgate.grammar.json_schema.translator import Translator
-from thinkgate.grammar.json_schema.value_syntax import MOST_WHITESPACE, Arguments
+from thinkgate.grammar.json_schema.value_syntax import MAX_WHITESPACE, Arguments
 from thinkgate.grammar.tools import call_tag, find_call_format
 from thinkgate.grammar.tools.formats import MARKUPS
 from thinkgate.grammar.vocabulary import TokenizerInfo
 
 
 @dataclass
-class Plan:
+class Lowered:
     start: Rule = field(default_factory=Rule)
     checked_afterwards: bool = False
     findings: Findings = field(default_factory=Findings)
@@ -51,18 +51,18 @@ class Plan:
     """The schemas that a structural tag has written as JSON, by the rule that matches each."""
 
 
-def plan(constraint: Constraint, tokenizer_info: TokenizerInfo, any_whitespace: bool = True) -> Plan:
+def lower(constraint: Constraint, tokenizer_info: TokenizerInfo, any_whitespace: bool = True) -> Lowered:
     """Raises ConstraintError."""
-    planner = _Planner(tokenizer_info, any_whitespace)
+    lowering = _Lowering(tokenizer_info, any_whitespace)
     try:
-        planner.plan.start = planner.join.close(planner.constraint(constraint))
+        lowering.lowered.start = lowering.join.close(lowering.constraint(constraint))
     except TooComplex:
         raise ConstraintError("The constraint is too complex to mask; simplify its patterns.") from None
-    prune(planner.plan.start)
-    if not planner.plan.start.alternatives:
+    prune(lowering.lowered.start)
+    if not lowering.lowered.start.alternatives:
         raise ConstraintError("No text fits the constraint.")
-    planner.plan.has_open_keys &= isinstance(constraint, JsonSchema)
-    return planner.plan
+    lowering.lowered.has_open_keys &= isinstance(constraint, JsonSchema)
+    return lowering.lowered
 
 
 def as_lark(source: str) -> str:
@@ -79,9 +79,9 @@ def whole_pattern(source: str) -> Pattern:
         raise ConstraintError(f"{show(source)} is not a regular expression: {error}.") from error
 
 
-class _Planner:
+class _Lowering:
     def __init__(self, tokenizer_info: TokenizerInfo, any_whitespace: bool) -> None:
-        self.plan, self.join = Plan(), Joiner()
+        self.lowered, self.join = Lowered(), Joiner()
         self._tokenizer_info, self._any_whitespace = tokenizer_info, any_whitespace
         self._schemas: dict[tuple[str, str, int], Rule] = {}
         self._calls: ToolUse | None = None
@@ -90,11 +90,11 @@ class _Planner:
     def constraint(self, constraint: Constraint) -> Fragment:
         match constraint:
             case JsonSchema(source, any_whitespace):
-                whitespace = MOST_WHITESPACE if any_whitespace else None
+                whitespace = MAX_WHITESPACE if any_whitespace else None
                 return self.join.nested(self._translate(Document(load(source)), "json", whitespace))
             case Regex(source):
                 reading = whole_pattern(source).narrow
-                self.plan.checked_afterwards |= not reading.exact
+                self.lowered.checked_afterwards |= not reading.exact
                 return Fragment() if is_empty(reading.expression) else Fragment(reading.expression)
             case Choice(options):
                 return Fragment(either(*map(text, options)))
@@ -122,7 +122,7 @@ class _Planner:
                     error.finding, "A tool's schema" if self._calls else f"The schema at {path}"
                 ) from error
         value = self.join.nested(self._schemas[key])
-        return self.join.sequence(value, Fragment(Arguments.gap)) if style in MARKUPS else value
+        return self.join.concat(value, Fragment(Arguments.gap)) if style in MARKUPS else value
 
     def regex(self, source: str) -> Fragment:
         if not whole_pattern(source).narrow.exact:
@@ -131,7 +131,7 @@ class _Planner:
         return self.constraint(Regex(source))
 
     def grammar(self, source: str) -> Fragment:
-        return self.join.nested(Foreign(f"%lark {{\n{as_lark(source)}\n}}"))
+        return self.join.nested(RawLark(f"%lark {{\n{as_lark(source)}\n}}"))
 
     def _translate(
         self, document: Document, style: str, whitespace: int | None, arguments: bool = False
@@ -140,9 +140,9 @@ class _Planner:
             document, style, whitespace if self._any_whitespace else None, self._tokenizer_info.literal
         )
         rule = translator.translate(arguments)
-        self.plan.findings = translator.findings()
-        self.plan.checked_afterwards |= bool(self.plan.findings.checked_afterwards)
-        self.plan.has_open_keys |= translator.has_open_keys
+        self.lowered.findings = translator.findings()
+        self.lowered.checked_afterwards |= bool(self.lowered.findings.checked_afterwards)
+        self.lowered.has_open_keys |= translator.has_open_keys
         return rule
 
     def _embedded(self, document: Document, style: str, whitespace: int) -> Rule:
@@ -150,8 +150,8 @@ class _Planner:
             return self._translate(document, style, whitespace, not _splits_arguments(self._calls))
         rule = Rule([(self._translate(document, style, whitespace),)])
         if style == "json":
-            self.plan.embedded[rule] = document
-        elif unmasked := self.plan.findings.checked_afterwards:
+            self.lowered.embedded[rule] = document
+        elif unmasked := self.lowered.findings.checked_afterwards:
             reason = f"cannot be masked, and the style {style} is not read back to be checked"
             raise SchemaError(Finding(unmasked[0].keyword, unmasked[0].path, reason))
         return rule
@@ -159,7 +159,7 @@ class _Planner:
     def _study(self, tool: Tool) -> Document:
         try:
             document = Document(load(tool.parameters))
-            self._translate(document, "json", MOST_WHITESPACE, arguments=True)
+            self._translate(document, "json", MAX_WHITESPACE, arguments=True)
         except SchemaError as error:
             raise SchemaError(error.finding, f"The schema of the tool {show(tool.name)}") from error
         return document
@@ -180,7 +180,9 @@ class _Planner:
         for tool in callable_tools:
             if _splits_arguments(use):
                 # Each argument has a grammar of its own, and none holds what is asked of them together.
-                self.plan.checked_afterwards |= not _PER_ARGUMENT.issuperset(self._study(tool).root.keywords)
+                self.lowered.checked_afterwards |= not _PER_ARGUMENT.issuperset(
+                    self._study(tool).root.keywords
+                )
             else:
                 _load_tool(tool)
         self._calls = use

@@ -12,10 +12,10 @@ from thinkgate.grammar.ir.expressions import ANY_CHAR, ANY_TEXT, EMPTY, Expressi
 from thinkgate.grammar.ir.fragments import Fragment, Joiner
 from thinkgate.grammar.ir.rules import Rule
 from thinkgate.grammar.json_schema.findings import pointer, show
-from thinkgate.grammar.json_schema.value_syntax import MOST_WHITESPACE, STYLES
+from thinkgate.grammar.json_schema.value_syntax import MAX_WHITESPACE, STYLES
 from thinkgate.grammar.vocabulary import TokenizerInfo
 
-MOST_NESTED_REPEATS = 100
+MAX_NESTED_REPEATS = 100
 
 Format = dict[str, Any]
 Ends = tuple[str, ...]
@@ -72,7 +72,7 @@ class TagReader:
                 return self._schema(node, path, "json" if kind == "json_schema" else "qwen_xml")
             case "sequence" | "or":
                 inner = [self._format(item, at, ends) for item, at in _items(node, "elements", path)]
-                return self._join.sequence(*inner) if kind == "sequence" else self._join.either(*inner)
+                return self._join.concat(*inner) if kind == "sequence" else self._join.either(*inner)
             case "optional" | "star" | "plus" | "repeat":
                 return self._repeat(node, path, ends)
             case "tag":
@@ -106,8 +106,8 @@ class TagReader:
     def _free_text(self, node: Format, path: str, ends: Ends) -> Expression:
         if node.get("max_tokens") is not None:
             raise _error(path, "has `max_tokens`, which is not supported; use `max_chars`")
-        most = _field(node, "max_chars", int, path, None)
-        within = ANY_TEXT if most is None else repeat(ANY_CHAR, 0, most)
+        max_count = _field(node, "max_chars", int, path, None)
+        within = ANY_TEXT if max_count is None else repeat(ANY_CHAR, 0, max_count)
         return without([*self._markers(node, path, "excludes", "exclude_tokens"), *ends], within)
 
     def _schema(self, node: Format, path: str, style: str) -> Fragment:
@@ -119,35 +119,37 @@ class TagReader:
         if "json_schema" not in node:
             raise _error(path, "needs `json_schema`")
         whitespace = min(
-            max(_field(node, "max_whitespace_cnt", int, path, MOST_WHITESPACE), 0), MOST_WHITESPACE
+            max(_field(node, "max_whitespace_cnt", int, path, MAX_WHITESPACE), 0), MAX_WHITESPACE
         )
         return self._contents.schema(node["json_schema"], style, whitespace, path)
 
     def _repeat(self, node: Format, path: str, ends: Ends) -> Fragment:
         counts = {"optional": (0, 1), "star": (0, -1), "plus": (1, -1)}.get(node["type"])
-        least, most = counts or (_field(node, "min", int, path), _field(node, "max", int, path))
-        if least < 0 or (most != -1 and most < least):
-            raise _error(path, f"has min {least} and max {most}; they must be in order, or max must be -1")
+        min_count, max_count = counts or (_field(node, "min", int, path), _field(node, "max", int, path))
+        if min_count < 0 or (max_count != -1 and max_count < min_count):
+            raise _error(
+                path, f"has min {min_count} and max {max_count}; they must be in order, or max must be -1"
+            )
 
         def content() -> Fragment:
             return self._format(_field(node, "content", dict, path), pointer(path, "content"), ends)
 
         last, join = content(), self._join
-        if not last.entries or most == 0:
-            return Fragment(repeat(last.through, least, None if most == -1 else most))
-        if max(least, most) > MOST_NESTED_REPEATS:
-            raise _error(path, f"repeats a schema or a grammar more than {MOST_NESTED_REPEATS} times")
-        whole = join.plus(last) if most == -1 else last
-        for written in reversed(range(1, least if most == -1 else most)):
-            whole = join.sequence(content(), whole if written < least else join.optional(whole))
-        return whole if least else join.optional(whole)
+        if not last.entries or max_count == 0:
+            return Fragment(repeat(last.through, min_count, None if max_count == -1 else max_count))
+        if max(min_count, max_count) > MAX_NESTED_REPEATS:
+            raise _error(path, f"repeats a schema or a grammar more than {MAX_NESTED_REPEATS} times")
+        whole = join.plus(last) if max_count == -1 else last
+        for written in reversed(range(1, min_count if max_count == -1 else max_count)):
+            whole = join.concat(content(), whole if written < min_count else join.optional(whole))
+        return whole if min_count else join.optional(whole)
 
     def _tag(self, node: Any, path: str) -> Fragment:
         content, end = _field(node, "content", dict, path), node.get("end")
         ends = tuple(self._marker(marker, path) for marker in (end if isinstance(end, list) else [end]))
         begin = self._constant(self._marker(node.get("begin"), path))
         closing = self._join.either(*map(self._constant, ends))
-        return self._join.sequence(begin, self._format(content, pointer(path, "content"), ends), closing)
+        return self._join.concat(begin, self._format(content, pointer(path, "content"), ends), closing)
 
     def _tags(self, node: Format, path: str) -> Fragment:
         return self._join.either(*(self._tag(tag, at) for tag, at in _items(node, "tags", path)))
@@ -156,8 +158,8 @@ class TagReader:
         join, whole = self._join, self._tags(node, path)
         separator = self._constant(_field(node, "separator", str, path))
         if not _field(node, "stop_after_first", bool, path, False):
-            whole = join.sequence(
-                whole, join.optional(join.plus(join.sequence(separator, self._tags(node, path))))
+            whole = join.concat(
+                whole, join.optional(join.plus(join.concat(separator, self._tags(node, path))))
             )
         return whole if _field(node, "at_least_one", bool, path, False) else join.optional(whole)
 
@@ -172,7 +174,7 @@ class TagReader:
         loop = not _field(node, "stop_after_first", bool, path, False)
         if not _field(node, "at_least_one", bool, path, False):
             return self._among_text(tags, text, loop)
-        return self._join.plus(self._join.sequence(tags, Fragment(text))) if loop else tags
+        return self._join.plus(self._join.concat(tags, Fragment(text))) if loop else tags
 
     def _dispatch(self, node: Format, path: str, ends: Ends) -> Fragment:
         triggers, options = [], []
@@ -180,14 +182,14 @@ class TagReader:
             if not isinstance(rule, list) or len(rule) != 2:
                 raise _error(at, "must be a pair of a trigger and a format")
             triggers.append(self._marker(rule[0], at))
-            options.append(self._join.sequence(self._constant(triggers[-1]), self._format(rule[1], at, ends)))
+            options.append(self._join.concat(self._constant(triggers[-1]), self._format(rule[1], at, ends)))
         text = self._free_text(node, path, (*ends, *triggers))
         return self._among_text(self._join.either(*options), text, _field(node, "loop", bool, path, True))
 
     def _among_text(self, tags: Fragment, text: Expression, loop: bool) -> Fragment:
         join = self._join
-        rounds = join.plus(join.sequence(tags, Fragment(text))) if loop else tags
-        return join.sequence(Fragment(text), join.either(rounds, Fragment(EMPTY)))
+        rounds = join.plus(join.concat(tags, Fragment(text))) if loop else tags
+        return join.concat(Fragment(text), join.either(rounds, Fragment(EMPTY)))
 
 
 def _from_legacy(tag: Format) -> Format:

@@ -4,8 +4,17 @@ from __future__ import annotations
 
 import json
 
-from thinkgate.grammar.ir.expressions import Both, Chars, Control, Either, Expression, Repeat, Sequence, Text
-from thinkgate.grammar.ir.rules import Foreign, Many, Rule, Symbol, reachable
+from thinkgate.grammar.ir.expressions import (
+    Alternation,
+    Chars,
+    Concat,
+    Control,
+    Expression,
+    Intersection,
+    Repeat,
+    Text,
+)
+from thinkgate.grammar.ir.rules import Many, RawLark, Rule, Symbol, reachable
 
 CONTROL_PREFIX = b"\xfe"
 """Put before a control token's bytes. UTF-8 never has it, so only a `Control` matches such a token."""
@@ -30,9 +39,9 @@ def to_ebnf(start: Rule) -> str:
     return f"root ::= r0\n{_Ebnf().write(start)}\n"
 
 
-def _count(least: int, most: int | None) -> str:
+def _count(min_count: int, max_count: int | None) -> str:
     short = {(0, None): "*", (1, None): "+", (0, 1): "?"}
-    return short.get((least, most)) or f"{{{least},{'' if most is None else most}}}"
+    return short.get((min_count, max_count)) or f"{{{min_count},{'' if max_count is None else max_count}}}"
 
 
 class _Writer:
@@ -56,8 +65,8 @@ class _Writer:
         if isinstance(symbol, Rule):
             return self._rules[symbol]
         if isinstance(symbol, Many):
-            return self._rules[symbol.rule] + _count(symbol.least, symbol.most)
-        if isinstance(symbol, Foreign):
+            return self._rules[symbol.rule] + _count(symbol.min_count, symbol.max_count)
+        if isinstance(symbol, RawLark):
             return self._special(symbol)
         body = self._expression(symbol)
         return body if isinstance(symbol, Text) or body.startswith("T") else self._name(body)
@@ -67,23 +76,23 @@ class _Writer:
 
     def _expression(self, expression: Expression) -> str:
         if expression not in self._written:
-            body = self._spell(expression)
+            body = self._serialize(expression)
             long = len(body) > _INLINE_LENGTH and not isinstance(expression, Text)
             self._written[expression] = self._name(body) if long else body
         return self._written[expression]
 
-    def _spell(self, expression: Expression) -> str:
+    def _serialize(self, expression: Expression) -> str:
         match expression:
             case Text(value):
                 return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
             case Chars():
                 return self._chars(expression)
-            case Sequence(items):
+            case Concat(items):
                 return f"({' '.join(map(self._expression, items))})"
-            case Either(options):
+            case Alternation(options):
                 return f"({' | '.join(map(self._expression, options))})"
-            case Repeat(item, least, most):
-                return f"({self._expression(item)}{_count(least, most)})"
+            case Repeat(item, min_count, max_count):
+                return f"({self._expression(item)}{_count(min_count, max_count)})"
         return self._special(expression)
 
     def _attributes(self, rule: Rule) -> str:
@@ -92,7 +101,7 @@ class _Writer:
     def _chars(self, chars: Chars) -> str:
         raise NotImplementedError
 
-    def _special(self, symbol: Both | Control | Foreign) -> str:
+    def _special(self, symbol: Intersection | Control | RawLark) -> str:
         raise NotExpressible
 
 
@@ -107,12 +116,12 @@ class _Lark(_Writer):
         inside = "".join(f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in chars.ranges)
         return f"/(?u:[{inside}])/"
 
-    def _special(self, symbol: Both | Control | Foreign) -> str:
-        if isinstance(symbol, Foreign):
+    def _special(self, symbol: Intersection | Control | RawLark) -> str:
+        if isinstance(symbol, RawLark):
             return symbol.lark
         if isinstance(symbol, Control):
             self.has_controls = True
-            return f"(/\\x{CONTROL_PREFIX.hex()}?/ {self._spell(Text(symbol.value))})"
+            return f"(/\\x{CONTROL_PREFIX.hex()}?/ {self._serialize(Text(symbol.value))})"
         unwanted = [f"~{self._expression(item)}" for item in symbol.exclude]
         return f"({' & '.join([*map(self._expression, symbol.include), *unwanted])})"
 

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from thinkgate.grammar.ir.emit import to_lark
-from thinkgate.grammar.ir.expressions import NOTHING, Expression, Text, is_plain, sequence
+from thinkgate.grammar.ir.expressions import NOTHING, Expression, Text, concat, is_plain
 from thinkgate.grammar.ir.rules import Rule, Symbol
 
 
@@ -32,7 +32,7 @@ def limits(initial_lexer_fuel: int = 100_000_000) -> LLParserLimits:
 def is_empty(expression: Expression) -> bool:
     if is_plain(expression):
         return expression is NOTHING
-    return _is_empty(_lark(sequence(Text("a"), expression, Text("a"))))
+    return _is_empty(_lark(concat(Text("a"), expression, Text("a"))))
 
 
 @lru_cache(maxsize=1024)

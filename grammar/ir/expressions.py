@@ -13,7 +13,7 @@ Ranges = tuple[tuple[int, int], ...]
 """Sorted, disjoint, inclusive ranges of code points."""
 
 UNICODE: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
-MOST_REPEATS = 1 << 30
+MAX_REPEATS = 1 << 30
 """The libraries count in 32 bits. No answer is this long."""
 
 
@@ -24,7 +24,7 @@ class Text:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Control:
-    """A control token, or its spelling in ordinary tokens."""
+    """A control token, or the same text in ordinary tokens."""
 
     value: str
 
@@ -35,34 +35,34 @@ class Chars:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Sequence:
+class Concat:
     items: tuple[Expression, ...]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Either:
+class Alternation:
     options: tuple[Expression, ...]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Repeat:
     item: Expression
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Both:
+class Intersection:
     """Whatever all of `include` match and none of `exclude`. Only llguidance has this."""
 
     include: tuple[Expression, ...]
     exclude: tuple[Expression, ...]
 
 
-Expression = Text | Control | Chars | Sequence | Either | Repeat | Both
+Expression = Text | Control | Chars | Concat | Alternation | Repeat | Intersection
 
 EMPTY = Text("")
-NOTHING = Either(())
+NOTHING = Alternation(())
 ANY_CHAR = Chars(UNICODE)
 ANY_TEXT = Repeat(ANY_CHAR, 0, None)
 
@@ -77,27 +77,27 @@ def chars(ranges: Ranges) -> Expression:
     return Chars(ranges) if ranges else NOTHING
 
 
-def sequence(*items: Expression) -> Expression:
+def concat(*items: Expression) -> Expression:
     if NOTHING in items:
         return NOTHING
     kept = tuple(item for item in items if item is not EMPTY)
-    return Sequence(kept) if len(kept) > 1 else kept[0] if kept else EMPTY
+    return Concat(kept) if len(kept) > 1 else kept[0] if kept else EMPTY
 
 
 def either(*options: Expression) -> Expression:
     kept = tuple(dict.fromkeys(option for option in options if option is not NOTHING))
-    return Either(kept) if len(kept) > 1 else kept[0] if kept else NOTHING
+    return Alternation(kept) if len(kept) > 1 else kept[0] if kept else NOTHING
 
 
-def repeat(item: Expression, least: int = 0, most: int | None = None) -> Expression:
-    most = None if most is None else min(most, MOST_REPEATS)
-    if least > (MOST_REPEATS if most is None else most):
+def repeat(item: Expression, min_count: int = 0, max_count: int | None = None) -> Expression:
+    max_count = None if max_count is None else min(max_count, MAX_REPEATS)
+    if min_count > (MAX_REPEATS if max_count is None else max_count):
         return NOTHING
     if item is NOTHING:
-        return NOTHING if least else EMPTY
-    if item is EMPTY or most == 0:
+        return NOTHING if min_count else EMPTY
+    if item is EMPTY or max_count == 0:
         return EMPTY
-    return item if least == most == 1 else Repeat(item, least, most)
+    return item if min_count == max_count == 1 else Repeat(item, min_count, max_count)
 
 
 def optional(item: Expression) -> Expression:
@@ -109,29 +109,29 @@ def both(include: Iterable[Expression], exclude: Iterable[Expression] = ()) -> E
     unwanted = tuple(item for item in exclude if item is not NOTHING)
     if NOTHING in wanted or ANY_TEXT in unwanted:
         return NOTHING
-    return wanted[0] if len(wanted) == 1 and not unwanted else Both(wanted, unwanted)
+    return wanted[0] if len(wanted) == 1 and not unwanted else Intersection(wanted, unwanted)
 
 
 def without(markers: Iterable[str], within: Expression = ANY_TEXT) -> Expression:
     """The texts of `within` that hold none of `markers`."""
     markers = [marker for marker in markers if marker]
-    holding = sequence(ANY_TEXT, either(*map(text, markers)), ANY_TEXT)
+    holding = concat(ANY_TEXT, either(*map(text, markers)), ANY_TEXT)
     if within is not ANY_TEXT or not markers:
         return both([within], [holding])
     # Up to the first character that could start a marker this is a plain loop, which llguidance masks fast.
     starts = intersection(ranges_of("".join(marker[0] for marker in markers)), UNICODE)
-    return sequence(
-        repeat(chars(complement(starts))), optional(both([sequence(chars(starts), ANY_TEXT)], [holding]))
+    return concat(
+        repeat(chars(complement(starts))), optional(both([concat(chars(starts), ANY_TEXT)], [holding]))
     )
 
 
 def parts(expression: Expression) -> tuple[Expression, ...]:
     match expression:
-        case Sequence(items) | Either(items):
+        case Concat(items) | Alternation(items):
             return items
         case Repeat(item):
             return (item,)
-        case Both(include, exclude):
+        case Intersection(include, exclude):
             return include + exclude
     return ()
 
@@ -141,7 +141,7 @@ def is_plain(expression: Expression) -> bool:
     seen, waiting = {expression}, [expression]
     while waiting:
         current = waiting.pop()
-        if isinstance(current, Both):
+        if isinstance(current, Intersection):
             return False
         fresh = [part for part in parts(current) if part not in seen]
         seen.update(fresh)

@@ -13,17 +13,17 @@ from thinkgate.grammar.ir.expressions import (
     ANY_TEXT,
     EMPTY,
     NOTHING,
-    Both,
+    Alternation,
     Chars,
-    Either,
+    Concat,
     Expression,
+    Intersection,
     Repeat,
-    Sequence,
     both,
+    concat,
     either,
     ranges_of,
     repeat,
-    sequence,
 )
 from thinkgate.grammar.ir.rules import Rule, Symbol
 
@@ -42,13 +42,13 @@ class Fragment:
 
 class Joiner:
     def __init__(self) -> None:
-        self._sequences: dict[tuple[Expression, Expression], Expression] = {}
+        self._concatenations: dict[tuple[Expression, Expression], Expression] = {}
 
     def nested(self, symbol: Symbol) -> Fragment:
         after = Rule()
         return Fragment(NOTHING, ((EMPTY, Rule([(symbol, after)])),), ((after, EMPTY),))
 
-    def sequence(self, *fragments: Fragment) -> Fragment:
+    def concat(self, *fragments: Fragment) -> Fragment:
         joined = Fragment(EMPTY)
         for fragment in fragments:
             self._link(joined, fragment)
@@ -75,9 +75,9 @@ class Joiner:
 
     def plus(self, fragment: Fragment) -> Fragment:
         filler = Fragment(repeat(fragment.through))
-        rounds = self.sequence(Fragment(NOTHING, fragment.entries, fragment.exits), filler)
+        rounds = self.concat(Fragment(NOTHING, fragment.entries, fragment.exits), filler)
         self._link(rounds, rounds)
-        return self.either(self.sequence(filler, rounds), Fragment(repeat(fragment.through, 1)))
+        return self.either(self.concat(filler, rounds), Fragment(repeat(fragment.through, 1)))
 
     def close(self, fragment: Fragment) -> Rule:
         for rule, since in fragment.exits:
@@ -92,7 +92,7 @@ class Joiner:
             ]
 
     def _join(self, first: Expression, second: Expression) -> Expression:
-        return self._sequences.setdefault((first, second), sequence(first, second))
+        return self._concatenations.setdefault((first, second), concat(first, second))
 
 
 def _terminal(expression: Expression) -> tuple[Expression, ...]:
@@ -102,7 +102,7 @@ def _terminal(expression: Expression) -> tuple[Expression, ...]:
 def _leading(expression: Expression) -> tuple[Expression, ...]:
     """Free text right before a value would swallow it, so there the first bracket starts the value."""
     if _ends_freely(expression):
-        overrun = sequence(expression, Chars(ranges_of("{[")), ANY_TEXT)
+        overrun = concat(expression, Chars(ranges_of("{[")), ANY_TEXT)
         if not is_empty(both([expression, overrun])):
             expression = both([expression], [overrun])
     return _terminal(expression)
@@ -110,10 +110,10 @@ def _leading(expression: Expression) -> tuple[Expression, ...]:
 
 def _ends_freely(expression: Expression) -> bool:
     match expression:
-        case Sequence(items):
+        case Concat(items):
             return _ends_freely(items[-1])
-        case Either(options):
+        case Alternation(options):
             return any(map(_ends_freely, options))
-        case Repeat(item, _, most):
-            return most is None or _ends_freely(item)
-    return isinstance(expression, Both)
+        case Repeat(item, _, max_count):
+            return max_count is None or _ends_freely(item)
+    return isinstance(expression, Intersection)

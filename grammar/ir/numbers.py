@@ -12,28 +12,28 @@ from thinkgate.grammar.ir.expressions import (
     Chars,
     Expression,
     Text,
+    concat,
     either,
     optional,
     ranges_of,
     repeat,
-    sequence,
 )
 
-MOST_DIGITS = 20
+MAX_DIGITS = 20
 """On each side of the point, unless the bounds need more. Any 64-bit integer fits."""
 EXACT_LIMIT = 10**15
 """Past this a double has no room for a fraction, and rounding could carry it over a bound."""
 
 _DIGIT = Chars(((48, 57),))
-_MOST_EXPONENT = 99
+_MAX_EXPONENT = 99
 
 
 @lru_cache(maxsize=256)
 def integers(low: int | None, high: int | None) -> Expression:
     nearest = max(low or 0, -(high or 0), 0)
-    widest = 10 ** max(MOST_DIGITS, len(str(nearest))) - 1
+    widest = 10 ** max(MAX_DIGITS, len(str(nearest))) - 1
     low, high = -widest if low is None else max(low, -widest), widest if high is None else min(high, widest)
-    return either(_naturals(max(low, 0), high), sequence(Text("-"), _naturals(max(-high, 1), -low)))
+    return either(_naturals(max(low, 0), high), concat(Text("-"), _naturals(max(-high, 1), -low)))
 
 
 @lru_cache(maxsize=256)
@@ -44,25 +44,25 @@ def decimals(low: Fraction | None, high: Fraction | None, places: int) -> Expres
     first = -edge if low is None else max(math.ceil(low * scale), -edge)
     last = edge if high is None else min(math.floor(high * scale), edge)
     negative = _pointed(max(-last, 0 if last >= 0 > first else 1), -first, places)
-    return either(_pointed(max(first, 0), last, places), sequence(Text("-"), negative))
+    return either(_pointed(max(first, 0), last, places), concat(Text("-"), negative))
 
 
 @lru_cache(maxsize=256)
 def scientific(low: Fraction | None, high: Fraction | None) -> Expression:
     """Numbers such as 1.5e-7, for each power of ten that lies wholly in the range."""
     negative = _powers(None if high is None else -high, None if low is None else -low)
-    return either(_powers(low, high), sequence(Text("-"), negative))
+    return either(_powers(low, high), concat(Text("-"), negative))
 
 
 def _powers(low: Fraction | None, high: Fraction | None) -> Expression:
     if high is not None and high <= 0:
         return NOTHING
-    least = -_MOST_EXPONENT if low is None or low <= 0 else max(-_floor_log(1 / low), -_MOST_EXPONENT)
-    most = _MOST_EXPONENT if high is None else min(_floor_log(high) - 1, _MOST_EXPONENT)
-    upward = sequence(optional(Text("+")), _exponents(max(least, 0), most))
-    downward = sequence(Text("-"), _exponents(max(-most, 1), -least))
-    fraction = optional(sequence(Text("."), repeat(_DIGIT, 1, MOST_DIGITS)))
-    return sequence(_digit(1, 9), fraction, Chars(ranges_of("eE")), either(upward, downward))
+    min_count = -_MAX_EXPONENT if low is None or low <= 0 else max(-_floor_log(1 / low), -_MAX_EXPONENT)
+    max_count = _MAX_EXPONENT if high is None else min(_floor_log(high) - 1, _MAX_EXPONENT)
+    upward = concat(optional(Text("+")), _exponents(max(min_count, 0), max_count))
+    downward = concat(Text("-"), _exponents(max(-max_count, 1), -min_count))
+    fraction = optional(concat(Text("."), repeat(_DIGIT, 1, MAX_DIGITS)))
+    return concat(_digit(1, 9), fraction, Chars(ranges_of("eE")), either(upward, downward))
 
 
 def _floor_log(value: Fraction) -> int:
@@ -71,7 +71,7 @@ def _floor_log(value: Fraction) -> int:
 
 
 def _exponents(low: int, high: int) -> Expression:
-    return either(_naturals(low, high), sequence(Text("0"), _naturals(low, min(high, 9))))
+    return either(_naturals(low, high), concat(Text("0"), _naturals(low, min(high, 9))))
 
 
 def _digit(low: int, high: int) -> Expression:
@@ -84,7 +84,7 @@ def _naturals(low: int, high: int) -> Expression:
     first, last = str(low), str(high)
     if len(first) == len(last):
         return _between(first, last, cut=False)
-    between = sequence(_digit(1, 9), repeat(_DIGIT, len(first), len(last) - 2))
+    between = concat(_digit(1, 9), repeat(_DIGIT, len(first), len(last) - 2))
     longest = _between("1".ljust(len(last), "0"), last, cut=False)
     return either(_between(first, "9" * len(first), cut=False), between, longest)
 
@@ -95,16 +95,16 @@ def _pointed(first: int, last: int, places: int) -> Expression:
         return NOTHING
 
     def fractions(low: int, high: int) -> Expression:
-        return sequence(Text("."), _between(str(low).zfill(places), str(high).zfill(places), cut=True))
+        return concat(Text("."), _between(str(low).zfill(places), str(high).zfill(places), cut=True))
 
     (start, start_fraction), (end, end_fraction) = divmod(first, 10**places), divmod(last, 10**places)
     if start == end:
-        return sequence(Text(str(start)), fractions(start_fraction, end_fraction))
+        return concat(Text(str(start)), fractions(start_fraction, end_fraction))
     nines = 10**places - 1
     return either(
-        sequence(Text(str(start)), fractions(start_fraction, nines)) if start_fraction else NOTHING,
-        sequence(_naturals(start + (start_fraction > 0), end - (end_fraction < nines)), fractions(0, nines)),
-        sequence(Text(str(end)), fractions(0, end_fraction)) if end_fraction < nines else NOTHING,
+        concat(Text(str(start)), fractions(start_fraction, nines)) if start_fraction else NOTHING,
+        concat(_naturals(start + (start_fraction > 0), end - (end_fraction < nines)), fractions(0, nines)),
+        concat(Text(str(end)), fractions(0, end_fraction)) if end_fraction < nines else NOTHING,
     )
 
 
@@ -116,7 +116,7 @@ def _between(low: str, high: str, cut: bool) -> Expression:
 
     def after(digits: Expression, low: str, high: str) -> Expression:
         rest = _between(low, high, cut) if low and digits is not NOTHING else EMPTY
-        return sequence(digits, optional(rest) if cut and not low.strip("0") else rest)
+        return concat(digits, optional(rest) if cut and not low.strip("0") else rest)
 
     first, last, zeros, nines = int(low[0]), int(high[0]), "0" * (size - 1), "9" * (size - 1)
     if first == last:

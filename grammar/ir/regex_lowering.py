@@ -18,24 +18,26 @@ from thinkgate.grammar.ir.expressions import (
     EMPTY,
     NOTHING,
     UNICODE,
+    Concat,
     Expression,
     Ranges,
-    Sequence,
     Text,
     both,
     chars,
+    concat,
     either,
     intersection,
     optional,
     repeat,
-    sequence,
     union,
 )
-from thinkgate.grammar.ir.regex_parser import Anchor, Backreference, Class, Counted, Group, Piece, parse
+from thinkgate.grammar.ir.regex_parser import Anchor, Backreference, Class, Counted, Group, Term, parse
 
 
 @dataclass(frozen=True)
-class Reading:
+class Approximation:
+    """An expression for a pattern. Unless it is `exact`, it matches more."""
+
     expression: Expression
     exact: bool
 
@@ -51,18 +53,18 @@ class Pattern:
         return (self._compiled.fullmatch if self.whole else self._compiled.search)(value) is not None
 
     @cached_property
-    def narrow(self) -> Reading:
+    def narrow(self) -> Approximation:
         """The texts that every validator takes to match."""
-        return _Reader(wide=False).read(self)
+        return _Lowering(wide=False).read(self)
 
     @cached_property
-    def wide(self) -> Reading:
+    def wide(self) -> Approximation:
         """The texts that some validator takes to match: what to keep out when it must not match."""
-        return _Reader(wide=True).read(self)
+        return _Lowering(wide=True).read(self)
 
     @cached_property
     def _compiled(self) -> regex.Pattern[str]:
-        return regex.compile(_spell(self.tree), regex.ASCII, cache_pattern=False)
+        return regex.compile(_serialize(self.tree), regex.ASCII, cache_pattern=False)
 
 
 @lru_cache(maxsize=256)
@@ -76,8 +78,8 @@ def are_disjoint(patterns: tuple[Pattern, ...]) -> bool:
     # Unions are often told apart by patterns such as ^name$.
     for one in patterns:
         expression = one.wide.expression
-        pieces = expression.items if isinstance(expression, Sequence) else (expression,)
-        if len(letters := [piece.value for piece in pieces if isinstance(piece, Text)]) == len(pieces):
+        terms = expression.items if isinstance(expression, Concat) else (expression,)
+        if len(letters := [term.value for term in terms if isinstance(term, Text)]) == len(terms):
             return not all(other.matches("".join(letters)) for other in patterns)
     try:
         return is_empty(both(pattern.wide.expression for pattern in patterns))
@@ -85,48 +87,48 @@ def are_disjoint(patterns: tuple[Pattern, ...]) -> bool:
         return False
 
 
-def _spell(piece: Piece) -> str:
-    match piece:
+def _serialize(term: Term) -> str:
+    match term:
         case Class(standard):
             inside = "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in standard)
             return f"[{inside}]" if inside else "(?!)"
         case Group(branches, opener):
-            return opener + "|".join("".join(map(_spell, branch)) for branch in branches) + ")"
-        case Counted(inner, least, most):
-            return f"(?:{_spell(inner)}){{{least},{'' if most is None else min(most, 1 << 30)}}}"
+            return opener + "|".join("".join(map(_serialize, branch)) for branch in branches) + ")"
+        case Counted(inner, min_count, max_count):
+            return f"(?:{_serialize(inner)}){{{min_count},{'' if max_count is None else min(max_count, 1 << 30)}}}"
         case Anchor(kind):
             return {"^": "\\A", "$": "\\Z"}.get(kind, f"\\{kind}")
-    return f"\\g<{piece.number}>"
+    return f"\\g<{term.number}>"
 
 
-def _is_lookaround(piece: Piece) -> bool:
-    return isinstance(piece, Group) and piece.opener[-1] in "=!"
+def _is_lookaround(term: Term) -> bool:
+    return isinstance(term, Group) and term.opener[-1] in "=!"
 
 
-def _holds(piece: Piece, anchors: str, lookarounds: bool) -> bool:
-    match piece:
+def _holds(term: Term, anchors: str, lookarounds: bool) -> bool:
+    match term:
         case Anchor(kind):
             return kind in anchors
         case Counted(inner):
             return _holds(inner, anchors, lookarounds)
         case Group(branches):
             inside = (_holds(inner, anchors, lookarounds) for branch in branches for inner in branch)
-            return (lookarounds and _is_lookaround(piece)) or any(inside)
+            return (lookarounds and _is_lookaround(term)) or any(inside)
     return False
 
 
-def _is_zero_width(piece: Piece) -> bool:
-    if isinstance(piece, Group) and not _is_lookaround(piece):
-        return all(_is_zero_width(inner) for branch in piece.branches for inner in branch)
-    return isinstance(piece, Anchor | Group)
+def _is_zero_width(term: Term) -> bool:
+    if isinstance(term, Group) and not _is_lookaround(term):
+        return all(_is_zero_width(inner) for branch in term.branches for inner in branch)
+    return isinstance(term, Anchor | Group)
 
 
-def _consumes(piece: Piece) -> bool:
+def _consumes(term: Term) -> bool:
     """It always takes at least one character."""
-    if isinstance(piece, Group) and not _is_lookaround(piece):
-        return all(any(map(_consumes, branch)) for branch in piece.branches)
-    return isinstance(piece, Class) or (
-        isinstance(piece, Counted) and piece.least > 0 and _consumes(piece.piece)
+    if isinstance(term, Group) and not _is_lookaround(term):
+        return all(any(map(_consumes, branch)) for branch in term.branches)
+    return isinstance(term, Class) or (
+        isinstance(term, Counted) and term.min_count > 0 and _consumes(term.term)
     )
 
 
@@ -142,28 +144,28 @@ def _characters(members: Class, wide: bool) -> Expression:
     return ANY_CHAR if ranges == UNICODE else chars(ranges)
 
 
-class _Reader:
+class _Lowering:
     """Reads from right to left, since `$` and lookaheads are conditions on all that follows."""
 
     def __init__(self, wide: bool) -> None:
         self._wide = wide
         self._exact = True
 
-    def read(self, pattern: Pattern) -> Reading:
+    def read(self, pattern: Pattern) -> Approximation:
         if pattern.whole:
             expression = self._followed(pattern.tree, EMPTY, True)
         elif _holds(pattern.tree, "^", lookarounds=False):
-            later = sequence(repeat(ANY_CHAR, 1), self._followed(pattern.tree, ANY_TEXT, False))
+            later = concat(repeat(ANY_CHAR, 1), self._followed(pattern.tree, ANY_TEXT, False))
             expression = either(self._followed(pattern.tree, ANY_TEXT, True), later)
         else:
-            expression = sequence(ANY_TEXT, self._followed(pattern.tree, ANY_TEXT, None))
-        return Reading(expression, self._exact)
+            expression = concat(ANY_TEXT, self._followed(pattern.tree, ANY_TEXT, None))
+        return Approximation(expression, self._exact)
 
-    def _followed(self, piece: Piece, rest: Expression, at_start: bool | None) -> Expression:
-        """`piece` and then `rest`. `at_start` says whether no text comes before, if that is known."""
-        if not _holds(piece, "^$", lookarounds=True):
-            return sequence(self._alone(piece), rest)
-        match piece:
+    def _followed(self, term: Term, rest: Expression, at_start: bool | None) -> Expression:
+        """`term` and then `rest`. `at_start` says whether no text comes before, if that is known."""
+        if not _holds(term, "^$", lookarounds=True):
+            return concat(self._alone(term), rest)
+        match term:
             case Anchor("^") if at_start is not None:
                 return rest if at_start else NOTHING
             case Anchor("$"):
@@ -171,40 +173,40 @@ class _Reader:
             case Group(branches, "(" | "(?:"):
                 return either(*(self._branch(branch, rest, at_start) for branch in branches))
             case Group(branches, "(?=" | "(?!"):
-                forbidden = piece.opener == "(?!"
-                inner = _Reader(self._wide != forbidden)
+                forbidden = term.opener == "(?!"
+                inner = _Lowering(self._wide != forbidden)
                 ahead = inner._followed(Group(branches), ANY_TEXT, at_start)
                 if inner._exact:
                     return both([rest], [ahead]) if forbidden else both([rest, ahead])
                 self._exact = False
                 return rest
-            case Counted(inner_piece, least, 1):
-                return either(self._followed(inner_piece, rest, at_start), NOTHING if least else rest)
-        return sequence(self._alone(piece), rest)
+            case Counted(inner_term, min_count, 1):
+                return either(self._followed(inner_term, rest, at_start), NOTHING if min_count else rest)
+        return concat(self._alone(term), rest)
 
-    def _branch(self, pieces: tuple[Piece, ...], rest: Expression, at_start: bool | None) -> Expression:
+    def _branch(self, terms: tuple[Term, ...], rest: Expression, at_start: bool | None) -> Expression:
         starts = []
-        for piece in pieces:
+        for term in terms:
             starts.append(at_start)
-            if _consumes(piece):
+            if _consumes(term):
                 at_start = False
-            elif at_start and not _is_zero_width(piece):
+            elif at_start and not _is_zero_width(term):
                 at_start = None
         run: list[Expression] = []
-        for piece, start in zip(reversed(pieces), reversed(starts), strict=True):
-            if _holds(piece, "^$", lookarounds=True):
-                rest, run = self._followed(piece, sequence(*reversed(run), rest), start), []
+        for term, start in zip(reversed(terms), reversed(starts), strict=True):
+            if _holds(term, "^$", lookarounds=True):
+                rest, run = self._followed(term, concat(*reversed(run), rest), start), []
             else:
-                run.append(self._alone(piece))
-        return sequence(*reversed(run), rest)
+                run.append(self._alone(term))
+        return concat(*reversed(run), rest)
 
-    def _alone(self, piece: Piece) -> Expression:
-        match piece:
+    def _alone(self, term: Term) -> Expression:
+        match term:
             case Class():
-                return _characters(piece, self._wide)
-            case Counted(inner, least, most):
-                return repeat(self._alone(inner), least, most)
+                return _characters(term, self._wide)
+            case Counted(inner, min_count, max_count):
+                return repeat(self._alone(inner), min_count, max_count)
             case Group(branches, "(" | "(?:"):
-                return either(*(sequence(*map(self._alone, branch)) for branch in branches))
+                return either(*(concat(*map(self._alone, branch)) for branch in branches))
         self._exact = False
-        return optional(self._alone(piece.group)) if isinstance(piece, Backreference) else EMPTY
+        return optional(self._alone(term.group)) if isinstance(term, Backreference) else EMPTY

@@ -1,4 +1,4 @@
-"""Parses regular expressions: ECMA-262, which JSON Schema names, and the common Python spellings."""
+"""Parses regular expressions: ECMA-262, which JSON Schema names, and the common parts of Python's syntax."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import regex
 
 from thinkgate.grammar.ir.expressions import UNICODE, Ranges, complement, ranges_of, union
 
-MOST_GROUP_DEPTH = 50
+MAX_GROUP_DEPTH = 50
 
 
 class PatternError(ValueError):
@@ -32,16 +32,16 @@ class Class:
 
 @dataclass(frozen=True)
 class Group:
-    branches: tuple[tuple[Piece, ...], ...]
+    branches: tuple[tuple[Term, ...], ...]
     opener: str = "(?:"
     """Also `(` for a capture, or one of the four lookarounds."""
 
 
 @dataclass(frozen=True)
 class Counted:
-    piece: Piece
-    least: int
-    most: int | None
+    term: Term
+    min_count: int
+    max_count: int | None
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Backreference:
     group: Group
 
 
-Piece = Class | Group | Counted | Anchor | Backreference
+Term = Class | Group | Counted | Anchor | Backreference
 
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{(\d{1,18})\}|\{(?!,\})(\d{0,18}),(\d{0,18})\})\??")
 _OPENER = re.compile(r"\?(?:(<?[=!])|P?<(\w+)>|([isu]*)([:)]))")
@@ -115,13 +115,13 @@ class _Parser:
     def error(self, cause: str) -> PatternError:
         return PatternError(f"{cause} at position {self.position}")
 
-    def branches(self, depth: int) -> tuple[tuple[Piece, ...], ...]:
-        branches: list[list[Piece]] = [[]]
+    def branches(self, depth: int) -> tuple[tuple[Term, ...], ...]:
+        branches: list[list[Term]] = [[]]
         while self.position < len(self.source) and self.source[self.position] != ")":
             if self._take("|"):
                 branches.append([])
             else:
-                branches[-1].append(self._counted(self._piece(depth)))
+                branches[-1].append(self._counted(self._term(depth)))
         return tuple(map(tuple, branches))
 
     def _take(self, expected: str) -> bool:
@@ -140,22 +140,22 @@ class _Parser:
         self.position += 1
         return self.source[self.position - 1]
 
-    def _counted(self, piece: Piece) -> Piece:
+    def _counted(self, term: Term) -> Term:
         found = self._match(_QUANTIFIER)
         if not found:
-            return piece
+            return term
         if found[1]:
-            return Counted(piece, int(found[1] == "+"), 1 if found[1] == "?" else None)
-        least, most = (found[2], found[2]) if found[2] else (found[3], found[4])
-        if most and int(least or 0) > int(most):
+            return Counted(term, int(found[1] == "+"), 1 if found[1] == "?" else None)
+        min_count, max_count = (found[2], found[2]) if found[2] else (found[3], found[4])
+        if max_count and int(min_count or 0) > int(max_count):
             raise self.error("the counts are out of order")
-        return Counted(piece, int(least or 0), int(most) if most else None)
+        return Counted(term, int(min_count or 0), int(max_count) if max_count else None)
 
-    def _piece(self, depth: int) -> Piece:
+    def _term(self, depth: int) -> Term:
         if _QUANTIFIER.match(self.source, self.position):
             raise self.error("there is nothing to repeat")
-        for spelling, kind in _ANCHORS.items():
-            if self._take(spelling):
+        for syntax, kind in _ANCHORS.items():
+            if self._take(syntax):
                 return Anchor(kind)
         if found := self._match(_REFERENCE):
             name = found[1] or found[2] or found[3]
@@ -169,8 +169,8 @@ class _Parser:
         return self._class() if self._take("[") else self._folded(self._character())
 
     def _group(self, depth: int) -> Group:
-        if depth > MOST_GROUP_DEPTH:
-            raise self.error(f"groups are nested more than {MOST_GROUP_DEPTH} deep")
+        if depth > MAX_GROUP_DEPTH:
+            raise self.error(f"groups are nested more than {MAX_GROUP_DEPTH} deep")
         found, outer = self._match(_OPENER), self._flags
         if not found and self._take("?"):
             raise self.error("this kind of group is not supported")
@@ -238,9 +238,9 @@ class _Parser:
             raise self.error(f"`\\{char}` is not a known escape")
         return ord(_SINGLES.get(char, char))
 
-    def _property(self, spelling: str) -> Class:
+    def _property(self, syntax: str) -> Class:
         try:
-            members = _members(spelling, properties=True)
+            members = _members(syntax, properties=True)
         except regex.error:
             raise self.error("there is no such class of characters") from None
         return Class(members, members)

@@ -23,18 +23,18 @@ class Rule:
 @dataclass(frozen=True, eq=False, slots=True)
 class Many:
     rule: Rule
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Foreign:
+class RawLark:
     """A symbol in llguidance's own Lark syntax, such as a nested grammar or a range of token ids."""
 
     lark: str
 
 
-Symbol = Rule | Many | Foreign | Expression
+Symbol = Rule | Many | RawLark | Expression
 
 
 def reachable(start: Rule) -> list[Rule]:
@@ -68,7 +68,7 @@ def _needs(alternative: tuple[Symbol, ...]) -> Iterator[Rule]:
     for symbol in alternative:
         if isinstance(symbol, Rule):
             yield symbol
-        elif isinstance(symbol, Many) and symbol.least:
+        elif isinstance(symbol, Many) and symbol.min_count:
             yield symbol.rule
 
 

@@ -1,1 +1,1 @@
-"""From a JSON schema to rules, and the validator that has the last word."""
+"""From a JSON schema to the grammar IR: document, normal form, rules."""

@@ -1,4 +1,4 @@
-"""The shapes that one subschema allows by its own keywords, before any combinator."""
+"""The variants that one subschema allows by its own keywords, before any combinator."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from thinkgate.grammar.ir.regex_lowering import Pattern, pattern
 from thinkgate.grammar.json_schema.document import FALSE, Node
 from thinkgate.grammar.json_schema.normal_form import (
     Array,
-    Facet,
     Literals,
     Number,
     Object,
-    Shape,
+    PropertyRules,
     String,
+    Variant,
+    conjunction,
     exact,
-    goal,
 )
 from thinkgate.grammar.json_schema.string_formats import FORMATS
 
@@ -28,53 +28,53 @@ UNWANTED_PATTERN = "~pattern"
 CONDITION = "~condition"
 
 
-def own_shapes(node: Node) -> list[Shape]:
+def own_variants(node: Node) -> list[Variant]:
     keywords = node.keywords
     types = keywords.get("type", TYPES)
-    shapes: list[Shape] = []
+    variants: list[Variant] = []
     if "object" in types:
-        shapes.append(_object(node))
+        variants.append(_object(node))
     if "array" in types:
-        shapes.append(_array(node))
+        variants.append(_array(node))
     if "string" in types:
-        shapes.append(_string(keywords))
+        variants.append(_string(keywords))
     if "number" in types or "integer" in types:
-        shapes.append(_number(keywords, integer="number" not in types))
+        variants.append(_number(keywords, integer="number" not in types))
     if values := (True, False) * ("boolean" in types) + (None,) * ("null" in types):
-        shapes.append(Literals(values))
-    return [shape for shape in shapes if not _is_empty(shape)]
+        variants.append(Literals(values))
+    return [variant for variant in variants if not _is_empty(variant)]
 
 
-def value_shapes(values: list[Any], path: str) -> list[Shape]:
-    """Arrays and objects become shapes of their own, so that they too may be spaced freely."""
+def value_variants(values: list[Any], path: str) -> list[Variant]:
+    """Arrays and objects become variants of their own, so that they too may be spaced freely."""
 
     def only(value: Any) -> Node:
         return Node({"const": value}, path, "const")
 
     scalars = tuple(value for value in values if not isinstance(value, list | dict))
-    shapes: list[Shape] = [Literals(scalars)] if scalars else []
+    variants: list[Variant] = [Literals(scalars)] if scalars else []
     for value in values:
         if isinstance(value, list):
-            shapes.append(Array(tuple((only(item),) for item in value), (FALSE,), len(value), len(value)))
+            variants.append(Array(tuple((only(item),) for item in value), (FALSE,), len(value), len(value)))
         elif isinstance(value, dict):
-            facet = Facet({key: only(item) for key, item in value.items()}, additional=FALSE)
-            shapes.append(Object((facet,), tuple(value)))
-    return shapes
+            rules = PropertyRules({key: only(item) for key, item in value.items()}, additional=FALSE)
+            variants.append(Object((rules,), tuple(value)))
+    return variants
 
 
 def format_pattern(name: str) -> Pattern:
     return pattern(FORMATS[name], whole=True)
 
 
-def _is_empty(shape: Shape) -> bool:
-    if isinstance(shape, String | Array | Object):
-        return shape.most is not None and shape.least > shape.most
-    return isinstance(shape, Number) and shape.is_empty()
+def _is_empty(variant: Variant) -> bool:
+    if isinstance(variant, String | Array | Object):
+        return variant.max_count is not None and variant.min_count > variant.max_count
+    return isinstance(variant, Number) and variant.is_empty()
 
 
 def _size(keywords: dict[str, Any], noun: str) -> tuple[int, int | None]:
-    most = keywords.get(f"max{noun}")
-    return int(keywords.get(f"min{noun}", 0)), None if most is None else int(most)
+    max_count = keywords.get(f"max{noun}")
+    return int(keywords.get(f"min{noun}", 0)), None if max_count is None else int(max_count)
 
 
 def _object(node: Node) -> Object:
@@ -83,26 +83,26 @@ def _object(node: Node) -> Object:
         (pattern(source), inner) for source, inner in keywords.get("patternProperties", {}).items()
     )
     properties, additional = keywords.get("properties", {}), keywords.get("additionalProperties")
-    facet = Facet(properties, patterns, additional, declares=CONDITION not in keywords)
-    least, most = _size(keywords, "Properties")
+    rules = PropertyRules(properties, patterns, additional, declares=CONDITION not in keywords)
+    min_count, max_count = _size(keywords, "Properties")
     return Object(
-        facets=(facet,) if properties or patterns or additional else (),
+        property_rules=(rules,) if properties or patterns or additional else (),
         required=tuple(dict.fromkeys(keywords.get("required", ()))),
-        least=least,
-        most=most,
-        names=goal([keywords["propertyNames"]] if "propertyNames" in keywords else []),
-        counted_by=(node,) if least or most is not None else (),
+        min_count=min_count,
+        max_count=max_count,
+        names=conjunction([keywords["propertyNames"]] if "propertyNames" in keywords else []),
+        counted_by=(node,) if min_count or max_count is not None else (),
     )
 
 
 def _array(node: Node) -> Array:
     keywords = node.keywords
-    least, most = _size(keywords, "Items")
+    min_count, max_count = _size(keywords, "Items")
     return Array(
-        prefix=tuple(goal([inner]) for inner in keywords.get("prefixItems", ())),
-        rest=goal([keywords["items"]] if "items" in keywords else []),
-        least=max(least, int(keywords.get("minContains", 1)) if "contains" in keywords else 0),
-        most=most,
+        prefix=tuple(conjunction([inner]) for inner in keywords.get("prefixItems", ())),
+        rest=conjunction([keywords["items"]] if "items" in keywords else []),
+        min_count=max(min_count, int(keywords.get("minContains", 1)) if "contains" in keywords else 0),
+        max_count=max_count,
         unique=(node,) if keywords.get("uniqueItems") else (),
     )
 
@@ -120,9 +120,9 @@ def _number(keywords: dict[str, Any], integer: bool) -> Number:
         found = [] if inclusive is None else [exact(inclusive)]
         return found if exclusive is None else [*found, _just_past(exclusive, direction)]
 
-    step = exact(keywords["multipleOf"]) if "multipleOf" in keywords else None
+    divisor = exact(keywords["multipleOf"]) if "multipleOf" in keywords else None
     return Number(
-        max(bounds("Minimum", 1), default=None), min(bounds("Maximum", -1), default=None), step, integer
+        max(bounds("Minimum", 1), default=None), min(bounds("Maximum", -1), default=None), divisor, integer
     )
 
 

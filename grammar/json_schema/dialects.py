@@ -1,4 +1,4 @@
-"""The drafts of JSON Schema: which one a schema is written in, and whether it fits that metaschema."""
+"""The dialects of JSON Schema: which one a schema is written in, and whether it fits that metaschema."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ SCHEMA_MAP = DEFINITIONS | {"dependencies", "dependentSchemas", "patternProperti
 
 
 @dataclass(frozen=True, eq=False)
-class Draft:
+class Dialect:
     name: str
     validator: Any
     references: referencing.Specification[Any]
@@ -47,22 +47,26 @@ _BRANCHES = frozenset({"then", "else"})
 _COUNTS = _BRANCHES | {"minContains", "maxContains"}
 _FLAGS = frozenset({"exclusiveMinimum", "exclusiveMaximum"})
 _SPECIFICATIONS = referencing.jsonschema
-DRAFTS = {
-    "2020-12": Draft("draft 2020-12", jsonschema.Draft202012Validator, _SPECIFICATIONS.DRAFT202012, _COUNTS),
-    "2019-09": Draft("draft 2019-09", jsonschema.Draft201909Validator, _SPECIFICATIONS.DRAFT201909, _COUNTS),
-    "07": Draft("draft 7", jsonschema.Draft7Validator, _SPECIFICATIONS.DRAFT7, _BRANCHES, True),
-    "06": Draft("draft 6", jsonschema.Draft6Validator, _SPECIFICATIONS.DRAFT6, frozenset(), True),
-    "04": Draft("draft 4", jsonschema.Draft4Validator, _SPECIFICATIONS.DRAFT4, _FLAGS, True),
+DIALECTS = {
+    "2020-12": Dialect(
+        "draft 2020-12", jsonschema.Draft202012Validator, _SPECIFICATIONS.DRAFT202012, _COUNTS
+    ),
+    "2019-09": Dialect(
+        "draft 2019-09", jsonschema.Draft201909Validator, _SPECIFICATIONS.DRAFT201909, _COUNTS
+    ),
+    "07": Dialect("draft 7", jsonschema.Draft7Validator, _SPECIFICATIONS.DRAFT7, _BRANCHES, True),
+    "06": Dialect("draft 6", jsonschema.Draft6Validator, _SPECIFICATIONS.DRAFT6, frozenset(), True),
+    "04": Dialect("draft 4", jsonschema.Draft4Validator, _SPECIFICATIONS.DRAFT4, _FLAGS, True),
 }
 
 
-def draft_of(schema: Any) -> Draft | None:
-    """None where the schema names no draft of the standard."""
+def dialect_of(schema: Any) -> Dialect | None:
+    """None where the schema names no dialect of the standard."""
     named = schema.get("$schema") if isinstance(schema, dict) else None
     found = re.search(r"json-schema\.org/draft[-/]([\d-]+)/", named) if isinstance(named, str) else None
-    if found and found[1] not in DRAFTS:
+    if found and found[1] not in DIALECTS:
         raise SchemaError(Finding("$schema", "#", f"names {show(named)}; use a draft from 4 to 2020-12"))
-    return DRAFTS[found[1]] if found else None
+    return DIALECTS[found[1]] if found else None
 
 
 def subschemas(keyword: str, value: Any, path: str) -> Iterator[tuple[Any, str]]:
@@ -77,7 +81,7 @@ def subschemas(keyword: str, value: Any, path: str) -> Iterator[tuple[Any, str]]
         yield value, pointer(path, keyword)
 
 
-def fault(draft: Draft, keyword: str, value: Any) -> str | None:
+def metaschema_error(dialect: Dialect, keyword: str, value: Any) -> str | None:
     """What the metaschema has against one keyword, its subschemas apart.
 
     A whole schema takes jsonschema about a millisecond a subschema. Reduced to their outlines, nearly all
@@ -98,12 +102,12 @@ def fault(draft: Draft, keyword: str, value: Any) -> str | None:
     elif isinstance(value, str) and keyword in ("$id", "id", "$ref", "description", "title", "pattern"):
         value = ""
     outline = json.dumps({keyword: value})
-    return (_fault if len(outline) < 200 else _fault.__wrapped__)(draft, outline)
+    return (_metaschema_error if len(outline) < 200 else _metaschema_error.__wrapped__)(dialect, outline)
 
 
 @lru_cache(maxsize=4096)
-def _fault(draft: Draft, outline: str) -> str | None:
-    errors = draft.metaschema.iter_errors(json.loads(outline))
+def _metaschema_error(dialect: Dialect, outline: str) -> str | None:
+    errors = dialect.metaschema.iter_errors(json.loads(outline))
     # Draft 4 wants a bound beside `exclusiveMinimum`, which an outline never has.
     error = jsonschema.exceptions.best_match(error for error in errors if error.validator != "dependencies")
     return error and str(error.message)

@@ -1,4 +1,4 @@
-"""Reads a schema: checks it, resolves its references and gives every draft the keywords of 2020-12.
+"""Reads a schema: checks it, resolves its references and gives every dialect the keywords of 2020-12.
 
 Nothing is ever fetched. Once a `Document` exists, validating against it cannot loop.
 """
@@ -19,21 +19,21 @@ from thinkgate.grammar.ir.regex_lowering import pattern
 from thinkgate.grammar.ir.regex_parser import PatternError
 from thinkgate.grammar.json_schema.dialects import (
     DEFINITIONS,
-    DRAFTS,
+    DIALECTS,
     SCHEMA_MAP,
-    Draft,
-    draft_of,
-    fault,
+    Dialect,
+    dialect_of,
+    metaschema_error,
     subschemas,
 )
 from thinkgate.grammar.json_schema.findings import Finding, SchemaError, show
 from thinkgate.grammar.json_schema.string_formats import FORMATS, REGEX_FORMAT
 
-MOST_CHARACTERS = 4_000_000
-MOST_NESTING = 512
+MAX_CHARACTERS = 4_000_000
+MAX_NESTING = 512
 """Of the JSON text. An object schema takes two levels: its own, and that of `properties`."""
-MOST_PROPERTIES = 5_000
-MOST_ENUM_VALUES = 100_000
+MAX_PROPERTIES = 5_000
+MAX_ENUM_VALUES = 100_000
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _STRUCTURE = DEFINITIONS | {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor"}
 _NUMERIC = ("const", "enum", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
@@ -56,12 +56,12 @@ FALSE = Node({"type": []})
 
 def load(source: str) -> Any:
     """Parse a schema or a structural tag. Raises SchemaError."""
-    if len(source) > MOST_CHARACTERS:
-        raise SchemaError(Finding("", "#", f"has {len(source)} characters; the limit is {MOST_CHARACTERS}"))
+    if len(source) > MAX_CHARACTERS:
+        raise SchemaError(Finding("", "#", f"has {len(source)} characters; the limit is {MAX_CHARACTERS}"))
     brackets = re.findall(r"[][{}]", re.sub(r'"(?:[^"\\]++|\\.)*+"', "", source))
     depth = max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0)
-    if depth > MOST_NESTING:
-        raise SchemaError(Finding("", "#", f"is nested {depth} levels deep; the limit is {MOST_NESTING}"))
+    if depth > MAX_NESTING:
+        raise SchemaError(Finding("", "#", f"is nested {depth} levels deep; the limit is {MAX_NESTING}"))
     try:
         return json.loads(source)
     except ValueError as error:
@@ -74,17 +74,17 @@ class Document:
         self.schema = schema
         self.asserted: list[Finding] = []
         self.annotations: list[Finding] = []
-        self._places: dict[int, tuple[str, Any]] = {}
+        self._locations: dict[int, tuple[str, Any]] = {}
         self._nodes: dict[int, Node] = {}
         self._waiting: list[dict[str, Any]] = []
         self.has_inner_resources = False
-        declared = draft_of(schema)
-        self.draft = self._first_fitting(
-            [declared] if declared else [DRAFTS[n] for n in ("2020-12", "07", "04")]
+        declared = dialect_of(schema)
+        self.dialect = self._first_fitting(
+            [declared] if declared else [DIALECTS[n] for n in ("2020-12", "07", "04")]
         )
-        # A schema that names no draft is held to every keyword that it might mean.
-        self.keywords = self.draft.keywords | (set() if declared else {"dependencies", "const"})
-        self.lone_reference = self.draft.lone_reference and declared is not None
+        # A schema that names no dialect is held to every keyword that it might mean.
+        self.keywords = self.dialect.keywords | (set() if declared else {"dependencies", "const"})
+        self.lone_reference = self.dialect.lone_reference and declared is not None
         self.root = self._node(schema)
         for waiting in self._waiting:
             self._fill(waiting)
@@ -94,32 +94,32 @@ class Document:
             if isinstance(part.get("items"), bool):
                 part["items"] = {} if part["items"] else {"not": {}}
 
-    def _first_fitting(self, drafts: list[Draft]) -> Draft:
+    def _first_fitting(self, dialects: list[Dialect]) -> Dialect:
         errors = []
-        for self.draft in drafts:
-            self._places.clear()
+        for self.dialect in dialects:
+            self._locations.clear()
             try:
                 self._survey(self.schema, "#", None)
-                return self.draft
+                return self.dialect
             except SchemaError as error:
                 errors.append(error)
         raise errors[0]
 
     def _survey(self, schema: Any, path: str, resolver: Any) -> None:
         """Check `schema` and all under it against the metaschema, and note where each part is."""
-        if isinstance(schema, bool) or id(schema) in self._places:
+        if isinstance(schema, bool) or id(schema) in self._locations:
             return
         if not isinstance(schema, dict):
             raise SchemaError(Finding("", path, f"must be an object or a boolean, not {show(schema)}"))
         for keyword, value in schema.items():
-            if problem := fault(self.draft, keyword, value):
-                raise SchemaError(Finding(keyword, path, f"is not valid in {self.draft.name}: {problem}"))
+            if problem := metaschema_error(self.dialect, keyword, value):
+                raise SchemaError(Finding(keyword, path, f"is not valid in {self.dialect.name}: {problem}"))
         # jsonschema would change to its stock validator wherever it met this.
         schema.pop("$schema", None)
         resolver = self._entered(schema, path, resolver)
-        self._places[id(schema)] = path, resolver
+        self._locations[id(schema)] = path, resolver
         for keyword, value in schema.items():
-            if keyword in self.draft.keywords or keyword in ("definitions", "dependencies"):
+            if keyword in self.dialect.keywords or keyword in ("definitions", "dependencies"):
                 for inner, inner_path in subschemas(keyword, value, path):
                     self._survey(inner, inner_path, resolver)
         for inner, inner_path in subschemas("$defs", schema.get("$defs"), path):
@@ -127,7 +127,7 @@ class Document:
                 self._survey(inner, inner_path, resolver)
 
     def _entered(self, schema: dict[str, Any], path: str, resolver: Any) -> Any:
-        resource = self.draft.references.create_resource(schema)
+        resource = self.dialect.references.create_resource(schema)
         try:
             if resolver is None:
                 return referencing.Registry().resolver_with_root(resource)
@@ -140,7 +140,7 @@ class Document:
         if isinstance(schema, bool):
             return TRUE if schema else FALSE
         if id(schema) not in self._nodes:
-            self._nodes[id(schema)] = Node(path=self._places[id(schema)][0])
+            self._nodes[id(schema)] = Node(path=self._locations[id(schema)][0])
             self._waiting.append(schema)
         return self._nodes[id(schema)]
 
@@ -151,13 +151,13 @@ class Document:
                 continue
             if self.lone_reference and "$ref" in schema and keyword != "$ref" and keyword in self.keywords:
                 self.annotations.append(
-                    Finding(keyword, node.path, f"{self.draft.name} ignores it beside $ref")
+                    Finding(keyword, node.path, f"{self.dialect.name} ignores it beside $ref")
                 )
             elif keyword == "format" and value not in (*FORMATS, REGEX_FORMAT):
                 self.annotations.append(Finding(keyword, node.path, f"{show(value)} is not a known format"))
             elif keyword not in self.keywords:
-                later = keyword in DRAFTS["2020-12"].keywords | DRAFTS["07"].keywords
-                reason = f"not a keyword of {self.draft.name}" if later else None
+                later = keyword in DIALECTS["2020-12"].keywords | DIALECTS["07"].keywords
+                reason = f"not a keyword of {self.dialect.name}" if later else None
                 self.annotations.append(Finding(keyword, node.path, reason))
             else:
                 _check_limits(keyword, value, node.path)
@@ -176,7 +176,7 @@ class Document:
         return value if not inner else inner if isinstance(value, list) else inner[0]
 
     def _target(self, schema: dict[str, Any], keyword: str, reference: Any) -> Node:
-        path, resolver = self._places[id(schema)]
+        path, resolver = self._locations[id(schema)]
         try:
             resolved = resolver.lookup(reference)
         except (Unresolvable, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -189,9 +189,7 @@ class Document:
 
 
 def _check_limits(keyword: str, value: Any, path: str) -> None:
-    limit = {"enum": MOST_ENUM_VALUES, "properties": MOST_PROPERTIES, "required": MOST_PROPERTIES}.get(
-        keyword
-    )
+    limit = {"enum": MAX_ENUM_VALUES, "properties": MAX_PROPERTIES, "required": MAX_PROPERTIES}.get(keyword)
     if limit and len(value) > limit:
         raise SchemaError(Finding(keyword, path, f"has {len(value)} entries; the limit is {limit}"))
     if keyword in _NUMERIC:

@@ -34,8 +34,8 @@ class SchemaError(ConstraintError):
 
     def __str__(self) -> str:
         keyword, path = shorten(self.finding.keyword), shorten(self.finding.path, 300)
-        place = f"`{keyword}` at {path}" if keyword else path
-        return f"{self.subject} cannot be served: {place} {shorten(self.finding.reason or '', 400)}."
+        location = f"`{keyword}` at {path}" if keyword else path
+        return f"{self.subject} cannot be served: {location} {shorten(self.finding.reason or '', 400)}."
 
 
 def pointer(path: str, *steps: str | int) -> str:

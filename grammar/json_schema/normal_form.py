@@ -1,7 +1,7 @@
-"""A schema in normal form is a list of shapes: a value fits the schema if it fits one of them.
+"""A schema in normal form is a list of variants: a value fits the schema if it fits one of them.
 
-A shape is of one JSON type and has no combinators. What it asks of items and properties stays a `Goal`, to
-be normalised when it is needed, so that recursive schemas stay finite.
+A variant is of one JSON type and has no combinators. What it asks of items and properties stays a `Conjunction`,
+to be normalised when it is needed, so that recursive schemas stay finite.
 """
 
 from __future__ import annotations
@@ -15,13 +15,13 @@ from typing import TypeVar
 from thinkgate.grammar.ir.regex_lowering import Pattern
 from thinkgate.grammar.json_schema.document import FALSE, TRUE, Node
 
-Goal = tuple[Node, ...]
+Conjunction = tuple[Node, ...]
 """Subschemas that must all hold."""
 Scalar = None | bool | int | float | str
 Ordered = TypeVar("Ordered", int, Fraction)
 
 
-def goal(nodes: Iterable[Node]) -> Goal:
+def conjunction(nodes: Iterable[Node]) -> Conjunction:
     kept = tuple(dict.fromkeys(node for node in nodes if node.keywords))
     return (FALSE,) if FALSE in kept else kept
 
@@ -46,12 +46,12 @@ class Number:
     low: Fraction | None = None
     high: Fraction | None = None
     """Both are inclusive: an exclusive bound has moved to the next number that a parser can tell from it."""
-    step: Fraction | None = None
+    divisor: Fraction | None = None
     integer: bool = False
 
     def unit(self) -> Fraction | None:
         """Every value is a multiple of this."""
-        return _common_multiple(self.step, Fraction(1) if self.integer else None)
+        return _common_multiple(self.divisor, Fraction(1) if self.integer else None)
 
     def is_empty(self) -> bool:
         if self.low is None or self.high is None:
@@ -62,8 +62,8 @@ class Number:
 
 @dataclass(frozen=True)
 class String:
-    least: int = 0
-    most: int | None = None
+    min_count: int = 0
+    max_count: int | None = None
     patterns: tuple[Pattern, ...] = ()
     unwanted_patterns: tuple[Pattern, ...] = ()
     unwanted: tuple[str, ...] = ()
@@ -71,19 +71,19 @@ class String:
 
 @dataclass(frozen=True)
 class Array:
-    prefix: tuple[Goal, ...] = ()
-    rest: Goal = ()
-    least: int = 0
-    most: int | None = None
-    unique: Goal = ()
+    prefix: tuple[Conjunction, ...] = ()
+    rest: Conjunction = ()
+    min_count: int = 0
+    max_count: int | None = None
+    unique: Conjunction = ()
     """The nodes that ask for unique items."""
 
-    def item(self, index: int) -> Goal:
+    def item(self, index: int) -> Conjunction:
         return self.prefix[index] if index < len(self.prefix) else self.rest
 
 
 @dataclass(frozen=True, eq=False)
-class Facet:
+class PropertyRules:
     """What one subschema says about properties. `additional` depends on its own neighbours alone."""
 
     properties: dict[str, Node]
@@ -99,52 +99,56 @@ class Facet:
 
 @dataclass(frozen=True)
 class Object:
-    facets: tuple[Facet, ...] = ()
+    property_rules: tuple[PropertyRules, ...] = ()
     required: tuple[str, ...] = ()
-    least: int = 0
-    most: int | None = None
-    names: Goal = ()
-    counted_by: Goal = ()
-    """The nodes that set `least` or `most`."""
+    min_count: int = 0
+    max_count: int | None = None
+    names: Conjunction = ()
+    counted_by: Conjunction = ()
+    """The nodes that set `min_count` or `max_count`."""
 
     def patterns(self) -> list[Pattern]:
-        return list(dict.fromkeys(pattern for facet in self.facets for pattern, _ in facet.patterns))
+        return list(dict.fromkeys(pattern for rules in self.property_rules for pattern, _ in rules.patterns))
 
-    def value(self, key: str) -> Goal:
+    def value(self, key: str) -> Conjunction:
         matched = [pattern for pattern in self.patterns() if pattern.matches(key)]
-        return goal(
-            node for facet in self.facets for node in facet.applying(facet.properties.get(key), matched)
+        return conjunction(
+            node
+            for rules in self.property_rules
+            for node in rules.applying(rules.properties.get(key), matched)
         )
 
-    def other_value(self, matched: tuple[Pattern, ...]) -> Goal:
+    def other_value(self, matched: tuple[Pattern, ...]) -> Conjunction:
         """For a key that no facet names, and that matches just these patterns."""
-        return goal(node for facet in self.facets for node in facet.applying(None, matched))
+        return conjunction(node for rules in self.property_rules for node in rules.applying(None, matched))
 
     def declared(self) -> list[str]:
-        named = (facet.properties.items() for facet in self.facets if facet.declares)
+        named = (rules.properties.items() for rules in self.property_rules if rules.declares)
         return list(dict.fromkeys(key for items in named for key, node in items if node is not FALSE))
 
 
-Shape = Literals | Number | String | Array | Object
-EVERYTHING: tuple[Shape, ...] = (Object(), Array(), String(), Number(), Literals((True, False, None)))
+Variant = Literals | Number | String | Array | Object
+EVERYTHING: tuple[Variant, ...] = (Object(), Array(), String(), Number(), Literals((True, False, None)))
 
 
-def admits(shape: Shape, value: Scalar) -> bool:
-    if isinstance(shape, Literals):
-        return identity(value) in map(identity, shape.values)
-    if isinstance(shape, String) and isinstance(value, str):
+def admits(variant: Variant, value: Scalar) -> bool:
+    if isinstance(variant, Literals):
+        return identity(value) in map(identity, variant.values)
+    if isinstance(variant, String) and isinstance(value, str):
         return (
-            shape.least <= len(value) <= (len(value) if shape.most is None else shape.most)
-            and all(pattern.matches(value) for pattern in shape.patterns)
-            and not any(pattern.matches(value) for pattern in shape.unwanted_patterns)
-            and value not in shape.unwanted
+            variant.min_count
+            <= len(value)
+            <= (len(value) if variant.max_count is None else variant.max_count)
+            and all(pattern.matches(value) for pattern in variant.patterns)
+            and not any(pattern.matches(value) for pattern in variant.unwanted_patterns)
+            and value not in variant.unwanted
         )
-    if isinstance(shape, Number) and isinstance(value, int | float) and not isinstance(value, bool):
-        return meet(shape, Number(exact(value), exact(value))) is not None
+    if isinstance(variant, Number) and isinstance(value, int | float) and not isinstance(value, bool):
+        return meet(variant, Number(exact(value), exact(value))) is not None
     return False
 
 
-def meet(first: Shape, second: Shape) -> Shape | None:
+def meet(first: Variant, second: Variant) -> Variant | None:
     """The values that fit both, or None if there plainly are none."""
     match first, second:
         case Literals(), Literals():
@@ -159,32 +163,49 @@ def meet(first: Shape, second: Shape) -> Shape | None:
             return Literals(values) if values else None
         case Number(), Number():
             lows = [low for low in (first.low, second.low) if low is not None]
-            step, integer = _common_multiple(first.step, second.step), first.integer or second.integer
-            number = Number(max(lows, default=None), _least(first.high, second.high), step, integer)
+            divisor, integer = (
+                _common_multiple(first.divisor, second.divisor),
+                first.integer or second.integer,
+            )
+            number = Number(max(lows, default=None), _least(first.high, second.high), divisor, integer)
             return None if number.is_empty() else number
         case (String() | Array() | Object(), String() | Array() | Object()) if type(first) is type(second):
-            least, most = max(first.least, second.least), _least(first.most, second.most)
-            return None if most is not None and least > most else _meet_sized(first, second, least, most)
+            min_count, max_count = (
+                max(first.min_count, second.min_count),
+                _least(first.max_count, second.max_count),
+            )
+            return (
+                None
+                if max_count is not None and min_count > max_count
+                else _meet_sized(first, second, min_count, max_count)
+            )
     return None
 
 
-def _meet_sized(first: Shape, second: Shape, least: int, most: int | None) -> Shape | None:
+def _meet_sized(first: Variant, second: Variant, min_count: int, max_count: int | None) -> Variant | None:
     match first, second:
         case String(), String():
             patterns = tuple(dict.fromkeys(first.patterns + second.patterns))
             unwanted_patterns = tuple(dict.fromkeys(first.unwanted_patterns + second.unwanted_patterns))
-            return String(least, most, patterns, unwanted_patterns, first.unwanted + second.unwanted)
+            return String(min_count, max_count, patterns, unwanted_patterns, first.unwanted + second.unwanted)
         case Array(), Array():
-            places = range(max(len(first.prefix), len(second.prefix)))
-            prefix = tuple(goal(first.item(index) + second.item(index)) for index in places)
+            indices = range(max(len(first.prefix), len(second.prefix)))
+            prefix = tuple(conjunction(first.item(index) + second.item(index)) for index in indices)
             return Array(
-                prefix, goal(first.rest + second.rest), least, most, goal(first.unique + second.unique)
+                prefix,
+                conjunction(first.rest + second.rest),
+                min_count,
+                max_count,
+                conjunction(first.unique + second.unique),
             )
         case Object(), Object():
-            facets = tuple(dict.fromkeys(first.facets + second.facets))
+            property_rules = tuple(dict.fromkeys(first.property_rules + second.property_rules))
             required = tuple(dict.fromkeys(first.required + second.required))
-            names, counted_by = goal(first.names + second.names), goal(first.counted_by + second.counted_by)
-            return Object(facets, required, least, most, names, counted_by)
+            names, counted_by = (
+                conjunction(first.names + second.names),
+                conjunction(first.counted_by + second.counted_by),
+            )
+            return Object(property_rules, required, min_count, max_count, names, counted_by)
     return None
 
 

@@ -1,6 +1,6 @@
-"""Multiplies references and combinators out into shapes.
+"""Multiplies references and combinators out into variants.
 
-The shapes of a subschema admit just the values that it does, or else more, and then `relaxed` names the
+The variants of a subschema admit just the values that it does, or else more, and then `relaxed` names the
 keyword that is to blame.
 """
 
@@ -12,27 +12,27 @@ from itertools import combinations, islice
 from typing import Any
 
 from thinkgate.grammar.ir.regex_lowering import are_disjoint, pattern
-from thinkgate.grammar.json_schema.assertions import CONDITION, own_shapes, value_shapes
+from thinkgate.grammar.json_schema.assertions import CONDITION, own_variants, value_variants
 from thinkgate.grammar.json_schema.document import FALSE, REFERENCES, TRUE, Document, Node, in_place
 from thinkgate.grammar.json_schema.negation import Negation
 from thinkgate.grammar.json_schema.normal_form import (
     EVERYTHING,
     Array,
-    Facet,
-    Goal,
+    Conjunction,
     Literals,
     Object,
-    Shape,
+    PropertyRules,
     String,
-    goal,
+    Variant,
+    conjunction,
     identity,
     meet,
 )
 from thinkgate.grammar.json_schema.string_formats import REGEX_FORMAT
 
-MOST_SHAPES = 32
+MAX_VARIANTS = 32
 """Combinators multiply. One that would pass this, and the sum of its factors, is checked afterwards."""
-_MOST_OVERLAPS = 10
+_MAX_OVERLAPS = 10
 _LOOKAHEAD = 3
 """How many levels of required members are searched for a contradiction."""
 _TOO_MANY = "it multiplies into too many alternatives"
@@ -43,72 +43,72 @@ class Normaliser:
         self.relaxed: dict[tuple[str, str], str] = {}
         """The reason, by keyword and path."""
         self._document = document
-        self._shapes: dict[Goal, list[Shape]] = {(): list(EVERYTHING)}
-        self._unfinished: set[Goal] = set()
+        self._variants: dict[Conjunction, list[Variant]] = {(): list(EVERYTHING)}
+        self._unfinished: set[Conjunction] = set()
         self._negations: dict[tuple[str, str], Negation] = {}
 
     def relax(self, node: Node, keyword: str, reason: str) -> None:
         self.relaxed.setdefault((node.origin or keyword, node.path), reason)
 
-    def shapes(self, wanted: Goal) -> list[Shape]:
-        if wanted not in self._shapes:
+    def variants(self, wanted: Conjunction) -> list[Variant]:
+        if wanted not in self._variants:
             self._unfinished.add(wanted)
             if len(wanted) == 1:
-                self._shapes[wanted] = self._expand(wanted[0])
+                self._variants[wanted] = self._expand(wanted[0])
             else:
                 keyword = next((keyword for keyword, _ in in_place(wanted[-1])), "enum")
-                self._shapes[wanted] = self._narrow(
-                    self.shapes(wanted[:-1]), self.of(wanted[-1]), wanted[-1], keyword
+                self._variants[wanted] = self._narrow(
+                    self.variants(wanted[:-1]), self.of(wanted[-1]), wanted[-1], keyword
                 )
             self._unfinished.discard(wanted)
-        return self._shapes[wanted]
+        return self._variants[wanted]
 
-    def of(self, node: Node) -> list[Shape]:
-        return self.shapes(goal([node]))
+    def of(self, node: Node) -> list[Variant]:
+        return self.variants(conjunction([node]))
 
-    def is_impossible(self, shape: Shape, depth: int = _LOOKAHEAD) -> bool:
+    def is_impossible(self, variant: Variant, depth: int = _LOOKAHEAD) -> bool:
         """True only where no value fits. False may mean that the search was not deep enough."""
-        if isinstance(shape, String):
-            return len(shape.patterns) > 1 and are_disjoint(shape.patterns)
-        needed: Iterable[Goal] = ()
-        if isinstance(shape, Object):
-            needed = map(shape.value, shape.required)
-        elif isinstance(shape, Array):
-            needed = map(shape.item, range(min(shape.least, len(shape.prefix) + 1)))
+        if isinstance(variant, String):
+            return len(variant.patterns) > 1 and are_disjoint(variant.patterns)
+        needed: Iterable[Conjunction] = ()
+        if isinstance(variant, Object):
+            needed = map(variant.value, variant.required)
+        elif isinstance(variant, Array):
+            needed = map(variant.item, range(min(variant.min_count, len(variant.prefix) + 1)))
         return any(
             inner == (FALSE,)
             or (
                 depth > 0
                 and not self._is_unfinished(inner)
-                and all(self.is_impossible(option, depth - 1) for option in self.shapes(inner))
+                and all(self.is_impossible(option, depth - 1) for option in self.variants(inner))
             )
             for inner in needed
         )
 
-    def _is_unfinished(self, wanted: Goal) -> bool:
-        """Its shapes depend on some that are being worked out right now."""
-        if wanted in self._shapes:
+    def _is_unfinished(self, wanted: Conjunction) -> bool:
+        """Its variants depend on some that are being worked out right now."""
+        if wanted in self._variants:
             return False
         parts = [wanted[:-1], wanted[-1:]] if wanted[1:] else [(inner,) for _, inner in in_place(wanted[0])]
         return wanted in self._unfinished or any(map(self._is_unfinished, parts))
 
-    def _expand(self, node: Node) -> list[Shape]:
-        keywords, own = node.keywords, own_shapes(node)
+    def _expand(self, node: Node) -> list[Variant]:
+        keywords, own = node.keywords, own_variants(node)
         # Properties keep the order in which they were written, so the node's own come in at their place.
-        shapes, pending = (list(EVERYTHING), own) if "properties" in keywords else (own, None)
+        variants, pending = (list(EVERYTHING), own) if "properties" in keywords else (own, None)
         for keyword, value in keywords.items():
             if keyword == "properties" and pending is not None:
-                shapes = self._narrow(shapes, pending, node, keyword)
+                variants = self._narrow(variants, pending, node, keyword)
             for factor in self._factors(node, keyword, value, own):
-                shapes = self._narrow(shapes, factor, node, keyword)
+                variants = self._narrow(variants, factor, node, keyword)
         self._note_unmasked(node)
-        return [self._with_unevaluated(shape, node) for shape in shapes]
+        return [self._with_unevaluated(variant, node) for variant in variants]
 
-    def _factors(self, node: Node, keyword: str, value: Any, own: list[Shape]) -> list[list[Shape]]:
-        """Lists of shapes, each of which the keyword asks a value to fit."""
+    def _factors(self, node: Node, keyword: str, value: Any, own: list[Variant]) -> list[list[Variant]]:
+        """Lists of variants, each of which the keyword asks a value to fit."""
         match keyword:
             case "const" | "enum":
-                return [value_shapes([value] if keyword == "const" else value, node.path)]
+                return [value_variants([value] if keyword == "const" else value, node.path)]
             case "$dynamicRef" | "$recursiveRef" if self._document.has_inner_resources:
                 self.relax(node, keyword, "its target depends on the way to it")
             case "$ref" | "$dynamicRef" | "$recursiveRef":
@@ -131,53 +131,55 @@ class Normaliser:
         return []
 
     def _negation(self, node: Node, keyword: str) -> Negation:
-        place = (node.origin or keyword, node.path)
-        if place not in self._negations:
+        location = (node.origin or keyword, node.path)
+        if location not in self._negations:
             reason = "it rules out values that no mask can describe"
-            self._negations[place] = Negation(*place, lambda: self.relax(node, keyword, reason))
-        return self._negations[place]
+            self._negations[location] = Negation(*location, lambda: self.relax(node, keyword, reason))
+        return self._negations[location]
 
-    def _dependency(self, node: Node, keyword: str, key: str, need: Node | list[str]) -> list[Shape]:
+    def _dependency(self, node: Node, keyword: str, key: str, need: Node | list[str]) -> list[Variant]:
         absent = Node({"properties": {key: FALSE}, CONDITION: True}, node.path, keyword)
         also = {"required": [key, *need]} if isinstance(need, list) else {"required": [key], "allOf": [need]}
         return _union([self.of(absent), self.of(Node({"type": ["object"], **also}, node.path, keyword))])
 
-    def _one_of(self, node: Node, branches: list[Node], own: list[Shape]) -> list[Shape]:
+    def _one_of(self, node: Node, branches: list[Node], own: list[Variant]) -> list[Variant]:
         """Branches that can hold together are kept apart, each by the other's opposite."""
         options = [self.of(branch) for branch in branches]
         within = [self._product(own, option) for option in options]
         pairs = combinations(range(len(branches)), 2)
         overlapping = (pair for pair in pairs if self._product(within[pair[0]], within[pair[1]], 0))
-        overlaps = list(islice(overlapping, _MOST_OVERLAPS + 1))
+        overlaps = list(islice(overlapping, _MAX_OVERLAPS + 1))
         negation, apart = self._negation(node, "oneOf"), list(options)
-        if len(overlaps) > _MOST_OVERLAPS:
+        if len(overlaps) > _MAX_OVERLAPS:
             self.relax(node, "oneOf", _TOO_MANY)
             return _union(options)
         for kept, other in (ordered for pair in overlaps for ordered in (pair, pair[::-1])):
             apart[kept] = self._narrow(apart[kept], self.of(negation.of(branches[other])), node, "oneOf")
-            if sum(map(len, apart)) > MOST_SHAPES + sum(map(len, options)):
+            if sum(map(len, apart)) > MAX_VARIANTS + sum(map(len, options)):
                 self.relax(node, "oneOf", _TOO_MANY)
                 return _union(options)
         return _union(apart)
 
-    def _narrow(self, shapes: list[Shape], factor: list[Shape], node: Node, keyword: str) -> list[Shape]:
-        most = max(MOST_SHAPES, len(shapes) + len(factor))
-        product = self._product(shapes, factor, most)
-        if len(product) > most:
+    def _narrow(
+        self, variants: list[Variant], factor: list[Variant], node: Node, keyword: str
+    ) -> list[Variant]:
+        max_count = max(MAX_VARIANTS, len(variants) + len(factor))
+        product = self._product(variants, factor, max_count)
+        if len(product) > max_count:
             self.relax(node, keyword, _TOO_MANY)
-            return shapes
+            return variants
         return product
 
     def _product(
-        self, first: Sequence[Shape], second: Sequence[Shape], most: int | None = None
-    ) -> list[Shape]:
-        found: dict[int | Shape, Shape] = {}
+        self, first: Sequence[Variant], second: Sequence[Variant], max_count: int | None = None
+    ) -> list[Variant]:
+        found: dict[int | Variant, Variant] = {}
         for one in first:
             for other in second:
-                shape = meet(one, other)
-                if shape is not None and (shape in (one, other) or not self.is_impossible(shape)):
-                    found.setdefault(len(found) if isinstance(shape, Literals) else shape, shape)
-            if most is not None and len(found) > most:
+                variant = meet(one, other)
+                if variant is not None and (variant in (one, other) or not self.is_impossible(variant)):
+                    found.setdefault(len(found) if isinstance(variant, Literals) else variant, variant)
+            if max_count is not None and len(found) > max_count:
                 break
         return list(found.values())
 
@@ -195,28 +197,30 @@ class Normaliser:
             if not pattern(source).narrow.exact:
                 self.relax(node, keyword, "it looks behind, at word boundaries or at an earlier group")
 
-    def _with_unevaluated(self, shape: Shape, node: Node) -> Shape:
-        keyword = "unevaluatedProperties" if isinstance(shape, Object) else "unevaluatedItems"
+    def _with_unevaluated(self, variant: Variant, node: Node) -> Variant:
+        keyword = "unevaluatedProperties" if isinstance(variant, Object) else "unevaluatedItems"
         rest = node.keywords.get(keyword)
-        if rest is None or not isinstance(shape, Object | Array):
-            return shape
+        if rest is None or not isinstance(variant, Object | Array):
+            return variant
         sources = _unconditional(node)
         if sources is None:
             self.relax(node, keyword, "what counts as evaluated depends on the value")
-            return shape
-        covering = ("additionalProperties" if isinstance(shape, Object) else "items", keyword)
+            return variant
+        covering = ("additionalProperties" if isinstance(variant, Object) else "items", keyword)
         if covering[0] in node.keywords or any(
             name in inner.keywords for inner in sources[1:] for name in covering
         ):
-            return shape
-        if isinstance(shape, Array):
+            return variant
+        if isinstance(variant, Array):
             evaluated = max(len(inner.keywords.get("prefixItems", ())) for inner in sources)
-            return meet(shape, Array(((),) * evaluated, goal([rest]))) or shape
+            return meet(variant, Array(((),) * evaluated, conjunction([rest]))) or variant
         names = {key: TRUE for inner in sources for key in inner.keywords.get("properties", ())}
         patterns = [
             (pattern(key), TRUE) for inner in sources for key in inner.keywords.get("patternProperties", ())
         ]
-        return replace(shape, facets=(*shape.facets, Facet(names, tuple(patterns), rest)))
+        return replace(
+            variant, property_rules=(*variant.property_rules, PropertyRules(names, tuple(patterns), rest))
+        )
 
 
 def _unconditional(node: Node) -> list[Node] | None:
@@ -232,8 +236,10 @@ def _unconditional(node: Node) -> list[Node] | None:
     return found
 
 
-def _union(options: Iterable[list[Shape]]) -> list[Shape]:
-    shapes = [shape for option in options for shape in option]
-    values = {identity(v): v for shape in shapes if isinstance(shape, Literals) for v in shape.values}
-    others: list[Shape] = list(dict.fromkeys(shape for shape in shapes if not isinstance(shape, Literals)))
+def _union(options: Iterable[list[Variant]]) -> list[Variant]:
+    variants = [variant for option in options for variant in option]
+    values = {identity(v): v for variant in variants if isinstance(variant, Literals) for v in variant.values}
+    others: list[Variant] = list(
+        dict.fromkeys(variant for variant in variants if not isinstance(variant, Literals))
+    )
     return [*others, Literals(tuple(values.values()))] if values else others

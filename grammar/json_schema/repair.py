@@ -16,12 +16,12 @@ from urllib.parse import quote, unquote
 
 from thinkgate.grammar.json_schema.dialects import (
     DEFINITIONS,
-    DRAFTS,
+    DIALECTS,
     ONE_SCHEMA,
     SCHEMA_LIST,
     SCHEMA_MAP,
-    draft_of,
-    fault,
+    dialect_of,
+    metaschema_error,
 )
 from thinkgate.grammar.json_schema.findings import Finding, SchemaError, pointer, resolve_pointer, show
 from thinkgate.grammar.json_schema.type_names import Schema, read_type
@@ -46,7 +46,7 @@ def repair_schema(schema: Any) -> tuple[Any, tuple[Finding, ...]]:
 class _Repair:
     def __init__(self) -> None:
         self.readings: list[Finding] = []
-        self._dialect = DRAFTS["2020-12"]
+        self._dialect = DIALECTS["2020-12"]
         self._is_declared = False
         self._waiting: list[tuple[Schema, str, Scope]] = []
         self._definitions: dict[str, str] = {}
@@ -78,7 +78,7 @@ class _Repair:
             self.readings.append(Finding("", "#", f"{show(schema)} is read as {show(root)}"))
         root = dict(root)
         try:
-            declared = draft_of(root)
+            declared = dialect_of(root)
             self._dialect, self._is_declared = declared or self._dialect, declared is not None
         except SchemaError:
             self._drop(root, "#", "$schema")
@@ -109,13 +109,13 @@ class _Repair:
     def _is_malformed(self, keyword: str, value: Any) -> bool:
         if keyword in ONE_SCHEMA and isinstance(value, str):
             return not read_type(value)
-        if not fault(self._dialect, keyword, value):
+        if not metaschema_error(self._dialect, keyword, value):
             return False
         has_older_form = not self._is_declared and keyword.startswith(("items", "exclusive"))
-        return not has_older_form or fault(DRAFTS["04"], keyword, value) is not None
+        return not has_older_form or metaschema_error(DIALECTS["04"], keyword, value) is not None
 
     def _type(self, node: Schema, path: str) -> None:
-        if "type" not in node or not fault(self._dialect, "type", node["type"]):
+        if "type" not in node or not metaschema_error(self._dialect, "type", node["type"]):
             return
         written = node["type"]
         meant = dict(written) if isinstance(written, dict) else read_type(written) if written else {}

@@ -11,32 +11,32 @@ from thinkgate.grammar.ir.expressions import (
     ANY_CHAR,
     EMPTY,
     NOTHING,
-    Both,
+    Alternation,
     Chars,
-    Either,
+    Concat,
     Expression,
+    Intersection,
     Ranges,
     Repeat,
-    Sequence,
     Text,
     both,
     chars,
     complement,
+    concat,
     either,
     intersection,
     ranges_of,
     repeat,
-    sequence,
     text,
     without,
 )
 from thinkgate.grammar.tools.formats import GEMMA_QUOTE, MARKUPS, Markup
 
-MOST_WHITESPACE = 24
+MAX_WHITESPACE = 24
 STYLES = ("json", "gemma", *MARKUPS)
 
 Literal = Callable[[str], Expression]
-"""Spells a marker, which may hold control tokens."""
+"""Gives the expression for a marker, which may hold control tokens."""
 
 
 def _set(characters: str) -> Expression:
@@ -47,14 +47,12 @@ _QUOTE, _SPACE = Text('"'), Text(" ")
 _ESCAPED = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
 _HEX = _set("0123456789abcdefABCDEF")
 _BASIC_PLANE = either(
-    sequence(_set("0123456789abcefABCEF"), repeat(_HEX, 3, 3)),
-    sequence(_set("dD"), _set("01234567"), _HEX, _HEX),
+    concat(_set("0123456789abcefABCEF"), repeat(_HEX, 3, 3)),
+    concat(_set("dD"), _set("01234567"), _HEX, _HEX),
 )
-_PAIR = sequence(
-    _set("dD"), _set("89abAB"), _HEX, _HEX, Text("\\u"), _set("dD"), _set("cdefCDEF"), _HEX, _HEX
-)
-_ESCAPE = sequence(Text("\\"), either(_set('"\\/bfnrt'), sequence(Text("u"), either(_BASIC_PLANE, _PAIR))))
-_ANY_SPELLING = either(Chars(complement(_ESCAPED)), _ESCAPE)
+_PAIR = concat(_set("dD"), _set("89abAB"), _HEX, _HEX, Text("\\u"), _set("dD"), _set("cdefCDEF"), _HEX, _HEX)
+_ESCAPE = concat(Text("\\"), either(_set('"\\/bfnrt'), concat(Text("u"), either(_BASIC_PLANE, _PAIR))))
+_ANY_STRING_CHAR = either(Chars(complement(_ESCAPED)), _ESCAPE)
 _MARKUP_GAP = repeat(_set(" \n"), 0, 2)
 _BARE_KEY = repeat(Chars(complement(((0, 0x20), *ranges_of('"<>{}[]:,')))), 1)
 
@@ -69,35 +67,35 @@ class Texts:
 
 
 class Json:
-    """Strings that must fit an expression have one spelling, so that no escape can disguise a key."""
+    """Strings that must fit an expression have one serialization, so that no escape can disguise a key."""
 
     def __init__(self, whitespace: int | None) -> None:
         """`whitespace` is the most in one gap. None fixes the separators as `", "` and `": "`."""
         gap = repeat(_set(" \t\n\r"), 0, whitespace or 0)
-        self.comma = sequence(Text(","), _SPACE if whitespace is None else gap)
-        self.colon = sequence(
+        self.comma = concat(Text(","), _SPACE if whitespace is None else gap)
+        self.colon = concat(
             Text(":"), _SPACE if whitespace is None else repeat(_SPACE, 0, min(whitespace, 1))
         )
-        self.open_object, self.close_object = sequence(Text("{"), gap), sequence(gap, Text("}"))
-        self.open_array, self.close_array = sequence(Text("["), gap), sequence(gap, Text("]"))
+        self.open_object, self.close_object = concat(Text("{"), gap), concat(gap, Text("}"))
+        self.open_array, self.close_array = concat(Text("["), gap), concat(gap, Text("]"))
 
     def string(self, texts: Texts) -> Expression:
-        inside = repeat(_ANY_SPELLING, *texts.only_lengths) if texts.only_lengths else None
-        return self._quoted(texts.expression) if inside is None else sequence(_QUOTE, inside, _QUOTE)
+        inside = repeat(_ANY_STRING_CHAR, *texts.only_lengths) if texts.only_lengths else None
+        return self._quoted(texts.expression) if inside is None else concat(_QUOTE, inside, _QUOTE)
 
     def key(self, keys: Expression) -> Expression:
-        return sequence(self._quoted(keys), self.colon)
+        return concat(self._quoted(keys), self.colon)
 
     def _quoted(self, expression: Expression) -> Expression:
         # The quotes go inside an intersection: llguidance has a fast path for that form.
         match expression:
             case Text(value):
                 return Text(json.dumps(value, ensure_ascii=False))
-            case Either(options):
+            case Alternation(options):
                 return either(*map(self._quoted, options))
-            case Both(include, exclude):
+            case Intersection(include, exclude):
                 return both(map(self._quoted, include), map(self._quoted, exclude))
-        return sequence(_QUOTE, _escaped(expression), _QUOTE)
+        return concat(_QUOTE, _escaped(expression), _QUOTE)
 
 
 class Gemma(Json):
@@ -108,12 +106,12 @@ class Gemma(Json):
         self._quote = literal(GEMMA_QUOTE)
 
     def string(self, texts: Texts) -> Expression:
-        return sequence(self._quote, without([GEMMA_QUOTE], texts.expression), self._quote)
+        return concat(self._quote, without([GEMMA_QUOTE], texts.expression), self._quote)
 
     def key(self, keys: Expression) -> Expression:
         if isinstance(keys, Text):
-            return sequence(NOTHING if ":" in keys.value else keys, self.colon)
-        return sequence(both([keys, _BARE_KEY]), self.colon)
+            return concat(NOTHING if ":" in keys.value else keys, self.colon)
+        return concat(both([keys, _BARE_KEY]), self.colon)
 
 
 class Arguments:
@@ -133,16 +131,16 @@ class Arguments:
             keys = both([keys, _BARE_KEY])
         begin = markup.string_begin if is_string and markup.string_begin else markup.value_begin
         between = self.gap if begin.startswith("<") else EMPTY
-        opening = sequence(self.gap, literal(markup.key_begin), keys, literal(markup.key_end))
-        return sequence(opening, between, literal(begin + markup.padding))
+        opening = concat(self.gap, literal(markup.key_begin), keys, literal(markup.key_end))
+        return concat(opening, between, literal(begin + markup.padding))
 
     def string(self, texts: Texts) -> Expression:
         """With its closing tag, since only that tells the lexer where it ends."""
-        return sequence(without([self._markup.value_end], texts.expression), self.value_end)
+        return concat(without([self._markup.value_end], texts.expression), self.value_end)
 
 
-def of_length(least: int, most: int | None) -> Expression:
-    return repeat(ANY_CHAR, least, most)
+def of_length(min_count: int, max_count: int | None) -> Expression:
+    return repeat(ANY_CHAR, min_count, max_count)
 
 
 @lru_cache(maxsize=8192)
@@ -152,13 +150,13 @@ def _escaped(expression: Expression) -> Expression:
             return text(json.dumps(value, ensure_ascii=False)[1:-1])
         case Chars(ranges):
             return _escaped_chars(ranges)
-        case Sequence(items):
-            return sequence(*map(_escaped, items))
-        case Either(options):
+        case Concat(items):
+            return concat(*map(_escaped, items))
+        case Alternation(options):
             return either(*map(_escaped, options))
-        case Repeat(item, least, most):
-            return repeat(_escaped(item), least, most)
-        case Both(include, exclude):
+        case Repeat(item, min_count, max_count):
+            return repeat(_escaped(item), min_count, max_count)
+        case Intersection(include, exclude):
             return both(map(_escaped, include), map(_escaped, exclude))
     return expression
 
@@ -169,5 +167,5 @@ def _escaped_chars(ranges: Ranges) -> Expression:
         for point in range(low, high + 1):
             escape = json.dumps(chr(point))[1:-1]
             last_letters[escape[:-1]] = last_letters.get(escape[:-1], "") + escape[-1]
-    escapes = (sequence(Text(start), _set(letters)) for start, letters in last_letters.items())
+    escapes = (concat(Text(start), _set(letters)) for start, letters in last_letters.items())
     return either(chars(intersection(ranges, complement(_ESCAPED))), *escapes)

@@ -1,6 +1,6 @@
 """How each model family writes its tool calls. A new format is one more row of `CALL_FORMATS`.
 
-The grammar, the parser and the prompt all read the same row, so they cannot disagree. A row spells
+The grammar, the parser and the prompt all read the same row, so they cannot disagree. A row describes
 
     begin  head arguments tail  (separator  head arguments tail)*  end
 """

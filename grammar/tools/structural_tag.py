@@ -82,7 +82,7 @@ def _object_schema(tool: Tool) -> Schema:
 
 
 def _keywords(schema: Schema, root: Schema) -> Node:
-    """`a=1, b="x"`, for which xgrammar has no style. Rules that span arguments are left to the last check."""
+    """`a=1, b="x"`, for which xgrammar has no style. Rules that span arguments are left to final validation."""
     required = schema.get("required")
     required = required if isinstance(required, list) else []
     extra = schema.get("additionalProperties", False)

@@ -15,7 +15,7 @@ from thinkgate.grammar.constraints import (
     Violation,
     blame_tools,
 )
-from thinkgate.grammar.frontend.lowering import plan, whole_pattern
+from thinkgate.grammar.frontend.lowering import lower, whole_pattern
 from thinkgate.grammar.ir.emit import to_lark
 from thinkgate.grammar.ir.emptiness import captures
 from thinkgate.grammar.json_schema.document import Document, load
@@ -25,54 +25,56 @@ from thinkgate.grammar.tools.argument_types import parameters_of
 from thinkgate.grammar.validation.json_schema import Validator
 from thinkgate.grammar.vocabulary import TokenizerInfo
 
-Judge = Callable[[str], str | None]
+AnswerValidator = Callable[[str], str | None]
 """Says what is wrong with an answer, as a clause, or None."""
 
 
-def judge(constraint: Constraint, tokenizer_info: TokenizerInfo) -> Judge:
+def answer_validator(constraint: Constraint, tokenizer_info: TokenizerInfo) -> AnswerValidator:
     match constraint:
         case JsonSchema(source):
-            return Validator(Document(load(source))).fault
+            return Validator(Document(load(source))).violation
         case Regex(source) if not whole_pattern(source).narrow.exact:
             matches = whole_pattern(source).matches
             return lambda answer: None if matches(answer) else f"it does not match {show(source)}"
         case Choice(options):
             return lambda answer: None if answer in options else f"{show(answer)} is not one of the choices"
         case StructuralTag():
-            return _tag_judge(constraint, tokenizer_info)
+            return _tag_validator(constraint, tokenizer_info)
         case ToolUse():
-            return _calls_judge(constraint, tokenizer_info)
+            return _calls_validator(constraint, tokenizer_info)
     # The masks are the grammar itself. Matching again could only backtrack for ever.
     return lambda answer: None
 
 
-def _tag_judge(tag: StructuralTag, tokenizer_info: TokenizerInfo) -> Judge:
+def _tag_validator(tag: StructuralTag, tokenizer_info: TokenizerInfo) -> AnswerValidator:
     """Parses the answer once more, to learn which parts of it stand for which schema."""
-    planned, validators = plan(tag, tokenizer_info), {}
-    for index, (rule, document) in enumerate(planned.embedded.items()):
+    lowered, validators = lower(tag, tokenizer_info), {}
+    for index, (rule, document) in enumerate(lowered.embedded.items()):
         rule.capture = str(index)
         validators[rule.capture] = Validator(document)
-    lark = to_lark(planned.start)
+    lark = to_lark(lowered.start)
 
-    def fault(answer: str) -> str | None:
+    def violation(answer: str) -> str | None:
         found = captures(lark, answer.encode()) if validators else []
         if found is None:
             return "it does not fit the structural tag"
         # Where alternatives overlap, a text is captured for each. It must pass all: any may be the one taken.
-        faults = (validators[name].fault(value.decode()) for name, value in found if name in validators)
-        return next(filter(None, faults), None)
+        violations = (
+            validators[name].violation(value.decode()) for name, value in found if name in validators
+        )
+        return next(filter(None, violations), None)
 
-    return fault
+    return violation
 
 
-def _calls_judge(use: ToolUse, tokenizer_info: TokenizerInfo) -> Judge:
+def _calls_validator(use: ToolUse, tokenizer_info: TokenizerInfo) -> AnswerValidator:
     schemas = {name: json.dumps(parameters_of(tool)) for name, tool in use.tools_by_name().items()}
-    judges: dict[str, Judge] = {}
-    plain = judge(use.answer, tokenizer_info) if use.answer is not None else None
+    validators: dict[str, AnswerValidator] = {}
+    plain = answer_validator(use.answer, tokenizer_info) if use.answer is not None else None
     if use.choice == "none" or not use.tools:
         return plain or (lambda answer: None)
 
-    def fault(answer: str) -> str | None:
+    def violation(answer: str) -> str | None:
         parser = CallParser(use)
         events = parser.feed(answer.encode()) + parser.finish()
         if parser.fault:
@@ -81,12 +83,12 @@ def _calls_judge(use: ToolUse, tokenizer_info: TokenizerInfo) -> Judge:
         for call in calls:
             if call.name not in schemas:
                 return blame_tools(Violation(f"it calls {show(call.name)}, which is not among the tools"))
-            if call.name not in judges:
-                judges[call.name] = judge(JsonSchema(schemas[call.name]), tokenizer_info)
-            if problem := judges[call.name](call.arguments):
+            if call.name not in validators:
+                validators[call.name] = answer_validator(JsonSchema(schemas[call.name]), tokenizer_info)
+            if problem := validators[call.name](call.arguments):
                 return blame_tools(Violation(f"in the arguments of {show(call.name)}, {problem}"))
         if calls or plain is None:
             return None if calls or use.choice == "auto" else blame_tools(Violation("it calls no tool"))
         return plain(b"".join(event.data for event in events if isinstance(event, Content)).decode())
 
-    return fault
+    return violation

@@ -1,4 +1,4 @@
-"""The last word on a finished answer: strict JSON, then jsonschema.
+"""Validates a finished answer against a JSON schema: strict JSON, then jsonschema.
 
 jsonschema is told three things: patterns are ECMA-262's, known formats are asserted, and `multipleOf` is
 decimal arithmetic. Nothing here bounds time; the worker process that runs it does.
@@ -19,7 +19,7 @@ from jsonschema import ValidationError
 from thinkgate.grammar.ir.regex_lowering import pattern
 from thinkgate.grammar.ir.regex_parser import PatternError, parse
 from thinkgate.grammar.json_schema.assertions import format_pattern
-from thinkgate.grammar.json_schema.dialects import DRAFTS, Draft
+from thinkgate.grammar.json_schema.dialects import DIALECTS, Dialect
 from thinkgate.grammar.json_schema.document import Document
 from thinkgate.grammar.json_schema.findings import pointer, shorten, show
 from thinkgate.grammar.json_schema.normal_form import exact
@@ -40,10 +40,10 @@ def strict_json(text: str) -> Any:
 
 class Validator:
     def __init__(self, document: Document) -> None:
-        kind = _validator_class(document.draft, document.keywords, document.lone_reference)
+        kind = _validator_class(document.dialect, document.keywords, document.lone_reference)
         self._validator = kind(document.schema, registry=referencing.Registry())
 
-    def fault(self, text: str) -> str | None:
+    def violation(self, text: str) -> str | None:
         try:
             value = strict_json(text)
         except ValueError as error:
@@ -51,8 +51,10 @@ class Validator:
         failure = next(self._validator.iter_errors(value), None)
         if failure is None:
             return None
-        place = shorten(pointer("#", *failure.absolute_path), 200)
-        return f"the value at {place} fails `{failure.validator or 'false'}`: {shorten(failure.message, 200)}"
+        location = shorten(pointer("#", *failure.absolute_path), 200)
+        return (
+            f"the value at {location} fails `{failure.validator or 'false'}`: {shorten(failure.message, 200)}"
+        )
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -66,16 +68,16 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _finite(spelling: str) -> float:
-    number = float(spelling)
+def _finite(literal: str) -> float:
+    number = float(literal)
     if not math.isfinite(number):
-        raise ValueError(f"{shorten(spelling)} is not a finite number")
+        raise ValueError(f"{shorten(literal)} is not a finite number")
     return number
 
 
 @cache
-def _validator_class(draft: Draft, keywords: frozenset[str], lone_reference: bool) -> Any:
-    checks = {**DRAFTS["07"].validator.VALIDATORS, **draft.validator.VALIDATORS}
+def _validator_class(dialect: Dialect, keywords: frozenset[str], lone_reference: bool) -> Any:
+    checks = {**DIALECTS["07"].validator.VALIDATORS, **dialect.validator.VALIDATORS}
     checks = {keyword: check for keyword, check in checks.items() if keyword in keywords}
     checks |= {"pattern": _pattern, "format": _format, "multipleOf": _multiple_of}
     checks |= {"patternProperties": _pattern_properties, "additionalProperties": _additional_properties}
@@ -83,7 +85,7 @@ def _validator_class(draft: Draft, keywords: frozenset[str], lone_reference: boo
     def applicable(schema: Any) -> Any:
         return [("$ref", schema["$ref"])] if lone_reference and "$ref" in schema else schema.items()
 
-    stock = draft.validator
+    stock = dialect.validator
     return jsonschema.validators.create(
         stock.META_SCHEMA,
         checks,
@@ -108,9 +110,9 @@ def _format(validator: Any, name: str, value: Any, schema: Any) -> Errors:
             yield ValidationError(f"{show(value)} is not a regular expression: {error}")
 
 
-def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Errors:
-    if validator.is_type(value, "number") and exact(value) % exact(step):
-        yield ValidationError(f"{value} is not a multiple of {step}")
+def _multiple_of(validator: Any, divisor: float, value: Any, schema: Any) -> Errors:
+    if validator.is_type(value, "number") and exact(value) % exact(divisor):
+        yield ValidationError(f"{value} is not a multiple of {divisor}")
 
 
 def _pattern_properties(validator: Any, schemas: dict[str, Any], value: Any, schema: Any) -> Errors:

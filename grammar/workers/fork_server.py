@@ -19,14 +19,14 @@ from typing import TYPE_CHECKING, Any
 
 from thinkgate.grammar.constraints import ConstraintError
 from thinkgate.grammar.json_schema.findings import shorten
-from thinkgate.grammar.workers.protocol import Job, Reply
+from thinkgate.grammar.workers.protocol import Job, JobResult
 
 if TYPE_CHECKING:
     from thinkgate.grammar.workers.jobs import Jobs
 
-MOST_GROWTH_BYTES = 1 << 30
+MAX_GROWTH_BYTES = 1 << 30
 """A worker that asks for more fails."""
-_RETIREMENT_BYTES = 64 << 20
+_RECYCLE_BYTES = 64 << 20
 """A worker that has grown by more exits after its job, which bounds every cache in it."""
 _LOW_PRIORITY = 5
 _ALLOCATIONS_PER_COLLECTION = 50_000
@@ -41,14 +41,14 @@ def main(owner: socket.socket) -> None:
     sys.setrecursionlimit(RECURSION_LIMIT)
     from thinkgate.grammar.workers.jobs import Jobs
 
-    greeting = Connection(os.dup(owner.fileno()))
-    jobs = Jobs(*greeting.recv())
+    handshake = Connection(os.dup(owner.fileno()))
+    jobs = Jobs(*handshake.recv())
     jobs.warm()
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    greeting.send(None)
-    greeting.close()
+    handshake.send(None)
+    handshake.close()
     while descriptors := socket.recv_fds(owner, 1, 1)[1]:
         if os.fork() == 0:
             try:
@@ -72,13 +72,13 @@ def _confine(address_space: int) -> None:
     for number in (signal.SIGALRM, signal.SIGPROF):
         signal.signal(number, signal.SIG_DFL)
     with suppress(ValueError):  # A lower limit is in force.
-        resource.setrlimit(resource.RLIMIT_AS, (address_space + MOST_GROWTH_BYTES,) * 2)
+        resource.setrlimit(resource.RLIMIT_AS, (address_space + MAX_GROWTH_BYTES,) * 2)
 
 
 def _serve(jobs: Jobs, connection: Connection, process: Any) -> None:
-    at_birth, retiring = process.memory_info().rss, False
+    at_birth, recycle = process.memory_info().rss, False
     with suppress(EOFError, OSError, MemoryError):
-        while not retiring:
+        while not recycle:
             job: Job = connection.recv()
             if job.quick_seconds is None:
                 os.nice(_LOW_PRIORITY)
@@ -88,8 +88,8 @@ def _serve(jobs: Jobs, connection: Connection, process: Any) -> None:
             outcome = _outcome(jobs, job)
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.setitimer(signal.ITIMER_PROF, 0)
-            retiring = job.quick_seconds is None or process.memory_info().rss - at_birth > _RETIREMENT_BYTES
-            connection.send(Reply(outcome, retiring))
+            recycle = job.quick_seconds is None or process.memory_info().rss - at_birth > _RECYCLE_BYTES
+            connection.send(JobResult(outcome, recycle))
 
 
 def _outcome(jobs: Jobs, job: Job) -> Any:

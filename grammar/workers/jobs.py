@@ -1,4 +1,4 @@
-"""What a worker process does: prove that a constraint compiles, and judge finished answers."""
+"""What a worker process does: prove that a constraint compiles, and validate finished answers."""
 
 from __future__ import annotations
 
@@ -14,22 +14,24 @@ from thinkgate.grammar.backends.guidance import Guidance
 from thinkgate.grammar.backends.time_limit import SLOW_SECONDS
 from thinkgate.grammar.backends.xgrammar import XGrammar
 from thinkgate.grammar.constraints import Constraint, ConstraintError, Ebnf, GrammarSettings, JsonSchema
-from thinkgate.grammar.frontend.lowering import as_lark, plan
+from thinkgate.grammar.frontend.lowering import as_lark, lower
 from thinkgate.grammar.ir.emit import NotExpressible, to_ebnf, to_lark
 from thinkgate.grammar.json_schema.findings import Findings, SchemaError
 from thinkgate.grammar.matcher import MatcherError
-from thinkgate.grammar.validation.answers import judge
+from thinkgate.grammar.validation.answers import answer_validator
 from thinkgate.grammar.vocabulary import TokenizerInfo
 from thinkgate.grammar.workers.protocol import Compiled, Report
 
-_MOST_JUDGES = 256
+_MAX_VALIDATORS = 256
 
 
 class Jobs:
     def __init__(self, tokenizer_info: TokenizerInfo, settings: GrammarSettings) -> None:
         self._tokenizer_info, self._settings = tokenizer_info, settings
         self._guidance, self.xgrammar = Guidance(tokenizer_info), XGrammar(tokenizer_info)
-        self._judge = lru_cache(_MOST_JUDGES)(lambda constraint: judge(constraint, tokenizer_info))
+        self._validator = lru_cache(_MAX_VALIDATORS)(
+            lambda constraint: answer_validator(constraint, tokenizer_info)
+        )
 
     def warm(self) -> None:
         """Fill the tables that most schemas need, so that every worker starts with them."""
@@ -53,7 +55,7 @@ class Jobs:
 
     def check(self, constraint: Constraint, answer: bytes) -> str | None:
         try:
-            return self._judge(constraint)(answer.decode())
+            return self._validator(constraint)(answer.decode())
         except UnicodeDecodeError as error:
             return f"it is not UTF-8 at byte {error.start}"
         except RecursionError:
@@ -62,16 +64,16 @@ class Jobs:
     def _compile(self, constraint: Constraint) -> tuple[Compiled, Findings]:
         if isinstance(constraint, Ebnf):
             return self._grammar(constraint.text), Findings()
-        planned = plan(constraint, self._tokenizer_info, self._settings.any_whitespace)
+        lowered = lower(constraint, self._tokenizer_info, self._settings.any_whitespace)
         backend: Literal["guidance", "xgrammar"] = "guidance"
         if self._settings.backend == "xgrammar":
             with suppress(NotExpressible):
-                source = self._fast_xgrammar(to_ebnf(planned.start))
+                source = self._fast_xgrammar(to_ebnf(lowered.start))
                 backend = "xgrammar"
         if backend == "guidance":
-            source = to_lark(planned.start)
+            source = to_lark(lowered.start)
             self._guidance.load(source)
-        return Compiled(backend, source, planned.checked_afterwards, planned.has_open_keys), planned.findings
+        return Compiled(backend, source, lowered.checked_afterwards, lowered.has_open_keys), lowered.findings
 
     def _grammar(self, text: str) -> Compiled:
         """GBNF has no lexer, and llguidance's would change what some grammars mean."""

@@ -1,6 +1,6 @@
 """Runs jobs in worker processes, so that a hang or a crash costs one request and never holds the GIL.
 
-Each job first gets a short turn in a wide lane. One that needs longer starts again in a narrow lane, at low
+Each job first gets a short time slice in the quick pool. One that needs longer restarts in the slow pool, at low
 priority and under the full deadline. So an ordinary job never queues behind costly ones for long.
 """
 
@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 
 from thinkgate.grammar.constraints import ConstraintError, GrammarSettings
 from thinkgate.grammar.vocabulary import TokenizerInfo
-from thinkgate.grammar.workers.protocol import Job, Reply
+from thinkgate.grammar.workers.protocol import Job, JobResult
 
 QUICK_SECONDS = 0.3
 _QUICK_WORKERS = 32
@@ -44,11 +44,11 @@ def as_refusal(error: ConstraintError) -> ConstraintError:
 
 
 class WorkerPool:
-    _nursery: subprocess.Popen[bytes]
-    _greeted: bool
+    _fork_server: subprocess.Popen[bytes]
+    _has_shaken_hands: bool
 
     def __init__(self, tokenizer_info: TokenizerInfo, settings: GrammarSettings) -> None:
-        self._greeting, self._seconds = (tokenizer_info, settings), settings.compile_seconds
+        self._handshake, self._seconds = (tokenizer_info, settings), settings.compile_seconds
         self._lock = threading.Lock()
         self._idle: list[Connection] = []
         self._closed = False
@@ -60,7 +60,7 @@ class WorkerPool:
     @property
     def pid(self) -> int:
         """Of the process that forks the workers."""
-        return self._nursery.pid
+        return self._fork_server.pid
 
     def warm(self) -> None:
         """Block until a job would start at once."""
@@ -106,14 +106,14 @@ class WorkerPool:
             worker = worker or self._fork()
             start = time.monotonic()
             worker.send(job)
-            reply: Reply = worker.recv()
+            reply: JobResult = worker.recv()
         except (EOFError, OSError):
             if worker:
                 worker.close()
             if time.monotonic() - start >= job.seconds:
                 return WorkerLost(f"took longer than {job.seconds:g} s")
             return WorkerLost("crashed or ran out of memory")
-        if reply.retiring or len(self._idle) >= _IDLE_WORKERS:
+        if reply.recycle or len(self._idle) >= _IDLE_WORKERS:
             worker.close()
         else:
             self._idle.append(worker)
@@ -123,14 +123,14 @@ class WorkerPool:
         with self._lock:
             if self._closed:
                 raise EOFError
-            if self._nursery.poll() is not None:
+            if self._fork_server.poll() is not None:
                 self._socket.close()
                 self._launch()
-            if not self._greeted:
-                with Connection(os.dup(self._socket.fileno())) as greeting:
-                    greeting.send(self._greeting)
-                    greeting.recv()
-                self._greeted = True
+            if not self._has_shaken_hands:
+                with Connection(os.dup(self._socket.fileno())) as handshake:
+                    handshake.send(self._handshake)
+                    handshake.recv()
+                self._has_shaken_hands = True
             ours, theirs = socket.socketpair()
             with ours, theirs:
                 socket.send_fds(self._socket, [b"w"], [theirs.fileno()])
@@ -138,11 +138,11 @@ class WorkerPool:
 
     def _launch(self) -> None:
         self._socket, theirs = socket.socketpair()
-        self._greeted = False
+        self._has_shaken_hands = False
         # A process that forks must have no threads, and numpy's BLAS would start some.
         environment = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
         with theirs:
-            self._nursery = subprocess.Popen(
+            self._fork_server = subprocess.Popen(
                 [sys.executable, "-P", "-m", "thinkgate.grammar.workers.fork_server", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -152,7 +152,7 @@ class WorkerPool:
             )
 
     def _kill(self) -> None:
-        if self._nursery.returncode is None:
+        if self._fork_server.returncode is None:
             with suppress(ProcessLookupError):
-                os.killpg(self._nursery.pid, signal.SIGKILL)
-            self._nursery.wait()
+                os.killpg(self._fork_server.pid, signal.SIGKILL)
+            self._fork_server.wait()

@@ -19,10 +19,10 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Reply:
+class JobResult:
     outcome: Any
     """The method's result, or the ConstraintError that it raised."""
-    retiring: bool
+    recycle: bool
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 from llguidance import LLMatcher
 
 from tests.support.tokenizer import build_vocabulary
-from tests.support.walks import Bench, allows, new_row
+from tests.support.walks import LocalCompiler, allows, new_row
 from thinkgate.grammar.backends import time_limit as pace
 from thinkgate.grammar.constraints import GrammarSettings, JsonSchema
 from thinkgate.grammar.matcher import MatcherError
@@ -25,8 +25,10 @@ UNION = {
 
 
 @pytest.fixture(scope="module")
-def benches():
-    return {name: Bench(VOCABULARY, GrammarSettings(backend=name)) for name in ("guidance", "xgrammar")}
+def compilers():
+    return {
+        name: LocalCompiler(VOCABULARY, GrammarSettings(backend=name)) for name in ("guidance", "xgrammar")
+    }
 
 
 def mask(matcher):
@@ -41,36 +43,36 @@ def after(grammar, tokens):
     return matcher
 
 
-def choose(chance, allowed):
+def choose(rng, allowed):
     marks = [token for token in allowed if set(VOCABULARY.pieces[token]) & set(b'"{}:,a<')]
-    return chance.choice(marks if marks and chance.random() < 0.8 else allowed)
+    return rng.choice(marks if marks and rng.random() < 0.8 else allowed)
 
 
 @pytest.mark.parametrize(
     ("backend", "schema"), [("guidance", UNION), ("xgrammar", UNION), ("guidance", {"type": "object"})]
 )
-def test_after_drafts_and_rollbacks_a_matcher_equals_a_fresh_one(benches, backend, schema):
-    grammar, stops = benches[backend].grammar(schema), set(VOCABULARY.end_of_turn)
+def test_after_drafts_and_rollbacks_a_matcher_equals_a_fresh_one(compilers, backend, schema):
+    grammar, stops = compilers[backend].grammar(schema), set(VOCABULARY.end_of_turn)
     assert grammar.backend == backend
-    for chance in map(random.Random, range(15)):
+    for rng in map(random.Random, range(15)):
         matcher, tokens = grammar.matcher(), []
         while len(tokens) < 30 and stops.isdisjoint(tokens):
             allowed, drafts = mask(matcher), []
             assert allowed == mask(after(grammar, tokens))
-            assert (stray := chance.randrange(len(VOCABULARY))) in allowed or not matcher.accept(stray)
+            assert (stray := rng.randrange(len(VOCABULARY))) in allowed or not matcher.accept(stray)
             while len(drafts) < 4 and stops.isdisjoint(drafts):
                 matcher.forced_tokens()
-                drafts.append(choose(chance, mask(matcher)))
+                drafts.append(choose(rng, mask(matcher)))
                 assert matcher.accept(drafts[-1])
-            kept = chance.randint(0, len(drafts))
+            kept = rng.randint(0, len(drafts))
             matcher.rollback(len(drafts) - kept)
             matcher.commit()
             tokens += drafts[:kept]
 
 
 @pytest.mark.parametrize("committed", [0, 1, 63, 64, 65, 66, 140])
-def test_a_rollback_after_a_long_run_without_one_equals_a_fresh_matcher(benches, committed):
-    grammar = benches["guidance"].grammar({"type": "array", "items": UNION})
+def test_a_rollback_after_a_long_run_without_one_equals_a_fresh_matcher(compilers, committed):
+    grammar = compilers["guidance"].grammar({"type": "array", "items": UNION})
     tokens = VOCABULARY.encode("[" + '{"a":"x"},{"b":"y","c":12},' * 30)
     matcher = grammar.matcher()
     for token in tokens[:committed]:
@@ -82,38 +84,38 @@ def test_a_rollback_after_a_long_run_without_one_equals_a_fresh_matcher(benches,
         assert mask(matcher) == mask(after(grammar, tokens[: committed + left]))
 
 
-def test_both_libraries_give_the_same_masks(benches):
-    for chance in map(random.Random, range(10)):
-        matchers, token = [bench.grammar(UNION).matcher() for bench in benches.values()], None
+def test_both_libraries_give_the_same_masks(compilers):
+    for rng in map(random.Random, range(10)):
+        matchers, token = [compiler.grammar(UNION).matcher() for compiler in compilers.values()], None
         while token not in VOCABULARY.end_of_turn:
             first, second = map(mask, matchers)
             assert first == second
-            token = choose(chance, first)
+            token = choose(rng, first)
             assert all(matcher.accept(token) for matcher in matchers)
 
 
 @pytest.mark.parametrize("backend", ["guidance", "xgrammar"])
-def test_every_end_of_turn_is_allowed_just_where_the_answer_may_end(benches, backend):
-    grammar = benches[backend].grammar({"type": "integer", "minimum": 10})
+def test_every_end_of_turn_is_allowed_just_where_the_answer_may_end(compilers, backend):
+    grammar = compilers[backend].grammar({"type": "integer", "minimum": 10})
     short, enough = (set(mask(after(grammar, VOCABULARY.encode(text)))) for text in ("1", "10"))
     assert (short & VOCABULARY.control, enough & VOCABULARY.control) == (set(), set(VOCABULARY.end_of_turn))
 
 
 @pytest.mark.parametrize("backend", ["guidance", "xgrammar"])
-def test_forced_tokens_spell_what_must_come_next(benches, backend):
+def test_forced_tokens_spell_what_must_come_next(compilers, backend):
     schema = {"type": "object", "properties": {"name": {"type": "boolean"}}, "required": ["name"]}
-    matcher = benches[backend].grammar(JsonSchema(json.dumps(schema), any_whitespace=False)).matcher()
+    matcher = compilers[backend].grammar(JsonSchema(json.dumps(schema), any_whitespace=False)).matcher()
     forced = matcher.forced_tokens()
     assert forced[:2] == VOCABULARY.encode('{"name') and all(map(matcher.accept, forced))
 
 
-def test_xgrammar_gives_way_where_it_cannot_express_a_schema(benches):
-    assert benches["xgrammar"].grammar({"pattern": "^a+$", "maxLength": 3}).backend == "guidance"
+def test_xgrammar_gives_way_where_it_cannot_express_a_schema(compilers):
+    assert compilers["xgrammar"].grammar({"pattern": "^a+$", "maxLength": 3}).backend == "guidance"
 
 
-def test_a_matcher_outlives_one_failure_of_the_lexer_that_it_shares(benches):
-    grammar, tokens = benches["guidance"].grammar(UNION), VOCABULARY.encode('{"b": "x')
-    broken = LLMatcher(benches["guidance"].guidance.tokenizer, "start: missing", log_level=0)
+def test_a_matcher_outlives_one_failure_of_the_lexer_that_it_shares(compilers):
+    grammar, tokens = compilers["guidance"].grammar(UNION), VOCABULARY.encode('{"b": "x')
+    broken = LLMatcher(compilers["guidance"].guidance.tokenizer, "start: missing", log_level=0)
     matcher = after(grammar, tokens)
     matcher._inner = broken
     assert mask(matcher) == mask(after(grammar, tokens))

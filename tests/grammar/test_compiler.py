@@ -73,12 +73,12 @@ def test_the_cache_drops_the_least_recently_used_to_stay_within_its_bytes(compil
 
 
 def test_endless_work_fails_at_the_deadline_and_ordinary_work_overtakes_it(compiler):
-    verdict = compiler.compile(schema(pattern=BACKTRACKS)).result().check(json.dumps(NEAR_MISS).encode())
+    result = compiler.compile(schema(pattern=BACKTRACKS)).result().check(json.dumps(NEAR_MISS).encode())
     stuck = [compiler.compile(endless(index)) for index in range(3)]
     compiler.compile(schema(const="ordinary")).result()
     assert not any(future.done() for future in stuck)
     assert all("took longer than 3 s" in str(future.exception()) for future in stuck)
-    assert isinstance(stuck[0].exception(), ConstraintError) and "took longer" in verdict.result()
+    assert isinstance(stuck[0].exception(), ConstraintError) and "took longer" in result.result()
 
 
 def test_a_schema_that_exhausts_memory_is_refused(compiler):
@@ -87,8 +87,8 @@ def test_a_schema_that_exhausts_memory_is_refused(compiler):
 
 
 def test_work_goes_on_after_every_worker_and_their_parent_are_killed(compiler):
-    nursery = psutil.Process(compiler.workers.pid)
-    family = [*nursery.children(), nursery]
+    fork_server = psutil.Process(compiler.workers.pid)
+    family = [*fork_server.children(), fork_server]
     for process in family:
         process.kill()
     assert gone(family)

@@ -31,9 +31,9 @@ _SCRAPS = (*'"\\{}[]()<>,:= \n\té😀\u2028a1', "null", "true", "</", "<|", "\\
 def _text(rng: random.Random, form: CallFormat) -> str:
     """Anything but the one mark that ends a bare string, which no string in that format can hold."""
     markup = MARKUPS.get(form.style)
-    closer = markup.value_end if markup else GEMMA_QUOTE
-    tags = (form.opener, form.tail, form.end, closer[:-1] + "?", markup.key_begin if markup else "")
-    return "".join(rng.choices(_SCRAPS + tags, k=rng.randrange(8))).replace(closer, "?")
+    terminator = markup.value_end if markup else GEMMA_QUOTE
+    tags = (form.opener, form.tail, form.end, terminator[:-1] + "?", markup.key_begin if markup else "")
+    return "".join(rng.choices(_SCRAPS + tags, k=rng.randrange(8))).replace(terminator, "?")
 
 
 def _value(rng: random.Random, form: CallFormat, depth: int) -> Any:

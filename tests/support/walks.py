@@ -1,4 +1,4 @@
-"""Drives matchers without a model, and judges what they let through without the project's validator."""
+"""Drives matchers without a model, and validates what they let through without the project's validator."""
 
 import json
 from fractions import Fraction
@@ -14,7 +14,7 @@ from thinkgate.grammar.vocabulary import TokenizerInfo
 from thinkgate.grammar.workers.jobs import Jobs
 
 
-class Bench:
+class LocalCompiler:
     """Compiles in this process, which spares a test the workers' start and shows it every exception."""
 
     def __init__(self, vocabulary, settings=None):
@@ -30,22 +30,22 @@ class Bench:
 
 
 class _Grammar:
-    def __init__(self, bench, constraint, compiled):
-        self._bench, self._constraint, self._compiled = bench, constraint, compiled
+    def __init__(self, compiler, constraint, compiled):
+        self._compiler, self._constraint, self._compiled = compiler, constraint, compiled
         self.backend, self.checked_afterwards = compiled.backend, compiled.checked_afterwards
-        self._masks = (bench.guidance if self.backend == "guidance" else bench.jobs.xgrammar).load(
+        self._masks = (compiler.guidance if self.backend == "guidance" else compiler.jobs.xgrammar).load(
             compiled.source
         )
 
     def matcher(self):
         matcher = self._masks.matcher()
-        return UniqueKeys(matcher, self._bench._keys) if self._compiled.has_open_keys else matcher
+        return UniqueKeys(matcher, self._compiler._keys) if self._compiled.has_open_keys else matcher
 
-    def fault(self, text):
-        return self._bench.jobs.check(self._constraint, text if isinstance(text, bytes) else text.encode())
+    def violation(self, text):
+        return self._compiler.jobs.check(self._constraint, text if isinstance(text, bytes) else text.encode())
 
     def takes(self, text):
-        return takes(self.matcher(), self._bench.vocabulary, text)
+        return takes(self.matcher(), self._compiler.vocabulary, text)
 
 
 def new_row(vocabulary):
@@ -71,16 +71,16 @@ def takes(matcher, vocabulary, text):
 class Walker:
     """Writes random answers: mostly byte by byte, and ever keener to close what is open."""
 
-    def __init__(self, vocabulary, chance):
-        self._vocabulary, self._chance, self._row = vocabulary, chance, new_row(vocabulary)
+    def __init__(self, vocabulary, rng):
+        self._vocabulary, self._chance, self._row = vocabulary, rng, new_row(vocabulary)
         singles = [token for token, piece in enumerate(vocabulary.pieces) if len(piece) == 1]
         self._singles = np.array(singles)
-        self._closers = [token for token in singles if vocabulary.pieces[token] in b'"]},@.>']
+        self._terminators = [token for token in singles if vocabulary.pieces[token] in b'"]},@.>']
 
-    def walk(self, matcher, most_tokens=600):
+    def walk(self, matcher, max_tokens=600):
         """The answer's bytes, or None if it did not end."""
         answer = b""
-        for step in range(most_tokens):
+        for step in range(max_tokens):
             matcher.fill_mask(self._row)
             assert self._row.any(), f"the mask is empty after {answer!r}"
             token = self._pick(eagerness=min(0.15 + step / 300, 0.8))
@@ -92,19 +92,19 @@ class Walker:
         return None
 
     def _pick(self, eagerness):
-        row, chance = self._row, self._chance
-        if chance.random() < eagerness:
-            closers = [
-                token for token in (*self._vocabulary.end_of_turn, *self._closers) if allows(row, token)
+        row, rng = self._row, self._chance
+        if rng.random() < eagerness:
+            terminators = [
+                token for token in (*self._vocabulary.end_of_turn, *self._terminators) if allows(row, token)
             ]
-            firm = [token for token in closers if self._vocabulary.pieces[token] not in b",@.>"]
-            if closers:
-                return chance.choice(firm if firm and chance.random() < 0.8 else closers)
+            firm = [token for token in terminators if self._vocabulary.pieces[token] not in b",@.>"]
+            if terminators:
+                return rng.choice(firm if firm and rng.random() < 0.8 else terminators)
         singles = self._singles[(row[self._singles >> 5] >> (self._singles & 31)) & 1 == 1]
-        if len(singles) and chance.random() < 0.85:
-            return int(chance.choice(singles))
-        word = int(chance.choice(np.flatnonzero(row)))
-        return chance.choice([token for token in range(word * 32, word * 32 + 32) if allows(row, token)])
+        if len(singles) and rng.random() < 0.85:
+            return int(rng.choice(singles))
+        word = int(rng.choice(np.flatnonzero(row)))
+        return rng.choice([token for token in range(word * 32, word * 32 + 32) if allows(row, token)])
 
 
 def strict_parse(answer):

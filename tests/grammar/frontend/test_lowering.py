@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from tests.support import random_schemas as laws
+from tests.support import random_schemas as invariants
 from tests.support.tokenizer import build_vocabulary
-from tests.support.walks import Bench, Walker
+from tests.support.walks import LocalCompiler, Walker
 from thinkgate.grammar.constraints import (
     Choice,
     ConstraintError,
@@ -33,8 +33,8 @@ FORMATS = pytest.mark.parametrize("form", CALL_FORMATS, ids=lambda form: form.na
 
 
 @pytest.fixture(scope="module")
-def bench():
-    return Bench(VOCABULARY)
+def compiler():
+    return LocalCompiler(VOCABULARY)
 
 
 def tag(kind, **fields):
@@ -93,33 +93,33 @@ LANGUAGES = {
 
 
 @pytest.mark.parametrize(("constraint", "good", "bad"), LANGUAGES.values(), ids=LANGUAGES)
-def test_each_kind_of_constraint_allows_its_language(bench, constraint, good, bad):
-    grammar = bench.grammar(constraint)
+def test_each_kind_of_constraint_allows_its_language(compiler, constraint, good, bad):
+    grammar = compiler.grammar(constraint)
     assert [text for text in good + bad if grammar.takes(text)] == good
-    assert not any(map(grammar.fault, good))
+    assert not any(map(grammar.violation, good))
 
 
-def test_a_control_token_may_also_be_spelled_byte_by_byte(bench):
-    matcher = bench.grammar(tag("const_string", value="[ARGS]")).matcher()
+def test_a_control_token_may_also_be_spelled_byte_by_byte(compiler):
+    matcher = compiler.grammar(tag("const_string", value="[ARGS]")).matcher()
     assert all(matcher.accept(VOCABULARY.pieces.index(bytes([byte]))) for byte in b"[ARGS]")
 
 
-def test_walks_through_random_tags_pass_their_last_check(bench):
-    for chance in map(random.Random, range(60)):
-        laws.hold_tag(chance, laws.random_tag(chance), bench)
+def test_walks_through_random_tags_pass_their_final_validation(compiler):
+    for rng in map(random.Random, range(60)):
+        invariants.check_tag(rng, invariants.random_tag(rng), compiler)
 
 
-def test_a_schema_in_a_tag_is_checked_afterwards_like_any_other(bench):
-    grammar = bench.grammar(
+def test_a_schema_in_a_tag_is_checked_afterwards_like_any_other(compiler):
+    grammar = compiler.grammar(
         tag("triggered_tags", triggers=["<f="], tags=[call("set", SET), call("any", True)])
     )
-    assert grammar.checked_afterwards and grammar.fault("a<f=set>[1, 2]</f><f=any>[1, 1]</f>") is None
-    assert "uniqueItems" in grammar.fault("<f=any>[1, 1]</f><f=set>[1, 1]</f>")
+    assert grammar.checked_afterwards and grammar.violation("a<f=set>[1, 2]</f><f=any>[1, 1]</f>") is None
+    assert "uniqueItems" in grammar.violation("<f=any>[1, 1]</f><f=set>[1, 1]</f>")
 
 
-def test_a_regex_that_is_not_regular_is_checked_afterwards(bench):
-    grammar = bench.grammar(Regex(r"(\w)\1"))
-    assert grammar.checked_afterwards and grammar.fault("aa") is None and grammar.fault("ab")
+def test_a_regex_that_is_not_regular_is_checked_afterwards(compiler):
+    grammar = compiler.grammar(Regex(r"(\w)\1"))
+    assert grammar.checked_afterwards and grammar.violation("aa") is None and grammar.violation("ab")
 
 
 @pytest.mark.parametrize(
@@ -144,33 +144,33 @@ def test_a_regex_that_is_not_regular_is_checked_afterwards(bench):
         ),
     ],
 )
-def test_a_malformed_constraint_is_refused_with_its_cause(bench, constraint, message):
+def test_a_malformed_constraint_is_refused_with_its_cause(compiler, constraint, message):
     with pytest.raises(ConstraintError, match=message):
-        bench.grammar(constraint)
+        compiler.grammar(constraint)
 
 
 @FORMATS
-def test_arguments_are_masked_in_every_format(bench, form):
-    grammar = bench.grammar(ToolUse(form.name, (TOOL,), "required"))
+def test_arguments_are_masked_in_every_format(compiler, form):
+    grammar = compiler.grammar(ToolUse(form.name, (TOOL,), "required"))
     good = write_calls(form, [("save", {"name": "abcd", "size": 2, "tags": ["x"]})])
-    assert not grammar.checked_afterwards and grammar.takes(good) and grammar.fault(good) is None
+    assert not grammar.checked_afterwards and grammar.takes(good) and grammar.violation(good) is None
     for bad in ({"name": "abcde"}, {"name": "a1"}, {"size": 2}, {"name": "a", "size": 0}):
         assert not grammar.takes(write_calls(form, [("save", bad)]))
     walker = Walker(VOCABULARY, random.Random(0))
     answers = [answer for _ in range(3) if (answer := walker.walk(grammar.matcher())) is not None]
-    assert answers and not any(map(grammar.fault, answers)), answers
+    assert answers and not any(map(grammar.violation, answers)), answers
 
 
 @FORMATS
-def test_a_reply_may_be_a_call_or_an_answer_and_each_is_checked(bench, form):
+def test_a_reply_may_be_a_call_or_an_answer_and_each_is_checked(compiler, form):
     tool = Tool("keep", json.dumps({"type": "object", "properties": {"name": SET}}))
-    grammar = bench.grammar(ToolUse(form.name, (tool,), answer=JsonSchema(tool.parameters)))
+    grammar = compiler.grammar(ToolUse(form.name, (tool,), answer=JsonSchema(tool.parameters)))
     for items in ([1, 2], [1, 1]):
         for text in (write_calls(form, [("keep", {"name": items})]), json.dumps({"name": items})):
-            assert grammar.takes(text) and (grammar.fault(text) is None) == (items == [1, 2]), text
+            assert grammar.takes(text) and (grammar.violation(text) is None) == (items == [1, 2]), text
     assert grammar.checked_afterwards and not grammar.takes("Hello")
 
 
-def test_a_tool_that_lists_no_properties_takes_none(bench):
-    grammar = bench.grammar(ToolUse("mistral", (Tool("f", '{"type": "object", "properties": {}}'),)))
+def test_a_tool_that_lists_no_properties_takes_none(compiler):
+    grammar = compiler.grammar(ToolUse("mistral", (Tool("f", '{"type": "object", "properties": {}}'),)))
     assert grammar.takes("Well. [TOOL_CALLS]f[ARGS]{}") and not grammar.takes('[TOOL_CALLS]f[ARGS]{"a": 1}')

@@ -12,19 +12,17 @@ from thinkgate.grammar.ir.rules import Rule, prune
 ATOMS = ("a", "b", ".", "[ab]", "[^a]", r"\d", r"\W", r"[\w-]", "^", "$", "1", r"\.", r"\b", "(?<=a)")
 
 
-def random_pattern(chance, depth=2):
+def random_pattern(rng, depth=2):
     def piece():
-        if depth and chance.random() < 0.3:
-            opener = chance.choice(["(", "(?:", "(?:", "(?=", "(?!"])
-            atom = f"{opener}{random_pattern(chance, depth - 1)})"
+        if depth and rng.random() < 0.3:
+            opener = rng.choice(["(", "(?:", "(?:", "(?=", "(?!"])
+            atom = f"{opener}{random_pattern(rng, depth - 1)})"
         else:
-            atom = chance.choice(ATOMS)
+            atom = rng.choice(ATOMS)
         repeatable = atom not in ("^", "$", r"\b") and not atom.startswith(("(?=", "(?!", "(?<"))
-        return atom + (chance.choice(["", "", "", "*", "+", "?", "{2}", "{1,2}", "+?"]) if repeatable else "")
+        return atom + (rng.choice(["", "", "", "*", "+", "?", "{2}", "{1,2}", "+?"]) if repeatable else "")
 
-    return "|".join(
-        "".join(piece() for _ in range(chance.randint(1, 3))) for _ in range(chance.randint(1, 2))
-    )
+    return "|".join("".join(piece() for _ in range(rng.randint(1, 3))) for _ in range(rng.randint(1, 2)))
 
 
 def masked(expression):
@@ -35,12 +33,12 @@ def masked(expression):
 
 @pytest.mark.parametrize("whole", [False, True])
 def test_random_patterns_mean_what_they_do_to_pythons_re(whole):
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(60):
-        source = random_pattern(chance)
+        source = random_pattern(rng)
         ours, theirs = pattern(source, whole), re.compile(source)
         takes = masked(ours.narrow.expression)
-        for text in {"".join(chance.choices("ab1.-", k=chance.randint(0, 4))) for _ in range(8)}:
+        for text in {"".join(rng.choices("ab1.-", k=rng.randint(0, 4))) for _ in range(8)}:
             expected = bool(theirs.fullmatch(text) if whole else theirs.search(text))
             assert ours.matches(text) == expected, (source, text)
             assert takes(text) == expected or not (expected or ours.narrow.exact), (source, text)
@@ -61,7 +59,7 @@ def test_random_patterns_mean_what_they_do_to_pythons_re(whole):
         (r"^[[:alpha:]]+$", "abC", "a1"),
     ],
 )
-def test_spellings_of_other_dialects_are_masked_exactly(source, good, bad):
+def test_the_syntax_of_other_dialects_is_masked_exactly(source, good, bad):
     ours = pattern(source)
     takes = masked(ours.narrow.expression)
     assert (ours.narrow.exact, takes(good), takes(bad)) == (True, True, False)

@@ -7,9 +7,9 @@ from decimal import Decimal
 
 import pytest
 
-from tests.support import random_schemas as laws
+from tests.support import random_schemas as invariants
 from tests.support.tokenizer import build_vocabulary
-from tests.support.walks import Bench, Walker, oracle, strict_parse
+from tests.support.walks import LocalCompiler, Walker, oracle, strict_parse
 from thinkgate.grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
 
 VOCABULARY = build_vocabulary()
@@ -18,8 +18,8 @@ STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
 
 @pytest.fixture(scope="module")
-def bench():
-    return Bench(VOCABULARY)
+def compiler():
+    return LocalCompiler(VOCABULARY)
 
 
 def record(**properties):
@@ -28,20 +28,20 @@ def record(**properties):
 
 def test_the_normal_form_admits_no_more_than_the_schema_unless_it_says_so():
     for seed in range(300):
-        chance = random.Random(seed)
-        laws.hold_normal_form(chance, laws.random_schema(chance))
+        rng = random.Random(seed)
+        invariants.check_normal_form(rng, invariants.random_schema(rng))
 
 
 @pytest.mark.parametrize(("backend", "seeds"), [("auto", 120), ("xgrammar", 40)])
 def test_walks_through_the_masks_of_random_schemas_are_valid_or_held_back(backend, seeds):
-    bench = Bench(VOCABULARY, GrammarSettings(backend=backend))
-    chances = map(random.Random, range(seeds))
-    assert sum(laws.hold_masks(chance, laws.random_schema(chance), bench) for chance in chances) > seeds
+    compiler = LocalCompiler(VOCABULARY, GrammarSettings(backend=backend))
+    rngs = map(random.Random, range(seeds))
+    assert sum(invariants.check_masks(rng, invariants.random_schema(rng), compiler) for rng in rngs) > seeds
 
 
-def test_a_broken_schema_or_tag_raises_nothing_but_a_refusal(bench):
+def test_a_broken_schema_or_tag_raises_nothing_but_a_refusal(compiler):
     for seed in range(200):
-        laws.hold_junk(random.Random(seed), bench)
+        invariants.check_junk(random.Random(seed), compiler)
 
 
 CAT, DOG = record(kind={"const": "cat"}, lives=INTEGER), record(kind={"const": "dog"}, name=STRING)
@@ -97,10 +97,10 @@ MASKED = {
 
 
 @pytest.mark.parametrize(("schema", "valid", "invalid"), MASKED.values(), ids=MASKED)
-def test_what_can_be_rewritten_exactly_is_masked(bench, schema, valid, invalid):
-    grammar, valid, invalid = bench.grammar(schema), json.dumps(valid), json.dumps(invalid)
+def test_what_can_be_rewritten_exactly_is_masked(compiler, schema, valid, invalid):
+    grammar, valid, invalid = compiler.grammar(schema), json.dumps(valid), json.dumps(invalid)
     assert (grammar.checked_afterwards, grammar.takes(valid), grammar.takes(invalid)) == (False, True, False)
-    assert grammar.fault(valid) is None and grammar.fault(invalid)
+    assert grammar.violation(valid) is None and grammar.violation(invalid)
 
 
 AFTERWARDS = {
@@ -114,12 +114,12 @@ AFTERWARDS = {
 
 
 @pytest.mark.parametrize("keyword", AFTERWARDS)
-def test_what_no_mask_can_say_is_named_and_checked_afterwards(bench, keyword):
+def test_what_no_mask_can_say_is_named_and_checked_afterwards(compiler, keyword):
     schema, valid, invalid = AFTERWARDS[keyword]
-    grammar, report = bench.grammar(schema), bench.jobs.report(JsonSchema(json.dumps(schema)))
+    grammar, report = compiler.grammar(schema), compiler.jobs.report(JsonSchema(json.dumps(schema)))
     assert [(found.keyword, found.path) for found in report.findings.checked_afterwards] == [(keyword, "#")]
     assert grammar.checked_afterwards and grammar.takes(json.dumps(valid))
-    assert grammar.fault(json.dumps(valid)) is None and keyword in grammar.fault(json.dumps(invalid))
+    assert grammar.violation(json.dumps(valid)) is None and keyword in grammar.violation(json.dumps(invalid))
 
 
 @pytest.mark.parametrize(
@@ -144,43 +144,45 @@ def test_what_no_mask_can_say_is_named_and_checked_afterwards(bench, keyword):
         (JsonSchema('{"not":' * 600 + "{}" + "}" * 600), "601 levels deep; the limit is 512"),
     ],
 )
-def test_a_refusal_names_the_keyword_and_its_path(bench, schema, message):
+def test_a_refusal_names_the_keyword_and_its_path(compiler, schema, message):
     with pytest.raises(ConstraintError, match=message):
-        bench.grammar(schema)
+        compiler.grammar(schema)
 
 
-def test_the_opposite_of_containing_anything_is_the_empty_array(bench):
-    grammar = bench.grammar({"not": {"contains": True}})
-    assert grammar.takes("[]") and grammar.fault("[]") is None and grammar.fault("[1]")
+def test_the_opposite_of_containing_anything_is_the_empty_array(compiler):
+    grammar = compiler.grammar({"not": {"contains": True}})
+    assert grammar.takes("[]") and grammar.violation("[]") is None and grammar.violation("[1]")
 
 
-@pytest.mark.parametrize("draft", [DRAFT_4, DRAFT_7, "https://json-schema.org/draft/2019-09/schema"])
+@pytest.mark.parametrize("dialect", [DRAFT_4, DRAFT_7, "https://json-schema.org/draft/2019-09/schema"])
 @pytest.mark.parametrize("items", [True, False])
-def test_boolean_items_are_validated_under_every_draft(bench, draft, items):
-    schema = {"$schema": draft, "items": items, "additionalItems": False, "unevaluatedItems": False}
-    grammar = bench.grammar(schema)
-    assert grammar.fault("[]") is None
-    assert grammar.takes("[1]") == (grammar.fault("[1]") is None) == items
+def test_boolean_items_are_validated_under_every_dialect(compiler, dialect, items):
+    schema = {"$schema": dialect, "items": items, "additionalItems": False, "unevaluatedItems": False}
+    grammar = compiler.grammar(schema)
+    assert grammar.violation("[]") is None
+    assert grammar.takes("[1]") == (grammar.violation("[1]") is None) == items
 
 
-def test_a_word_boundary_is_that_of_ascii_words(bench):
-    grammar = bench.grammar({"pattern": r"\bb"})
-    assert grammar.fault('"éb"') is None and grammar.fault('"ab"')
+def test_a_word_boundary_is_that_of_ascii_words(compiler):
+    grammar = compiler.grammar({"pattern": r"\bb"})
+    assert grammar.violation('"éb"') is None and grammar.violation('"ab"')
 
 
-def test_an_optional_property_that_nothing_fits_is_never_offered(bench):
-    grammar = bench.grammar({"properties": {"a": STRING | {"pattern": "^aa$", "maxLength": 1}, "b": INTEGER}})
+def test_an_optional_property_that_nothing_fits_is_never_offered(compiler):
+    grammar = compiler.grammar(
+        {"properties": {"a": STRING | {"pattern": "^aa$", "maxLength": 1}, "b": INTEGER}}
+    )
     assert grammar.takes('{"b": 1}') and not all(map(grammar.matcher().accept, VOCABULARY.encode('{"a')))
 
 
-def test_large_schemas_are_served(bench):
+def test_large_schemas_are_served(compiler):
     deep, value = STRING, ""
     for _ in range(50):
         deep, value = record(inner=deep), {"inner": value}
-    assert bench.grammar(deep).takes(json.dumps(value))
+    assert compiler.grammar(deep).takes(json.dumps(value))
     wide = {"properties": {f"field_{index}": STRING for index in range(1000)}}
-    assert bench.grammar(wide).takes('{"field_7": "", "field_999": ""}')
-    assert bench.grammar({"enum": [f"value {index}" for index in range(20_000)]}).takes('"value 19999"')
+    assert compiler.grammar(wide).takes('{"field_7": "", "field_999": ""}')
+    assert compiler.grammar({"enum": [f"value {index}" for index in range(20_000)]}).takes('"value 19999"')
 
 
 @pytest.mark.parametrize(
@@ -197,51 +199,51 @@ def test_large_schemas_are_served(bench):
         ),
     ],
 )
-def test_even_the_empty_schema_allows_only_strict_and_bounded_json(bench, text):
-    assert not bench.grammar(True).takes(text)
+def test_even_the_empty_schema_allows_only_strict_and_bounded_json(compiler, text):
+    assert not compiler.grammar(True).takes(text)
 
 
 @pytest.mark.parametrize(
     "text", ['"a</think>"', '"\\ud83d\\ude00\\/"', '{"a": {"a": 1}, "ab": [{"a": "a"}]}', "-1.5E+07"]
 )
-def test_the_empty_schema_allows_ordinary_json(bench, text):
-    assert bench.grammar(True).takes(text)
+def test_the_empty_schema_allows_ordinary_json(compiler, text):
+    assert compiler.grammar(True).takes(text)
 
 
-def test_separators_can_be_fixed(bench):
-    grammar = bench.grammar(JsonSchema(json.dumps(PAIR), any_whitespace=False))
+def test_separators_can_be_fixed(compiler):
+    grammar = compiler.grammar(JsonSchema(json.dumps(PAIR), any_whitespace=False))
     texts = ['{"a": 1, "b": 2}', '{"a":1}', '{"a": 1,"b": 2}', '{ "a": 1}']
     assert [grammar.takes(text) for text in texts] == [True, False, False, False]
 
 
-def test_an_object_is_open_only_if_it_says_so_or_declares_nothing(bench):
+def test_an_object_is_open_only_if_it_says_so_or_declares_nothing(compiler):
     schemas = [PAIR, PAIR | {"additionalProperties": True}, {"type": "object"}]
-    assert [bench.grammar(schema).takes('{"a": 1, "z": 2}') for schema in schemas] == [False, True, True]
+    assert [compiler.grammar(schema).takes('{"a": 1, "z": 2}') for schema in schemas] == [False, True, True]
 
 
-def test_number_ranges_are_exact(bench):
-    chance = random.Random(0)
+def test_number_ranges_are_exact(compiler):
+    rng = random.Random(0)
 
     def number():
-        return Decimal(chance.randint(-1200, 1200)).scaleb(chance.choice([0, 0, -1, -3, -9]))
+        return Decimal(rng.randint(-1200, 1200)).scaleb(rng.choice([0, 0, -1, -3, -9]))
 
     for _ in range(40):
         low, high = sorted([number(), number()])
-        names = chance.choice(["minimum", "exclusiveMinimum"]), chance.choice(["maximum", "exclusiveMaximum"])
+        names = rng.choice(["minimum", "exclusiveMinimum"]), rng.choice(["maximum", "exclusiveMaximum"])
         schema = {"type": "number", names[0]: float(low), names[1]: float(high)}
-        grammar, judge = bench.grammar(schema), oracle(schema)
+        grammar, reference = compiler.grammar(schema), oracle(schema)
         near = [bound + step * Decimal("1e-9") for bound in (low, high) for step in (-1, 0, 1)]
         for text in (f"{value:f}" for value in [*near, number(), number(), low, high]):
-            assert grammar.takes(text) == judge.is_valid(json.loads(text)), (schema, text)
-        assert judge.is_valid(strict_parse(Walker(VOCABULARY, chance).walk(grammar.matcher())))
+            assert grammar.takes(text) == reference.is_valid(json.loads(text)), (schema, text)
+        assert reference.is_valid(strict_parse(Walker(VOCABULARY, rng).walk(grammar.matcher())))
 
 
-def test_no_number_rounds_onto_an_exclusive_bound(bench):
-    assert not bench.grammar({"exclusiveMaximum": 1}).takes("0.99999999999999999999")
+def test_no_number_rounds_onto_an_exclusive_bound(compiler):
+    assert not compiler.grammar({"exclusiveMaximum": 1}).takes("0.99999999999999999999")
 
 
-def test_dates_are_those_of_the_calendar(bench):
-    grammar = bench.grammar({"format": "date"})
+def test_dates_are_those_of_the_calendar(compiler):
+    grammar = compiler.grammar({"format": "date"})
     for year, month, day in [
         (y, m, d) for y in (1900, 2000, 2023, 2024) for m in (2, 4, 12) for d in (29, 30, 31)
     ]:
@@ -265,14 +267,14 @@ def test_dates_are_those_of_the_calendar(bench):
         ("uuid", "123e4567-e89b-12d3-a456-426614174000", "123e4567"),
     ],
 )
-def test_known_formats_are_masked_and_asserted(bench, name, good, bad):
-    grammar = bench.grammar({"format": name})
+def test_known_formats_are_masked_and_asserted(compiler, name, good, bad):
+    grammar = compiler.grammar({"format": name})
     assert grammar.takes(f'"{good}"') and not grammar.takes(f'"{bad}"')
-    assert grammar.fault(f'"{good}"') is None and name in grammar.fault(f'"{bad}"')
+    assert grammar.violation(f'"{good}"') is None and name in grammar.violation(f'"{bad}"')
 
 
 @pytest.mark.parametrize(
     "answer", [b'{"a": 1, "a": 1}', b"1e999", b"NaN", b'"\\ud800"', b'"\xed\xa0\x80"', b"[1"]
 )
-def test_the_last_check_wants_strict_json(bench, answer):
-    assert bench.grammar(True).fault(answer)
+def test_final_validation_wants_strict_json(compiler, answer):
+    assert compiler.grammar(True).violation(answer)

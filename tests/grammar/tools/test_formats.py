@@ -55,7 +55,7 @@ class Family:
     control: tuple[str, ...] = ()
     switches: tuple[dict, dict] = field(default=(ON, OFF))
     writes_calls: bool = True
-    """The template renders an earlier call, which is then the model's own spelling of it."""
+    """The template renders an earlier call, which is then the model's own way of writing it."""
 
 
 FAMILIES = {
@@ -96,7 +96,7 @@ def families(wanted=lambda family: True):
     return pytest.mark.parametrize("family", rows)
 
 
-def own_spelling(family, calls):
+def as_the_model_writes(family, calls):
     """`calls` as the family's template writes them, if it does."""
     form = find_call_format(family.calls)
     if not (family.template and family.writes_calls):
@@ -128,7 +128,7 @@ def test_the_template_shows_its_formats_and_the_first_phase(family):
 def test_calls_with_closing_tags_in_their_strings_parse_the_same_under_every_chunking(family):
     form = find_call_format(family.calls)
     calls = awkward_calls(form)
-    data = own_spelling(family, calls).encode()
+    data = as_the_model_writes(family, calls).encode()
     for chunks in (bytewise(data), *([data[:at], data[at:]] for at in range(len(data)))):
         assert parse(use_of(form), chunks) == (b"", calls, None)
 
@@ -139,7 +139,7 @@ def replies_to_write(family):
     end = reasoning.end if reasoning else ""
     header = "".join(reasoning.answer_headers[:1]) if reasoning else ""
     values = {"count": 3, "nested": {"items": ["x"]}, "size": "small", "text": "a </think> b"}
-    section, answer = own_spelling(family, [("note", values)]), json.dumps(values)
+    section, answer = as_the_model_writes(family, [("note", values)]), json.dumps(values)
     yield JsonSchema(json.dumps(NOTE)), f"{end}\n\n{header}{answer}", answer
     yield use_of(form), f"{end}\n\n{section}", section
     if reasoning and reasoning.call_opener_ends_reasoning:

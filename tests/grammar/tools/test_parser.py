@@ -105,7 +105,7 @@ def test_the_schema_says_what_a_bare_value_is(schema, text, value):
     assert parse(use_of(XML, {"f": parameters}), bytewise(data)) == (b"", [("f", {"value": value})], None)
 
 
-def test_duplicate_keys_and_the_spelling_of_numbers_reach_the_last_check():
+def test_duplicate_keys_and_the_notation_of_numbers_reach_final_validation():
     parameter = b"<parameter=count>\n1e999\n</parameter>\n"
     data = b"<tool_call>\n<function=note>\n" + 2 * parameter + b"</function>\n</tool_call>"
     assert CallParser(use_of(XML)).feed(data) == [Call("note", '{"count": 1e999, "count": 1e999}')]

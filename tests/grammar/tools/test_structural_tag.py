@@ -62,14 +62,16 @@ def random_answer(matcher, form, rng):
     """A walk through the masks, from inside a call."""
     mask, markup = np.zeros(len(VOCABULARY) // 32, np.int32), MARKUPS.get(form.style)
     # A bare string ends only with its whole closing tag, which chance would never spell.
-    closers = [markup.padding + markup.value_end if markup else GEMMA_QUOTE, '"', "}", "]", "<|im_end|>"]
+    terminators = [markup.padding + markup.value_end if markup else GEMMA_QUOTE, '"', "}", "]", "<|im_end|>"]
     tokens = VOCABULARY.encode(write_calls(form, CALL).partition("note")[0] + "note")
     assert all(map(matcher.accept, tokens))
     while tokens[-1] not in VOCABULARY.end_of_turn:
         assert len(tokens) < 10_000, VOCABULARY.tokenizer.decode(tokens, skip_special_tokens=False)
         matcher.fill_mask(mask)
         allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
-        step = VOCABULARY.encode(rng.choice(closers)) if rng.random() < 0.3 else [int(rng.choice(allowed))]
+        step = (
+            VOCABULARY.encode(rng.choice(terminators)) if rng.random() < 0.3 else [int(rng.choice(allowed))]
+        )
         tokens += takewhile(matcher.accept, step)
     return b"".join(VOCABULARY.pieces[token] for token in tokens[:-1])
 
