@@ -1,4 +1,4 @@
-"""What a constraint costs under MTP, and what the general backend costs against our own decoder.
+"""What a constraint costs under MTP, and what the Transformers backend costs against a native model.
 
     python -m benchmarks.backend_speed MODEL --reasoning-parser qwen3 [more flags for the server]
 

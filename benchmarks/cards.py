@@ -8,7 +8,7 @@ from tests.support.compile_kernels import compiled
 from tests.support.fake_cuda import FakeGpu, save_hollow
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
 
-KERNELS = {"Attention": "_attend", "Experts and FP8": "_product", "int8 and int4": "_quantized_gemm"}
+KERNELS = {"Attention": "_attend", "Experts and FP8": "_gemm", "int8 and int4": "_quantized_gemm"}
 
 
 def print_table(head, rows):

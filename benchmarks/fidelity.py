@@ -1,7 +1,7 @@
 """How closely each way of running a model follows transformers in float32.
 
 The model writes some replies. At each of their positions, a variant's logits are compared with transformers':
-by the largest difference, by KL divergence, and by whether both draw the same token under shared noise, at
+by the largest difference, by KL divergence, and by whether both sample the same token under shared noise, at
 temperature 0.6, top_k 20 and top_p 0.95. For a draft, that agreement is its acceptance rate.
 """
 
@@ -11,7 +11,7 @@ import gc
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support.decoders import SEATS, make_batch
+from tests.support.decoders import MAX_NUM_SEQS, make_batch
 from tests.support.scripted import generate
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig
@@ -48,13 +48,15 @@ def write_replies(checkpoint, length):
 
 
 def reference_logits(checkpoint, texts):
-    network = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
-    return torch.cat([network(torch.tensor([p + r[:-1]]), logits_to_keep=len(r)).logits[0] for p, r in texts])
+    hf_model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    return torch.cat(
+        [hf_model(torch.tensor([p + r[:-1]]), logits_to_keep=len(r)).logits[0] for p, r in texts]
+    )
 
 
 def load(checkpoint, dtype=torch.float32, quantization=None):
     model = load_model(checkpoint, LoadOptions(CPU, dtype, CONTEXT, quantization=quantization))
-    model.allocate_cache(1 + SEATS * CONTEXT // BLOCK_SIZE, BLOCK_SIZE)
+    model.allocate_cache(1 + MAX_NUM_SEQS * CONTEXT // BLOCK_SIZE, BLOCK_SIZE)
     return model
 
 
@@ -76,7 +78,7 @@ def self_draft_logits(model, texts, window=4):
     return torch.cat(logits)
 
 
-def draw(logits, seed):
+def sample_tokens(logits, seed):
     def column(value):
         return torch.full(
             [len(logits)], value, dtype=torch.float32 if isinstance(value, float) else torch.int32
@@ -90,7 +92,9 @@ def draw(logits, seed):
 def compare(name, logits, expected):
     divergence = (expected.softmax(-1) * (expected.log_softmax(-1) - logits.log_softmax(-1))).sum(-1).mean()
     agreement = (
-        torch.stack([draw(logits, seed) == draw(expected, seed) for seed in range(SEEDS)]).float().mean()
+        torch.stack([sample_tokens(logits, seed) == sample_tokens(expected, seed) for seed in range(SEEDS)])
+        .float()
+        .mean()
     )
     print(f"{name:26}{(logits - expected).abs().max():12.2g}{divergence:12.2g}{agreement:12.3f}", flush=True)
     gc.collect()

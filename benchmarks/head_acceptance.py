@@ -52,13 +52,14 @@ def measure(folder, flags, **speculative):
         list(clients.map(lambda seed: ask(url, seed), range(len(PROMPTS))))
         totals = counts(url)
     drafted, accepted = totals["draft_tokens", None], totals["accepted_tokens", None]
-    places = [
-        totals["accepted_tokens_per_pos", place] / totals["draft_tokens_per_pos", place]
-        for place in map(str, range(DRAFTS))
+    by_position = [
+        totals["accepted_tokens_per_pos", position] / totals["draft_tokens_per_pos", position]
+        for position in map(str, range(DRAFTS))
     ]
     print(
-        f"{speculative['method']}: {accepted / drafted:.3f} of {drafted:.0f} drafts accepted; by place "
-        f"{', '.join(f'{share:.3f}' for share in places)}; {1 + accepted / totals['drafts', None]:.2f} tokens a step"
+        f"{speculative['method']}: {accepted / drafted:.3f} of {drafted:.0f} drafts accepted; by position "
+        f"{', '.join(f'{share:.3f}' for share in by_position)}; "
+        f"{1 + accepted / totals['drafts', None]:.2f} tokens a step"
     )
     return accepted / drafted
 

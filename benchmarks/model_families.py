@@ -1,4 +1,4 @@
-"""Tries the general backend on a tiny random model of every causal family in transformers.
+"""Tries the Transformers backend on a tiny random model of every causal family in transformers.
 
     python -m benchmarks.model_families [FAMILY ...]
 
@@ -21,7 +21,7 @@ from tests.support.families import FAMILIES, LATENT, RECURRENT, ROUTED, tiny_con
 from thinkgate.engine.checkpoint import first_line
 from thinkgate.engine.config import StartupError
 
-MOST_PARAMETERS = 10_000_000
+MAX_PARAMETERS = 10_000_000
 TEXTS = random_texts([30, 9])
 INCONSISTENT = {"moshi": "its cache has a window, and its whole pass has none"}
 ATTEMPTS = (
@@ -42,7 +42,7 @@ def build(family, folder):
             if getattr(config, "sliding_window", None):
                 config.sliding_window = 12
             with torch.device("meta"):
-                if AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
+                if AutoModelForCausalLM.from_config(config).num_parameters() > MAX_PARAMETERS:
                     continue
             torch.manual_seed(0)
             unsettle(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)

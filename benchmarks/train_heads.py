@@ -44,7 +44,7 @@ class Text:
     reply_start: int
     final: torch.Tensor
     """The target's normed state at each position."""
-    tapped: torch.Tensor
+    aux_states: torch.Tensor
 
 
 class Mtp(nn.Module):
@@ -59,105 +59,104 @@ class Mtp(nn.Module):
     def project(self, text):
         return text.final
 
-    def forward(self, embeddings, states, rotation):
+    def forward(self, embeddings, states, rope):
         joined = self.eh_proj(torch.cat([self.enorm(embeddings), self.hnorm(states)], -1))
-        normed = self.norm(self.block(joined, position_embeddings=rotation))
+        normed = self.norm(self.block(joined, position_embeddings=rope))
         return normed, normed
 
 
 class Eagle3(nn.Module):
     def __init__(self, model):
         super().__init__()
-        width = model.config.hidden_size
+        hidden_size = model.config.hidden_size
         self.block, self.norm = copy.deepcopy(model.layers[-1]), copy.deepcopy(model.norm)
         self.block.hidden_norm = copy.deepcopy(self.block.input_layernorm)
-        self.fc = nn.Linear(3 * width, width, bias=False)
+        self.fc = nn.Linear(3 * hidden_size, hidden_size, bias=False)
         for name in ("q_proj", "k_proj", "v_proj"):
             old = getattr(self.block.self_attn, name)
-            setattr(self.block.self_attn, name, nn.Linear(2 * width, old.out_features, old.bias is not None))
+            setattr(
+                self.block.self_attn, name, nn.Linear(2 * hidden_size, old.out_features, old.bias is not None)
+            )
 
     def project(self, text):
-        return self.fc(text.tapped)
+        return self.fc(text.aux_states)
 
-    def forward(self, embeddings, states, rotation):
+    def forward(self, embeddings, states, rope):
         block = self.block
         joined = torch.cat([block.input_layernorm(embeddings), block.hidden_norm(states)], -1)
-        states = states + block.self_attn(joined, position_embeddings=rotation, attention_mask=None)[0]
+        states = states + block.self_attn(joined, position_embeddings=rope, attention_mask=None)[0]
         states = states + block.mlp(block.post_attention_layernorm(states))
         return self.norm(states), states
 
 
-def taps(config):
+def aux_layers(config):
     return [1, config.num_hidden_layers // 2, config.num_hidden_layers - 1]
 
 
 @torch.no_grad()
-def sample_replies(network, tokenizer, ids, count, chance):
+def sample_replies(hf_model, tokenizer, ids, count, rng):
     """Over the tokens `ids` alone, since a small model spends most of its time on the output matrix."""
     chats = [
-        [{"role": "user", "content": chance.choice(REQUESTS).format(chance.choice(TOPICS))}]
-        for _ in range(count)
+        [{"role": "user", "content": rng.choice(REQUESTS).format(rng.choice(TOPICS))}] for _ in range(count)
     ]
     rendered = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
     batch = tokenizer(
         rendered, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt"
     )
-    tokens, mask, cache, matrix = batch.input_ids, batch.attention_mask, None, network.lm_head.weight[ids]
-    fresh, width, likely = tokens, tokens.shape[1], set()
+    tokens, mask, cache, matrix = batch.input_ids, batch.attention_mask, None, hf_model.lm_head.weight[ids]
+    fresh, prompt_length, likely = tokens, tokens.shape[1], set()
     for _ in range(REPLY_TOKENS):
         positions = (mask.cumsum(1) - 1).clamp_min(0)[:, -fresh.shape[1] :]
-        output = network.model(fresh, mask, positions, cache)
-        logits, places = (output[0][:, -1] @ matrix.T).topk(TOP_K)
-        chances = (logits / TEMPERATURE).softmax(-1)
-        likely.update(ids[places[chances > 1e-3]].tolist())
-        fresh, cache = ids[places.gather(1, chances.multinomial(1))], output[1]
+        output = hf_model.model(fresh, mask, positions, cache)
+        logits, indices = (output[0][:, -1] @ matrix.T).topk(TOP_K)
+        probabilities = (logits / TEMPERATURE).softmax(-1)
+        likely.update(ids[indices[probabilities > 1e-3]].tolist())
+        fresh, cache = ids[indices.gather(1, probabilities.multinomial(1))], output[1]
         tokens, mask = torch.cat([tokens, fresh], 1), functional.pad(mask, (0, 1), value=1)
     replies = []
-    for line, kept in zip(tokens.tolist(), mask.sum(1).tolist(), strict=True):
-        end = [*line, tokenizer.eos_token_id].index(tokenizer.eos_token_id, width) + 1
-        replies.append((torch.tensor(line[-kept:][: end - len(line) + kept]), kept - REPLY_TOKENS))
+    for row, kept in zip(tokens.tolist(), mask.sum(1).tolist(), strict=True):
+        end = [*row, tokenizer.eos_token_id].index(tokenizer.eos_token_id, prompt_length) + 1
+        replies.append((torch.tensor(row[-kept:][: end - len(row) + kept]), kept - REPLY_TOKENS))
     return replies, likely
 
 
 @torch.no_grad()
-def gather_texts(network, tokenizer, count):
-    chance, size = random.Random(0), 32
-    replies, likely = sample_replies(
-        network, tokenizer, torch.arange(network.config.vocab_size), size, chance
-    )
+def gather_texts(hf_model, tokenizer, count):
+    rng, size = random.Random(0), 32
+    replies, likely = sample_replies(hf_model, tokenizer, torch.arange(hf_model.config.vocab_size), size, rng)
     ids = torch.tensor(sorted(likely | {tokenizer.eos_token_id}))
     while len(replies) < count:
-        replies += sample_replies(network, tokenizer, ids, size, chance)[0]
+        replies += sample_replies(hf_model, tokenizer, ids, size, rng)[0]
     texts = []
     for tokens, start in replies:
-        output = network.model(tokens[None], output_hidden_states=True, use_cache=False)
-        tapped = torch.cat([output.hidden_states[layer] for layer in taps(network.config)], -1)
-        texts.append(Text(tokens[None], start, output.last_hidden_state, tapped))
+        output = hf_model.model(tokens[None], output_hidden_states=True, use_cache=False)
+        aux_states = torch.cat([output.hidden_states[layer] for layer in aux_layers(hf_model.config)], -1)
+        texts.append(Text(tokens[None], start, output.last_hidden_state, aux_states))
     return texts, ids
 
 
-def losses(head, text, network, matrix):
+def losses(head, text, hf_model, matrix):
     """Against the target's distribution, for three drafts, each made from the state of the one before."""
     states = head.project(text)
     wanted = (text.final[0] @ matrix.T / TEMPERATURE).softmax(-1)
     for depth in (1, 2, 3):
-        embeddings = network.model.embed_tokens(text.tokens[:, depth:])
-        rotation = network.model.rotary_emb(embeddings, torch.arange(embeddings.shape[1])[None])
-        normed, states = head(embeddings, states[:, :-1], rotation)
+        embeddings = hf_model.model.embed_tokens(text.tokens[:, depth:])
+        rope = hf_model.model.rotary_emb(embeddings, torch.arange(embeddings.shape[1])[None])
+        normed, states = head(embeddings, states[:, :-1], rope)
         logits = normed[0, text.reply_start - depth :] @ matrix.T
         yield functional.cross_entropy(logits / TEMPERATURE, wanted[text.reply_start :]) / depth
 
 
-def train(head, texts, network, matrix, steps):
+def train(head, texts, hf_model, matrix, steps):
     head.requires_grad_(True)
     optimizer = torch.optim.AdamW(head.parameters(), betas=(0.9, 0.95), fused=True)
     rate = 0.4 / matrix.shape[1]
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, rate, steps, pct_start=0.05, cycle_momentum=False
     )
-    chance, recent = random.Random(0), []
+    rng, recent = random.Random(0), []
     for step in range(1, steps + 1):
-        loss = sum(losses(head, chance.choice(texts), network, matrix))
+        loss = sum(losses(head, rng.choice(texts), hf_model, matrix))
         loss.backward()
         nn.utils.clip_grad_norm_(head.parameters(), 1.0)
         optimizer.step()
@@ -195,7 +194,7 @@ def save_eagle3(tensors, config, matrix, ids, folder):
         "speculators_model_type": "eagle3",
         "draft_vocab_size": len(ids),
         "norm_before_residual": False,
-        "eagle_aux_hidden_state_layer_ids": taps(config),
+        "eagle_aux_hidden_state_layer_ids": aux_layers(config),
         "transformer_layer_config": config.to_dict() | {"num_hidden_layers": 1},
     }
     (folder / "config.json").write_text(json.dumps(document, indent=2))
@@ -216,16 +215,16 @@ def main():
     torch.manual_seed(0)
 
     source = Checkpoint.find(arguments.model).folder
-    network = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
-    texts, ids = gather_texts(network, AutoTokenizer.from_pretrained(source), arguments.replies)
+    hf_model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
+    texts, ids = gather_texts(hf_model, AutoTokenizer.from_pretrained(source), arguments.replies)
     print(
         f"{len(texts)} replies over {len(ids)} tokens, after {time.process_time():.0f} s of CPU", flush=True
     )
-    matrix = network.lm_head.weight[ids]
-    mtp = train(Mtp(network.model), texts, network, matrix, arguments.steps)
+    matrix = hf_model.lm_head.weight[ids]
+    mtp = train(Mtp(hf_model.model), texts, hf_model, matrix, arguments.steps)
     save_mtp(mtp, source, arguments.output / "mtp")
-    eagle3 = train(Eagle3(network.model), texts, network, matrix, arguments.steps)
-    save_eagle3(eagle3, network.config, matrix, ids, arguments.output / "eagle3")
+    eagle3 = train(Eagle3(hf_model.model), texts, hf_model, matrix, arguments.steps)
+    save_eagle3(eagle3, hf_model.config, matrix, ids, arguments.output / "eagle3")
     print(
         f"Wrote {arguments.output}/mtp and {arguments.output}/eagle3 in {time.process_time():.0f} s of CPU."
     )

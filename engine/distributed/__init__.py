@@ -1,1 +1,1 @@
-"""Tensor parallelism: rank 0 runs the engine, and follower processes repeat its calls on their shards."""
+"""Tensor parallelism: the driver, rank 0, runs the engine, and worker processes repeat its calls on their shards."""

@@ -1,7 +1,7 @@
-"""What rank 0 tells its followers.
+"""The commands that the driver sends to its workers.
 
-An order goes over a socket and holds only shapes. The tensors follow by broadcast, on the device, so rank 0
-never waits for its GPU in order to send them, and a CUDA graph can hold the broadcast with the rest.
+A command goes over a socket and holds only shapes. The tensors follow by broadcast, on the device, so rank 0
+never waits for its GPU in command to send them, and a CUDA graph can hold the broadcast with the rest.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from thinkgate.engine.models.base import Batch, LoadOptions
 
 @dataclass(frozen=True)
 class Join:
-    """The first order. It is answered twice: before the rendezvous, and once the shard is loaded."""
+    """The first command. It is answered twice: before the rendezvous, and once the shard is loaded."""
 
     checkpoint: Checkpoint
     options: LoadOptions
@@ -30,7 +30,7 @@ class Join:
 class Configure:
     """A call that takes no tensor."""
 
-    method: Literal["allocate_cache", "release", "tap"]
+    method: Literal["allocate_cache", "release", "set_aux_hidden_state_layers"]
     arguments: tuple[Any, ...]
     answered: bool = False
 
@@ -47,7 +47,7 @@ class Apply:
 @dataclass(frozen=True)
 class Forward:
     tokens: int
-    rows: int
+    num_reqs: int
     table_shape: tuple[int, ...]
 
 
@@ -59,30 +59,34 @@ class Capture:
 
 
 @dataclass(frozen=True)
-class CudaGraphRunner:
+class ReplayGraphs:
     graphs: range
 
 
 def send_batch(batch: Batch) -> None:
-    """One broadcast, with only those lines of the block table that the rows use."""
-    lines = batch.block_table.index_select(0, batch.req_indices).flatten()
+    """One broadcast, with only the block table's rows of the requests in the batch."""
+    rows = batch.block_table.index_select(0, batch.req_indices).flatten()
     fields = (
         batch.tokens,
         batch.positions,
         batch.slot_mapping,
         batch.query_start_loc,
         batch.req_indices,
-        lines,
+        rows,
     )
     distributed.broadcast(torch.cat(fields), 0)
 
 
-def receive_batch(order: Forward, block_table: Tensor) -> Batch:
-    """Brings the rows' lines of this rank's `block_table` up to date."""
-    lengths = [order.tokens] * 3 + [order.rows + 1, order.rows, order.rows * block_table.shape[1]]
+def receive_batch(command: Forward, block_table: Tensor) -> Batch:
+    """Brings those requests' rows of this rank's `block_table` up to date."""
+    lengths = [command.tokens] * 3 + [
+        command.num_reqs + 1,
+        command.num_reqs,
+        command.num_reqs * block_table.shape[1],
+    ]
     packed = block_table.new_empty(sum(lengths))
     distributed.broadcast(packed, 0)
-    tokens, positions, slot_mapping, query_start_loc, req_indices, lines = packed.split(lengths)
-    # Padding rows repeat a seat, with the same line.
-    block_table[req_indices] = lines.view(order.rows, -1)
+    tokens, positions, slot_mapping, query_start_loc, req_indices, rows = packed.split(lengths)
+    # Padding repeats a request index, with the same row.
+    block_table[req_indices] = rows.view(command.num_reqs, -1)
     return Batch(tokens, positions, slot_mapping, query_start_loc, req_indices, block_table)

@@ -1,7 +1,7 @@
 """A model spread over several ranks, which rank 0's engine uses like any other.
 
-Every call is first announced to the followers, who make it too, in the same order. That is all that keeps the
-ranks' collectives paired: a follower knows nothing of requests, drafts or grammars.
+Every call is first announced to the workers, who make it too, in the same order. That is all that keeps the
+ranks' collectives paired: a worker knows nothing of requests, drafts or grammars.
 """
 
 from __future__ import annotations
@@ -19,19 +19,19 @@ from thinkgate.engine.distributed.commands import (
     Apply,
     Capture,
     Configure,
-    CudaGraphRunner,
     Forward,
     Join,
+    ReplayGraphs,
     send_batch,
 )
 from thinkgate.engine.distributed.group import join_group, open_store
 from thinkgate.engine.distributed.shard import Shard
-from thinkgate.engine.distributed.worker_process import Rank
+from thinkgate.engine.distributed.worker_process import WorkerProcess
 from thinkgate.engine.execution.platform import platform_for
 from thinkgate.engine.models.base import Batch, LoadOptions
 from thinkgate.engine.models.config import check_divisible
 from thinkgate.engine.models.loader import load_model
-from thinkgate.engine.process import ipc as wire
+from thinkgate.engine.process import ipc
 
 if TYPE_CHECKING:
     from thinkgate.engine.models.heads.target import Target
@@ -44,7 +44,7 @@ class Driver:
         devices = _devices(options.device, size)
         self._platform = platform_for(options.device)
         self._captured = self._announced = 0
-        self._followers = [Rank(number) for number in range(1, size)]
+        self._workers = [WorkerProcess(number) for number in range(1, size)]
         try:
             shards = [replace(options, device=devices[rank], shard=Shard(rank, size)) for rank in range(size)]
             self._model = self._start(checkpoint, shards)
@@ -56,7 +56,7 @@ class Driver:
         self.config = self._model.config
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:
-        self._tell(Configure("allocate_cache", (blocks, block_size), answered=True))
+        self._send(Configure("allocate_cache", (blocks, block_size), answered=True))
         self._model.allocate_cache(blocks, block_size)
         self._await_answers()
 
@@ -75,31 +75,31 @@ class Driver:
         distributed.broadcast(tokens.contiguous(), 0)
         return self._model.embed(tokens)
 
-    def tap(self, layers: Sequence[int]) -> None:
-        self._tell(Configure("tap", (tuple(layers),)))
-        self._model.tap(layers)
+    def set_aux_hidden_state_layers(self, layers: Sequence[int]) -> None:
+        self._send(Configure("set_aux_hidden_state_layers", (tuple(layers),)))
+        self._model.set_aux_hidden_state_layers(layers)
 
     def release(self, req_index: int) -> None:
-        self._tell(Configure("release", (req_index,)))
+        self._send(Configure("release", (req_index,)))
         self._model.release(req_index)
 
     def announce(self, replay: Callable[[], None]) -> Callable[[], None]:
-        """Given the replay of the graph just captured, one that has the followers replay their part of it."""
+        """Given the replay of the graph just captured, one that has the workers replay their part of it."""
         graphs, self._announced = range(self._announced, self._captured), self._captured
         if not graphs:
             return replay
 
         def replay_together() -> None:
-            self._tell(CudaGraphRunner(graphs))
+            self._send(ReplayGraphs(graphs))
             replay()
 
         return replay_together
 
     def close(self) -> None:
-        """For a process that goes on without this model. Followers also end when the process does."""
-        for follower in self._followers:
-            follower.dismiss()
-        self._followers = []
+        """For a process that goes on without this model. Workers also end when the process does."""
+        for worker in self._workers:
+            worker.terminate()
+        self._workers = []
         # NCCL would wait for the ranks that are gone.
         if distributed.is_initialized() and not self._platform.asynchronous:
             distributed.destroy_process_group()
@@ -108,8 +108,8 @@ class Driver:
         store, threads = open_store(len(shards)), max(torch.get_num_threads() // len(shards), 1)
         torch.set_num_threads(threads)
         files = replace(checkpoint)  # Without what it has cached.
-        for follower, options in zip(self._followers, shards[1:], strict=True):
-            follower.send(wire.encode(Join(files, options, store.port, threads)))
+        for worker, options in zip(self._workers, shards[1:], strict=True):
+            worker.send(ipc.encode(Join(files, options, store.port, threads)))
         self._await_answers()
         join_group(store, shards[0])
         model = load_model(checkpoint, shards[0])
@@ -119,16 +119,16 @@ class Driver:
     def _call(self, call: Apply | Forward) -> None:
         capturing = self._platform.capturing
         self._captured += capturing
-        self._tell(Capture(call) if capturing else call)
+        self._send(Capture(call) if capturing else call)
 
-    def _tell(self, order: object) -> None:
-        message = wire.encode(order)
-        for follower in self._followers:
-            follower.send(message)
+    def _send(self, command: object) -> None:
+        message = ipc.encode(command)
+        for worker in self._workers:
+            worker.send(message)
 
     def _await_answers(self) -> None:
-        for follower in self._followers:
-            follower.await_answer()
+        for worker in self._workers:
+            worker.await_answer()
 
 
 def _devices(first: torch.device, size: int) -> list[torch.device]:

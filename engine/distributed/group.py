@@ -12,7 +12,7 @@ from torch import distributed
 from thinkgate.engine.models.base import LoadOptions
 
 _LOOPBACK = "127.0.0.1"
-_PATIENCE = timedelta(minutes=30)
+_TIMEOUT = timedelta(minutes=30)
 """Ranks may finish loading far apart. A hang while serving is the supervisor's to notice, and much sooner."""
 
 
@@ -21,12 +21,12 @@ def open_store(ranks: int) -> distributed.TCPStore:
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     return distributed.TCPStore(
-        _LOOPBACK, port, ranks, True, _PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
+        _LOOPBACK, port, ranks, True, _TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
 def find_store(ranks: int, port: int) -> distributed.TCPStore:
-    return distributed.TCPStore(_LOOPBACK, port, ranks, False, _PATIENCE)
+    return distributed.TCPStore(_LOOPBACK, port, ranks, False, _TIMEOUT)
 
 
 def join_group(store: distributed.TCPStore, options: LoadOptions) -> None:
@@ -41,6 +41,6 @@ def join_group(store: distributed.TCPStore, options: LoadOptions) -> None:
         store=store,
         rank=options.shard.rank,
         world_size=options.shard.size,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
         device_id=options.device if on_gpu else None,
     )

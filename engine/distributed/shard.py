@@ -14,7 +14,7 @@ class Shard:
     size: int = 1
 
     def part(self, length: int, unit: int = 1) -> range:
-        """This rank's share of `length` lines, in whole units. Ranks share a unit if there are too few."""
+        """This rank's share of `length` rows or columns, in whole units. Ranks share a unit if there are too few."""
         units = length // unit
         first = self.rank * units // self.size
         return range(first * unit, max(first + 1, (self.rank + 1) * units // self.size) * unit)
@@ -29,11 +29,11 @@ class Shard:
         """Every rank's [rows, len(part(length))], side by side."""
         if self.size == 1:
             return columns
-        widths = [len(Shard(rank, self.size).part(length)) for rank in range(self.size)]
-        gathered = columns.new_empty(self.size, len(columns), max(widths))
+        sizes = [len(Shard(rank, self.size).part(length)) for rank in range(self.size)]
+        gathered = columns.new_empty(self.size, len(columns), max(sizes))
         gathered[self.rank, :, : columns.shape[1]] = columns
         distributed.all_gather(list(gathered), gathered[self.rank].clone())
-        return torch.cat([piece[:, :width] for piece, width in zip(gathered, widths, strict=True)], 1)
+        return torch.cat([piece[:, :size] for piece, size in zip(gathered, sizes, strict=True)], 1)
 
 
 WHOLE = Shard()

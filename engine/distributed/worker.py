@@ -1,4 +1,4 @@
-"""The process of a rank other than 0: it loads its shard, then does as it is told until rank 0 is gone."""
+"""The process of a rank other than 0: it loads its shard, then executes the driver's commands."""
 
 from __future__ import annotations
 
@@ -20,34 +20,34 @@ from thinkgate.engine.distributed.commands import (
     Apply,
     Capture,
     Configure,
-    CudaGraphRunner,
     Forward,
     Join,
+    ReplayGraphs,
     receive_batch,
 )
 from thinkgate.engine.distributed.group import find_store, join_group
 from thinkgate.engine.execution.platform import Launch, Platform, platform_for
 from thinkgate.engine.models.base import Model
 from thinkgate.engine.models.loader import load_model
-from thinkgate.engine.process import ipc as wire
+from thinkgate.engine.process import ipc
 from thinkgate.engine.startup.devices import take_gpu
 
 
-class Follower:
+class Worker:
     def __init__(self, model: Model, platform: Platform) -> None:
         self._model, self._platform, self._device = model, platform, platform.device
         self._buffers: dict[tuple[int, ...], Tensor] = {}
         self._graphs: list[Launch] = []
 
-    def obey(self, order: Configure | Apply | Forward | Capture | CudaGraphRunner) -> None:
-        match order:
-            case CudaGraphRunner(graphs):
+    def execute(self, command: Configure | Apply | Forward | Capture | ReplayGraphs) -> None:
+        match command:
+            case ReplayGraphs(graphs):
                 for number in graphs:
                     self._graphs[number]()
             case Forward(table_shape=shape):
                 if shape not in self._buffers:
                     self._buffers[shape] = torch.zeros(shape, dtype=torch.int32, device=self._device)
-                self._model.forward(receive_batch(order, self._buffers[shape]))
+                self._model.forward(receive_batch(command, self._buffers[shape]))
             case Apply(method, shape, dtype):
                 tensor = torch.empty(shape, dtype=dtype, device=self._device)
                 distributed.broadcast(tensor, 0)
@@ -56,7 +56,7 @@ class Follower:
                 getattr(self._model, method)(*arguments)
             case Capture(call):
                 # Rank 0's warm-up has made the same call plainly, so its kernels are compiled here too.
-                self._graphs.append(self._platform.capture(partial(self.obey, call)))
+                self._graphs.append(self._platform.capture(partial(self.execute, call)))
 
 
 def _answer(channel: socket.socket, work: Callable[[], Any]) -> Any:
@@ -64,9 +64,9 @@ def _answer(channel: socket.socket, work: Callable[[], Any]) -> Any:
     try:
         result = work()
     except (StartupError, RuntimeError, MemoryError) as error:
-        channel.sendall(wire.encode(first_line(error)))
+        channel.sendall(ipc.encode(first_line(error)))
         threading.Event().wait()
-    channel.sendall(wire.encode(None))
+    channel.sendall(ipc.encode(None))
     return result
 
 
@@ -76,20 +76,20 @@ def _take_device(join: Join) -> None:
         take_gpu(join.options.device)
 
 
-def _follow(channel: socket.socket, stream: BinaryIO) -> None:
-    join: Join = wire.read(stream)
+def _serve(channel: socket.socket, stream: BinaryIO) -> None:
+    join: Join = ipc.read(stream)
     options = join.options
     _answer(channel, partial(_take_device, join))
     join_group(find_store(options.shard.size, join.port), options)
     model = _answer(channel, partial(load_model, join.checkpoint, options))
-    follower = Follower(model, platform_for(options.device))
+    worker = Worker(model, platform_for(options.device))
     with torch.inference_mode():
         while True:
-            order = wire.read(stream)
-            if isinstance(order, Configure) and order.answered:
-                _answer(channel, partial(follower.obey, order))
+            command = ipc.read(stream)
+            if isinstance(command, Configure) and command.answered:
+                _answer(channel, partial(worker.execute, command))
             else:
-                follower.obey(order)
+                worker.execute(command)
 
 
 def _die_with_rank_0() -> None:
@@ -103,7 +103,7 @@ def main() -> None:
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
     try:
-        _follow(channel, channel.makefile("rb"))
+        _serve(channel, channel.makefile("rb"))
     except (EOFError, ConnectionError):
         pass
     except Exception:

@@ -1,6 +1,6 @@
-"""Rank 0's hold on the follower processes. The ranks live and die together.
+"""The driver's handle on a worker process. The ranks live and die together.
 
-A collective that has lost a member can wait for ever, beyond the reach of an exception. So when a follower
+A collective that has lost a member can wait for ever, beyond the reach of an exception. So when a worker
 dies, rank 0's whole process exits at once, and the supervisor starts them all again.
 """
 
@@ -13,16 +13,16 @@ import subprocess
 import threading
 
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.process import ipc as wire
+from thinkgate.engine.process import ipc
 from thinkgate.engine.process.children import child_command, child_environment
 
 logger = logging.getLogger(__name__)
 
 
-class Rank:
+class WorkerProcess:
     def __init__(self, number: int) -> None:
         self._number = number
-        self._dismissed = False
+        self._terminated = False
         self._channel, theirs = socket.socketpair()
         self._answers = self._channel.makefile("rb")
         with theirs:
@@ -38,11 +38,11 @@ class Rank:
         self._channel.sendall(message)
 
     def await_answer(self) -> None:
-        if (failure := wire.read(self._answers)) is not None:
+        if (failure := ipc.read(self._answers)) is not None:
             raise StartupError(f"Tensor-parallel rank {self._number} could not start: {failure}")
 
-    def dismiss(self) -> None:
-        self._dismissed = True
+    def terminate(self) -> None:
+        self._terminated = True
         self._process.kill()
         self._process.communicate()
         self._answers.close()
@@ -50,7 +50,7 @@ class Rank:
 
     def _watch(self) -> None:
         status = self._process.wait()
-        if not self._dismissed:
+        if not self._terminated:
             logger.error(
                 "Tensor-parallel rank %d died (status %d), so the engine stops.", self._number, status
             )

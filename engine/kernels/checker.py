@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.checkpoint import first_line
-from thinkgate.engine.kernels.reference import attention as attention_twin
+from thinkgate.engine.kernels.reference import attention as reference_attention
 from thinkgate.engine.kernels.types import LayerCache
 
 # Relative, for a token. Wrong code is off by far more, and rounding in 16 bits by far less.
@@ -59,9 +59,9 @@ class Checker:
         except Exception as error:
             raise KernelError(name, f"failed ({type(error).__name__}: {first_line(error)})") from error
         if name == "attend":
-            queries, cache, plan, scoring = operands
-            plan = attention_twin.plan_attention(plan.rows, queries.shape[1], cache.keys.shape[1])
-            operands = queries, cache, plan, scoring
+            queries, cache, plan, params = operands
+            plan = reference_attention.plan_attention(plan.rows, queries.shape[1], cache.keys.shape[1])
+            operands = queries, cache, plan, params
         for ours, expected in zip(actual, _results(name, self._references[name], operands), strict=True):
             if problem := difference(ours, expected.cpu(), _TOLERANCES_BY_KERNEL.get(name, _TOLERANCE)):
                 raise KernelError(name, f"differs from its reference ({problem})")

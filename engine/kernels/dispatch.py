@@ -1,6 +1,6 @@
-"""Chooses the kernels for a device: Triton on a GPU, C on a CPU, or their torch twins where no C was built.
+"""Chooses the kernels for a device: Triton on a GPU, C on a CPU, or the torch references where no C was built.
 
-A GPU never falls back to a twin, unless the operator names one.
+A GPU never falls back to a reference, unless the operator names one.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ from thinkgate.engine.kernels.checker import Checker
 from thinkgate.engine.kernels.cpu import abi, ops
 from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
 from thinkgate.engine.kernels.gpu.cards import Card
-from thinkgate.engine.kernels.reference import attention as attention_twin
-from thinkgate.engine.kernels.reference import elementwise as layers_twin
-from thinkgate.engine.kernels.reference import gemm as products_twin
-from thinkgate.engine.kernels.reference import moe as experts_twin
-from thinkgate.engine.kernels.reference import penalties as penalties_twin
-from thinkgate.engine.kernels.reference import sampling as sampling_twin
+from thinkgate.engine.kernels.reference import attention as reference_attention
+from thinkgate.engine.kernels.reference import elementwise as reference_elementwise
+from thinkgate.engine.kernels.reference import gemm as reference_gemm
+from thinkgate.engine.kernels.reference import moe as reference_moe
+from thinkgate.engine.kernels.reference import penalties as reference_penalties
+from thinkgate.engine.kernels.reference import sampling as reference_sampling
 from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata
 from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.kernels.types import (
@@ -48,7 +48,7 @@ REFERENCE_KERNELS_VARIABLE = "THINKGATE_REFERENCE_KERNELS"
 
 @dataclass(frozen=True)
 class Kernels:
-    """The twins' docstrings say what each of these does."""
+    """The docstrings in `reference/` say what each of these does."""
 
     name: str
     add_norm: Callable[[Tensor, Tensor | None, RMSNorm], tuple[Tensor, Tensor]]
@@ -65,7 +65,7 @@ class Kernels:
     pack: Callable[[Sequence[Matrix], torch.dtype], PackedMatrix] | None = None
     """For kernels whose GEMMs read a layout of their own."""
     graphable: bool = True
-    """False where a twin, which waits for the device, stands in for a kernel."""
+    """False where a reference, which waits for the device, stands in for a kernel."""
     checker: Checker | None = None
     end_warm_up: Callable[[], None] = lambda: None
     """From now on, compiling a kernel is worth a warning."""
@@ -73,15 +73,15 @@ class Kernels:
 
 REFERENCE = Kernels(
     "torch",
-    layers_twin.add_norm,
-    layers_twin.rotate_and_store,
-    layers_twin.silu_multiply,
-    attention_twin.plan_attention,
-    attention_twin.attend,
-    experts_twin.fused_moe,
-    products_twin.quantized_gemm,
-    sampling_twin.sample,
-    penalties_twin.apply_penalties,
+    reference_elementwise.add_norm,
+    reference_elementwise.rotate_and_store,
+    reference_elementwise.silu_multiply,
+    reference_attention.plan_attention,
+    reference_attention.attend,
+    reference_moe.fused_moe,
+    reference_gemm.quantized_gemm,
+    reference_sampling.sample,
+    reference_penalties.apply_penalties,
 )
 _REFERENCES: dict[str, Callable[..., Any]] = {
     **{
@@ -91,7 +91,7 @@ _REFERENCES: dict[str, Callable[..., Any]] = {
         name: getattr(REFERENCE, name)
         for name in ("fused_moe", "quantized_gemm", "sample", "apply_penalties")
     },
-    "fp8_gemm": products_twin.product,
+    "fp8_gemm": reference_gemm.gemm,
 }
 
 
@@ -124,16 +124,20 @@ def cpu_kernels(name: str) -> Kernels:
 
 @cache
 def triton_kernels(card: Card, replaced: str = "") -> Kernels:
-    """`replaced` names, with commas between them, the kernels whose twins are to run."""
+    """`replaced` names, with commas between them, the kernels whose references are to run."""
     # Triton is not installed everywhere that the CPU path runs.
     import triton
 
-    from thinkgate.engine.kernels.gpu import attention, attention_plan, penalties
-    from thinkgate.engine.kernels.gpu import elementwise as layers
-    from thinkgate.engine.kernels.gpu import gemm as products
-    from thinkgate.engine.kernels.gpu import moe as experts
-    from thinkgate.engine.kernels.gpu import quantized_gemm as folded
-    from thinkgate.engine.kernels.gpu import sampling as sampling_search
+    from thinkgate.engine.kernels.gpu import (
+        attention,
+        attention_plan,
+        elementwise,
+        gemm,
+        moe,
+        penalties,
+        quantized_gemm,
+        sampling,
+    )
 
     def warn_of_compilations() -> None:
         triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: logger.warning(
@@ -142,19 +146,19 @@ def triton_kernels(card: Card, replaced: str = "") -> Kernels:
 
     kernels = Kernels(
         "Triton",
-        layers.add_norm,
-        layers.rotate_and_store,
-        layers.silu_multiply,
+        elementwise.add_norm,
+        elementwise.rotate_and_store,
+        elementwise.silu_multiply,
         partial(attention_plan.plan_attention, card),
         partial(attention.attend, card),
-        experts.fused_moe,
-        folded.quantized_gemm,
-        sampling_search.sample,
+        moe.fused_moe,
+        quantized_gemm.quantized_gemm,
+        sampling.sample,
         penalties.apply_penalties,
-        products.product if card.has_fp8 else None,
+        gemm.gemm if card.has_fp8 else None,
         end_warm_up=warn_of_compilations,
     )
-    return _with_twins(checked(kernels), [name for name in map(str.strip, replaced.split(",")) if name])
+    return _with_references(checked(kernels), [name for name in map(str.strip, replaced.split(",")) if name])
 
 
 def checked(kernels: Kernels) -> Kernels:
@@ -164,13 +168,13 @@ def checked(kernels: Kernels) -> Kernels:
     return replace(kernels, checker=checker, **wrapped)
 
 
-def _with_twins(kernels: Kernels, names: list[str]) -> Kernels:
+def _with_references(kernels: Kernels, names: list[str]) -> Kernels:
     for name in set(names) - _REFERENCES.keys():
         raise StartupError(
             f"{REFERENCE_KERNELS_VARIABLE} names {name!r}; the kernels are {', '.join(_REFERENCES)}."
         )
-    twins: dict[str, Any] = {name: _REFERENCES[name] for name in names}
+    references: dict[str, Any] = {name: _REFERENCES[name] for name in names}
     if "attend" in names:
-        twins["plan_attention"] = REFERENCE.plan_attention
+        references["plan_attention"] = REFERENCE.plan_attention
     words = f"{kernels.name} (torch for {', '.join(names)})"
-    return replace(kernels, name=words, graphable=False, **twins) if names else kernels
+    return replace(kernels, name=words, graphable=False, **references) if names else kernels

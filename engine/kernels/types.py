@@ -1,4 +1,4 @@
-"""The records that kernels and their twins take."""
+"""The records that kernels and their references take."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def int4_parameters(parameters: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Fusion:
-    """The steps that a product takes on, in their order."""
+    """The steps that are fused into a GEMM, in their order."""
 
     norm: RMSNorm | None = None
     """Of the inputs."""
@@ -110,7 +110,7 @@ class AttentionMetadata:
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """How a layer weighs the keys that a query can see."""
+    """How a layer scores the keys that a query can see."""
 
     scale: float
     window: int | None = None
@@ -125,7 +125,7 @@ class RotaryEmbedding:
     """What happens to queries and keys before they meet: a norm for each head, if any, and then RoPE."""
 
     table: Tensor
-    """[positions, head size] in float32: cosines, then sines. Later positions take the last line."""
+    """[positions, head size] in float32: cosines, then sines. Later positions take the last row."""
     query_norm: RMSNorm | None = None
     key_norm: RMSNorm | None = None
 
@@ -133,9 +133,9 @@ class RotaryEmbedding:
 @dataclass(frozen=True)
 class Experts:
     gate_up: Matrix
-    """[experts, 2 * inner width, width]"""
+    """[experts, 2 * intermediate size, hidden size]"""
     down: Matrix
-    """[experts, width, inner width]"""
-    per_token: int
+    """[experts, hidden size, intermediate size]"""
+    top_k: int
     renormalize: bool
     """Make the chosen experts' shares add up to one."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from thinkgate.engine.kernels.cpu import abi, ops
 from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
 from thinkgate.engine.kernels.types import Fusion
-from thinkgate.engine.layers.decoder_layer import Layer
+from thinkgate.engine.layers.decoder_layer import DecoderLayer
 from thinkgate.engine.layers.kv_cache import CacheView
 from thinkgate.engine.layers.linear import Linear, QuantizedLinear
 from thinkgate.engine.layers.mlp import Mlp
@@ -22,11 +22,11 @@ Stage = Callable[[Tensor, Tensor | None, CacheView], tuple[Tensor, Tensor | None
 _STAGE_BYTES = 128 << 20  # Of weights. A forward reports its progress between stages.
 
 
-def fuse(layers: Sequence[Layer], breaks: Collection[int]) -> dict[int, Stage]:
+def fuse(layers: Sequence[DecoderLayer], breaks: Collection[int]) -> dict[int, Stage]:
     """Stages by their first layer. One starts at each of `breaks`. Only for a model on one rank."""
     stages: dict[int, Stage] = {}
-    runs: dict[int, list[Layer]] = {}
-    run: list[Layer] = []
+    runs: dict[int, list[DecoderLayer]] = {}
+    run: list[DecoderLayer] = []
     for index, layer in enumerate(layers):
         linears = _linears(layer)
         if linears and isinstance(linears[0], PackedMatrix):
@@ -45,7 +45,7 @@ def fuse(layers: Sequence[Layer], breaks: Collection[int]) -> dict[int, Stage]:
 class EpilogueLayer:
     """A quantized layer whose four GEMMs take on the norms, the activation and the sums."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: DecoderLayer) -> None:
         self._layer = layer
         self._linears = cast(list[QuantizedLinear], _linears(layer))
 
@@ -60,7 +60,7 @@ class EpilogueLayer:
 class CLayers:
     """Consecutive layers in one call of the C kernels."""
 
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    def __init__(self, layers: Sequence[DecoderLayer]) -> None:
         self._layers, self._arguments = layers, ops.Arguments()
         self._backend = cast(PackedMatrix, layers[0].attention.qkv).backend
         self._structs = (abi.DecoderLayer * len(layers))(*map(self._struct, layers))
@@ -81,18 +81,18 @@ class CLayers:
         abi.check(abi.library().tg_decoder_layers(self._backend, *layers, cache.plan.batch, *pointers))
         return new_update.to(update.dtype), new_residual.to(update.dtype)
 
-    def _struct(self, layer: Layer) -> abi.DecoderLayer:
+    def _struct(self, layer: DecoderLayer) -> abi.DecoderLayer:
         arguments = self._arguments
         return abi.DecoderLayer(
             arguments.norm(layer.attention_norm),
             arguments.norm(layer.mlp_norm),
             *(cast(PackedMatrix, each).struct for each in _linears(layer)),
-            arguments.rope(layer.attention.rotation),
-            arguments.attention(layer.attention.scoring),
+            arguments.rope(layer.attention.rope),
+            arguments.attention(layer.attention.params),
         )
 
 
-def _linears(layer: Layer) -> list[Linear]:
+def _linears(layer: DecoderLayer) -> list[Linear]:
     """None for a layer with experts."""
     attention, mlp = layer.attention, layer.mlp
     return [attention.qkv, attention.out, mlp.gate_up, mlp.down] if isinstance(mlp, Mlp) else []

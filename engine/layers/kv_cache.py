@@ -27,16 +27,16 @@ class CacheView:
         self.layers[layer].keys[self.batch.slot_mapping] = keys
         self.layers[layer].values[self.batch.slot_mapping] = values
 
-    def rotate_and_store(self, layer: int, qkv: Tensor, rotation: RotaryEmbedding) -> Tensor:
+    def rotate_and_store(self, layer: int, qkv: Tensor, rope: RotaryEmbedding) -> Tensor:
         """Store the keys and values of [tokens, heads + 2 * KV heads, head size], and return its queries."""
         batch = self.batch
         return self.kernels.rotate_and_store(
-            qkv, rotation, batch.positions, batch.slot_mapping, self.layers[layer]
+            qkv, rope, batch.positions, batch.slot_mapping, self.layers[layer]
         )
 
-    def attend(self, layer: int, queries: Tensor, scoring: AttentionParams) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, params: AttentionParams) -> Tensor:
         """[tokens, heads, head size] to the same shape."""
-        return self.kernels.attend(queries, self.layers[layer], self.plan, scoring)
+        return self.kernels.attend(queries, self.layers[layer], self.plan, params)
 
 
 class PagedCache:
@@ -58,8 +58,8 @@ class PagedCache:
         self._block_size = block_size
 
     def view(self, batch: Batch) -> CacheView:
-        rows = AttentionMetadata(
+        metadata = AttentionMetadata(
             batch.positions, batch.query_start_loc, batch.req_indices, batch.block_table, self._block_size
         )
-        plan = self._kernels.plan_attention(rows, self._heads, self._kv_heads)
+        plan = self._kernels.plan_attention(metadata, self._heads, self._kv_heads)
         return CacheView(batch, self._layers, plan, self._kernels)

@@ -74,8 +74,8 @@ class QuantizedLinear:
     matrix: Matrix | Int4Matrix
     kernels: Kernels
 
-    def __call__(self, inputs: Tensor, fold: Fusion | None = None) -> Tensor:
-        return self.kernels.quantized_gemm(inputs, self.matrix, fold or Fusion())
+    def __call__(self, inputs: Tensor, fusion: Fusion | None = None) -> Tensor:
+        return self.kernels.quantized_gemm(inputs, self.matrix, fusion or Fusion())
 
     def rows(self, outputs: Tensor) -> Tensor:
         assert isinstance(self.matrix, Matrix)

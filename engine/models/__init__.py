@@ -1,1 +1,1 @@
-"""Networks that turn a batch of tokens into hidden states and logits."""
+"""Models that turn a batch of tokens into hidden states and logits."""

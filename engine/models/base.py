@@ -1,4 +1,4 @@
-"""What the engine needs from a network, be it a target, a draft model or a draft head."""
+"""What the engine needs from a model, be it a target, a draft model or a draft head."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from thinkgate.engine.models.progress import Progress
 
 @dataclass(frozen=True)
 class Batch:
-    """Runs of consecutive tokens, one run (a row) for each sequence, end to end. All indices are int32.
+    """The scheduled tokens of each request, end to end. All indices are int32.
 
     A token attends to its own sequence at positions up to its own. Running a position again replaces it and
-    forgets all that came after: rollback is only a length. A row may read blocks that an earlier row of the
-    same batch writes.
+    forgets all that came after: rollback is only a length. A request may read blocks that an earlier request of
+    the same batch writes.
 
-    Both lengths may be padded. Padding rows are empty. Padding tokens lie past `query_start_loc[-1]`, at position
-    0, with a slot in block 0, which no sequence owns; their outputs are never read.
+    Both lengths may be padded. Padding requests are empty. Padding tokens lie past `query_start_loc[-1]`, at
+    position 0, with a slot in block 0, which no sequence owns; their outputs are never read.
     """
 
     tokens: Tensor
@@ -32,13 +32,13 @@ class Batch:
     slot_mapping: Tensor
     """[tokens]: where each token's KV goes, as block * block size + offset."""
     query_start_loc: Tensor
-    """[rows + 1]: row r is tokens[query_start_loc[r] : query_start_loc[r + 1]]."""
+    """[requests + 1]: request r has tokens[query_start_loc[r] : query_start_loc[r + 1]]."""
     req_indices: Tensor
-    """[rows]: each row's line of `block_table`. A sequence keeps its seat for as long as it runs."""
+    """[requests]: each one's row of `block_table`. A sequence keeps its index for as long as it runs."""
     block_table: Tensor
-    """[seats, blocks]"""
+    """[max_num_seqs, blocks]"""
     states: Tensor | None = None
-    """[tokens, state width], for a draft head alone: the state that preceded each token."""
+    """[tokens, state size], for a draft head alone: the state that preceded each token."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class ModelTraits:
     vocab_size: int
     kv_bytes_per_token: int
     paged: bool = True
-    """False if state is kept by seat, outside the block table, so that prefixes cannot be shared."""
+    """False if state is kept by request index, outside the block table, so that prefixes cannot be shared."""
     graphable: bool = True
     """`forward` and `logits` never wait for the device, and their launches depend on shapes alone."""
     state_bytes_per_request: int = 0
@@ -73,13 +73,13 @@ class Model(Protocol):
         """Make room for the KV cache, in place of any earlier one."""
 
     def forward(self, batch: Batch) -> Tensor:
-        """[tokens, width]: what `logits` reads, with whatever a draft head reads beside it."""
+        """[tokens, hidden size or more]: what `logits` reads, with whatever a draft head reads beside it."""
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[samples, width] to [samples, vocab_size]. A token that a draft cannot propose gets -inf."""
+        """Rows of what `forward` returned, to [samples, vocab_size]. A token that a draft cannot propose gets -inf."""
 
     def release(self, req_index: int) -> None:
-        """Drop whatever is kept for this seat outside the paged cache."""
+        """Drop whatever is kept for this request outside the paged cache."""
 
 
 class DraftHead(Model, Protocol):
@@ -90,4 +90,4 @@ class DraftHead(Model, Protocol):
     """
 
     def project(self, hidden: Tensor) -> Tensor:
-        """[tokens, the target's width] to [tokens, state width]."""
+        """What the target's `forward` returned, to [tokens, state size]."""

@@ -1,4 +1,4 @@
-"""The families that our own decoder runs, and their shapes as read from a transformers config."""
+"""The families of the native models, and their shapes as read from a transformers config."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 
 
 @dataclass(frozen=True)
-class Mixture:
-    experts: int
-    per_token: int
-    inner_width: int
+class MoeConfig:
+    num_experts: int
+    top_k: int
+    intermediate_size: int
     renormalize: bool
     layers: frozenset[int]
     """The layers that have experts in place of one MLP."""
@@ -28,8 +28,8 @@ class Mixture:
 @dataclass(frozen=True)
 class Architecture:
     vocab_size: int
-    width: int
-    inner_width: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
     head_size: int
@@ -38,14 +38,14 @@ class Architecture:
     """One for each layer."""
     no_rope_layers: frozenset[int]
     tied: bool
-    mixture: Mixture | None
+    moe: MoeConfig | None
 
     @classmethod
     def from_config(cls, config: Any) -> Architecture:
         return cls(
             vocab_size=config.vocab_size,
-            width=config.hidden_size,
-            inner_width=config.intermediate_size,
+            hidden_size=config.hidden_size,
+            intermediate_size=config.intermediate_size,
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads or config.num_attention_heads,
             head_size=_head_size(config),
@@ -55,7 +55,7 @@ class Architecture:
                 n for n, rope in enumerate(getattr(config, "no_rope_layers", ())) if not rope
             ),
             tied=bool(config.tie_word_embeddings),
-            mixture=_mixture(config) if config.model_type == "qwen3_moe" else None,
+            moe=_moe_config(config) if config.model_type == "qwen3_moe" else None,
         )
 
 
@@ -73,7 +73,7 @@ def check_divisible(config: Any, ranks: int) -> None:
 
 
 def unsupported(config: Any) -> str | None:
-    """What keeps our decoder from running this model, if anything."""
+    """What keeps this model from running natively, if anything."""
     if config.model_type not in FAMILIES:
         return f"the model type {config.model_type!r}"
     if config.hidden_act != "silu":
@@ -86,14 +86,15 @@ def unsupported(config: Any) -> str | None:
 
 
 def is_native(config: Any, options: LoadOptions) -> bool:
-    """Whether our decoder runs this model, and not the Transformers backend."""
+    """Whether this model runs natively, and not on the Transformers backend."""
     return options.implementation != "transformers" and unsupported(config) is None
 
 
 def rotary_table(config: Any, options: LoadOptions) -> Tensor:
     """[positions, head size]: cosines, then sines.
 
-    A scaling that follows the sequence's length is fixed at the longest allowed, as cached keys cannot turn.
+    A scaling that follows the sequence's length is fixed at the longest allowed, as cached keys cannot be
+    rotated again.
     """
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -119,13 +120,13 @@ def _windows(config: Any) -> tuple[int | None, ...]:
     return (window,) * config.num_hidden_layers
 
 
-def _mixture(config: Any) -> Mixture:
+def _moe_config(config: Any) -> MoeConfig:
     step = config.decoder_sparse_step
     layers = frozenset(range(step - 1, config.num_hidden_layers, step)) - set(config.mlp_only_layers or ())
-    return Mixture(
-        experts=config.num_experts,
-        per_token=config.num_experts_per_tok,
-        inner_width=config.moe_intermediate_size,
+    return MoeConfig(
+        num_experts=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        intermediate_size=config.moe_intermediate_size,
         renormalize=config.norm_topk_prob,
         layers=layers if config.num_experts else frozenset(),
     )

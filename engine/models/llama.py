@@ -1,4 +1,4 @@
-"""Our own decoder: Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE and SmolLM3, over a paged cache."""
+"""The native models: Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE and SmolLM3, over a paged KV cache."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tqdm import tqdm
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.layers.decoder_layer import Embedding, Layer
+from thinkgate.engine.layers.decoder_layer import DecoderLayer, Embedding
 from thinkgate.engine.layers.fused_cpu import Stage, fuse
 from thinkgate.engine.layers.kv_cache import PagedCache
 from thinkgate.engine.layers.linear import Linear, linear
@@ -22,10 +22,10 @@ from thinkgate.engine.models.config import Architecture, rotary_table
 from thinkgate.engine.models.weights import Weights
 
 
-class Decoder:
+class LlamaModel:
     def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
         self.config = checkpoint.config
-        self.shape = shape = Architecture.from_config(self.config)
+        self.arch = arch = Architecture.from_config(self.config)
         self._shard = shard = options.shard
         self._kernels = kernels_for(options.device)
         self._progress = options.progress
@@ -33,35 +33,37 @@ class Decoder:
         weights, table = Weights(checkpoint, options), rotary_table(self.config, options)
         # A checkpoint saved from the bare model, without its head, has no prefix.
         root = "" if "embed_tokens.weight" in weights else "model."
-        depth = len(shape.windows)
+        depth = len(arch.windows)
         progress = tqdm(range(depth), f"Loading {checkpoint.name}", unit="layer", disable=shard.rank > 0)
-        self._layers = [Layer(weights, f"{root}layers.{layer}", shape, table, layer) for layer in progress]
-        self._norm = weights.norm(f"{root}norm", shape.width, shape.epsilon)
-        self.embed = Embedding(weights, f"{root}embed_tokens", shape.vocab_size, shape.width)
+        self._layers = [
+            DecoderLayer(weights, f"{root}layers.{layer}", arch, table, layer) for layer in progress
+        ]
+        self._norm = weights.norm(f"{root}norm", arch.hidden_size, arch.epsilon)
+        self.embed = Embedding(weights, f"{root}embed_tokens", arch.vocab_size, arch.hidden_size)
         self._head = self._read_head(weights, f"{root}embed_tokens")
-        self.tap(())
+        self.set_aux_hidden_state_layers(())
 
-        heads, kv_heads = len(shard.part(shape.heads)), len(shard.part(shape.kv_heads))
-        self._cache = PagedCache(depth, heads, kv_heads, shape.head_size, options)
-        self.traits = ModelTraits(self._describe(weights), shape.vocab_size, self._cache.bytes_per_token)
+        heads, kv_heads = len(shard.part(arch.heads)), len(shard.part(arch.kv_heads))
+        self._cache = PagedCache(depth, heads, kv_heads, arch.head_size, options)
+        self.traits = ModelTraits(self._describe(weights), arch.vocab_size, self._cache.bytes_per_token)
 
-    def tap(self, layers: Sequence[int]) -> None:
+    def set_aux_hidden_state_layers(self, layers: Sequence[int]) -> None:
         """Have `forward` return, after the final state, the residual stream that enters each of these.
 
         The final norm counts as one more layer.
         """
-        self._taps = tuple(layers)
+        self._aux_layers = tuple(layers)
         whole = self._shard.size == 1
         self._stages: dict[int, Stage] = (
             fuse(self._layers, layers) if whole else dict(enumerate(self._layers))
         )
 
-    def quantized(self, scheme: Quantization) -> Decoder:
+    def quantized(self, scheme: Quantization) -> LlamaModel:
         """A copy with rounded matrices, which reads and writes this model's KV cache."""
         result = copy.copy(self)
         result._layers = [layer.quantized(scheme) for layer in tqdm(self._layers, "Quantizing", unit="layer")]
         result._head = self._head.quantized(scheme)
-        result.tap(())
+        result.set_aux_hidden_state_layers(())
         return result
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:
@@ -72,15 +74,19 @@ class Decoder:
         update, residual = self.embed(batch.tokens), None
         streams = {}
         for index, stage in self._stages.items():
-            if index in self._taps:
+            if index in self._aux_layers:
                 streams[index] = update if residual is None else update + residual
             update, residual = stage(update, residual, cache)
             self._progress.advance()
         hidden, streams[len(self._layers)] = self._kernels.add_norm(update, residual, self._norm)
-        return torch.cat([hidden, *(streams[index] for index in self._taps)], 1) if self._taps else hidden
+        return (
+            torch.cat([hidden, *(streams[index] for index in self._aux_layers)], 1)
+            if self._aux_layers
+            else hidden
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._shard.join(self._head(hidden[:, : self.shape.width]), self.shape.vocab_size)
+        return self._shard.join(self._head(hidden[:, : self.arch.hidden_size]), self.arch.vocab_size)
 
     def release(self, req_index: int) -> None:
         """All state is in the paged cache."""
@@ -88,20 +94,20 @@ class Decoder:
     def _describe(self, weights: Weights) -> str:
         words = f"thinkgate's {self.config.model_type} decoder, {self._kernels.name} kernels"
         if scheme := weights.options.quantization:
-            stacked = self.shape.mixture and not self._kernels.pack
+            stacked = self.arch.moe and not self._kernels.pack
             return f"{words}, {scheme} weights{' outside the experts' if stacked else ''}"
         if weights.fp8:
-            return f"{words}, FP8 {'products' if self._kernels.fp8_gemm else 'weights widened on load'}"
+            return f"{words}, FP8 {'GEMMs' if self._kernels.fp8_gemm else 'weights widened on load'}"
         return words
 
     def _read_head(self, weights: Weights, embedding: str) -> Linear:
         """As in transformers, a head that is stored wins over a config that calls it tied."""
-        options, shape = weights.options, [self.shape.vocab_size, self.shape.width]
-        ids = self._shard.part(self.shape.vocab_size)
-        if self.shape.tied and "lm_head.weight" not in weights:
+        options, shape = weights.options, [self.arch.vocab_size, self.arch.hidden_size]
+        ids = self._shard.part(self.arch.vocab_size)
+        if self.arch.tied and "lm_head.weight" not in weights:
             return self.embed.table
         head = weights.matrix("lm_head", shape, ids)
-        if self.shape.tied and head.dequantized().equal(weights.matrix(embedding, shape, ids).dequantized()):
+        if self.arch.tied and head.dequantized().equal(weights.matrix(embedding, shape, ids).dequantized()):
             return self.embed.table
         # Errors in the head go straight into the logits, so it keeps 8 bits, as the embedding does.
         return linear([head], replace(options, quantization="int8" if options.quantization else None))

@@ -1,4 +1,4 @@
-"""Loads a checkpoint into our own decoder where there is one for it, and into transformers' otherwise."""
+"""Loads a checkpoint as a native model where there is one for it, and on the Transformers backend otherwise."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.models.base import LoadOptions, Model
 from thinkgate.engine.models.config import FAMILIES, is_native, unsupported
-from thinkgate.engine.models.llama import Decoder
+from thinkgate.engine.models.llama import LlamaModel
 
 
 def load_model(checkpoint: Checkpoint, options: LoadOptions) -> Model:
@@ -23,13 +23,13 @@ def load_model(checkpoint: Checkpoint, options: LoadOptions) -> Model:
 
 def _load(checkpoint: Checkpoint, options: LoadOptions) -> Model:
     if is_native(checkpoint.config, options):
-        return Decoder(checkpoint, options)
+        return LlamaModel(checkpoint, options)
     if options.implementation == "thinkgate":
         raise StartupError(
-            f"thinkgate's own decoder ({', '.join(FAMILIES)}) cannot run {checkpoint.name!r}, which has "
+            f"thinkgate's native models ({', '.join(FAMILIES)}) cannot run {checkpoint.name!r}, which has "
             f"{unsupported(checkpoint.config)}; use --model-impl auto."
         )
     # Importing transformers' model code takes seconds.
-    from thinkgate.engine.models.hf import load_general
+    from thinkgate.engine.models.hf import load_transformers
 
-    return load_general(checkpoint, options)
+    return load_transformers(checkpoint, options)

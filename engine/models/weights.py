@@ -1,6 +1,6 @@
 """Reads tensors from a checkpoint's safetensors files, checked against the shapes that the config implies.
 
-Only the lines that are asked for are read, so a rank never touches another's shard.
+Only the slices that are asked for are read, so a rank never touches another's shard.
 """
 
 from __future__ import annotations
@@ -59,8 +59,8 @@ class Weights:
         read = self._read if kernels_for(self.options.device).pack else self.tensor
         return read(name, shape, part)
 
-    def norm(self, module: str, width: int, epsilon: float) -> RMSNorm:
-        return RMSNorm(self.tensor(f"{module}.weight", [width]), epsilon)
+    def norm(self, module: str, size: int, epsilon: float) -> RMSNorm:
+        return RMSNorm(self.tensor(f"{module}.weight", [size]), epsilon)
 
     def matrix(
         self, module: str, shape: Sequence[int], outputs: range | None = None, inputs: range | None = None
@@ -79,28 +79,28 @@ class Weights:
         return Matrix(weight, scales, self.tensor(f"{module}.bias", shape[:1], [outputs]) if biased else None)
 
     def _scales(self, module: str, shape: Sequence[int], outputs: range, inputs: range) -> Tensor:
-        """Whatever the layout on disk, a line of scales for each output, so that matrices merge and split."""
+        """Whatever the layout on disk, a row of scales for each output, so that matrices merge and split."""
         names = [f"{module}.{suffix}" for suffix in ("weight_scale", "weight_scale_inv", "scale")]
         name = next((name for name in names if name in self), names[0])
         scales = self._read(name, None, ()).to(self.options.device).float()
         if self.fp8 and self.fp8.block:
-            height, width = self.fp8.block
+            block_rows, block_columns = self.fp8.block
         else:
-            height, width = shape[0] if scales.numel() == 1 else 1, shape[1]
-        grid = [math.ceil(shape[0] / height), math.ceil(shape[1] / width)]
+            block_rows, block_columns = shape[0] if scales.numel() == 1 else 1, shape[1]
+        grid = [math.ceil(shape[0] / block_rows), math.ceil(shape[1] / block_columns)]
         if scales.numel() != math.prod(grid):
             raise self._misfit(name, grid)
-        run = len(inputs) if grid[1] == 1 else math.gcd(width, inputs.start, len(inputs))
-        lines = torch.arange(outputs.start, outputs.stop, device=scales.device) // height
-        columns = torch.arange(inputs.start, inputs.stop, run, device=scales.device) // width
-        return scales.view(grid)[lines[:, None], columns]
+        run = len(inputs) if grid[1] == 1 else math.gcd(block_columns, inputs.start, len(inputs))
+        rows = torch.arange(outputs.start, outputs.stop, device=scales.device) // block_rows
+        columns = torch.arange(inputs.start, inputs.stop, run, device=scales.device) // block_columns
+        return scales.view(grid)[rows[:, None], columns]
 
     def _read(self, name: str, shape: Sequence[int] | None, part: Sequence[range]) -> Tensor:
         if shape is not None and self.shape(name) != tuple(shape):
             raise self._misfit(name, shape)
         if not part:
             return self._files[name].get_tensor(name)
-        return self._stored(name)[tuple(slice(lines.start, lines.stop) for lines in part)]
+        return self._stored(name)[tuple(slice(span.start, span.stop) for span in part)]
 
     def _stored(self, name: str) -> Any:
         if name not in self:

@@ -62,8 +62,8 @@ class Footprint:
         """0 for the Transformers backend, which learns it by running the model."""
         if not self._native:
             return 0
-        shape = Architecture.from_config(self._checkpoint.config)
-        return 2 * len(shape.windows) * shape.kv_heads * shape.head_size * self._options.dtype.itemsize
+        arch = Architecture.from_config(self._checkpoint.config)
+        return 2 * len(arch.windows) * arch.kv_heads * arch.head_size * self._options.dtype.itemsize
 
     def _is_linear(self, tensor: StoredTensor) -> bool:
         stacked = ".experts." in tensor.name and not (self._native and self._kernels.pack)

@@ -47,20 +47,20 @@ def scaled(dtype, *shape, groups):
     return Matrix(blank(*shape, dtype=dtype), blank(*shape[:-1], groups, dtype=torch.float32))
 
 
-def attention(kernels, tokens, heads, kv_heads, size, scoring):
+def attention(kernels, tokens, heads, kv_heads, size, params):
     req_indices = min(tokens, 256)
     rows = AttentionMetadata(
         indices(tokens), indices(req_indices + 1), indices(req_indices), indices(256, 512), 16
     )
     cache = LayerCache(blank(2**19, kv_heads, size), blank(2**19, kv_heads, size))
-    rotation = RotaryEmbedding(blank(8192, size, dtype=torch.float32), *[RMSNorm(blank(size), 1e-6)] * 2)
+    rope = RotaryEmbedding(blank(8192, size, dtype=torch.float32), *[RMSNorm(blank(size), 1e-6)] * 2)
     qkv = blank(tokens, heads + 2 * kv_heads, size)
-    queries = kernels.rotate_and_store(qkv, rotation, rows.positions, indices(tokens), cache)
-    kernels.attend(queries, cache, kernels.plan_attention(rows, heads, kv_heads), scoring)
+    queries = kernels.rotate_and_store(qkv, rope, rows.positions, indices(tokens), cache)
+    kernels.attend(queries, cache, kernels.plan_attention(rows, heads, kv_heads), params)
 
 
 def launch_everything(kernels, tokens):
-    """At the sizes of Qwen3-8B, Qwen3-0.6B and Qwen3-30B-A3B, and with a head as wide as Gemma's."""
+    """At the sizes of Qwen3-8B, Qwen3-0.6B and Qwen3-30B-A3B, and with a head as large as Gemma's."""
     hidden, fp8 = blank(tokens, 4096), torch.float8_e4m3fn
     kernels.add_norm(hidden, hidden, RMSNorm(blank(4096), 1e-6))
     kernels.silu_multiply(blank(tokens, 2 * 12288))

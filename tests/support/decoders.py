@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of the families that our decoder runs, and batches to feed them."""
+"""Tiny random checkpoints of the native families, and batches to feed them."""
 
 import itertools
 import json
@@ -12,8 +12,8 @@ from thinkgate.engine.models.base import Batch, LoadOptions
 from thinkgate.engine.models.loader import load_model
 
 BLOCK_SIZE = 4
-SEAT_BLOCKS = 16
-SEATS = 4
+BLOCKS_PER_REQUEST = 16
+MAX_NUM_SEQS = 4
 TINY = {
     "vocab_size": 131,
     "hidden_size": 64,
@@ -75,28 +75,33 @@ def save_as_fp8(folder, layout):
 
 
 def load(folder, device="cpu", dtype=torch.float32, loader=load_model, hf_overrides=None, **options):
-    options = LoadOptions(torch.device(device), dtype, BLOCK_SIZE * SEAT_BLOCKS, **options)
+    options = LoadOptions(torch.device(device), dtype, BLOCK_SIZE * BLOCKS_PER_REQUEST, **options)
     model = loader(Checkpoint.find(str(folder), hf_overrides=hf_overrides), options)
-    model.allocate_cache(1 + SEATS * SEAT_BLOCKS, BLOCK_SIZE)
+    model.allocate_cache(1 + MAX_NUM_SEQS * BLOCKS_PER_REQUEST, BLOCK_SIZE)
     return model
 
 
-def make_batch(runs, padding=0, device="cpu", block_size=BLOCK_SIZE, seat_blocks=SEAT_BLOCKS):
-    """`runs` is a list of (seat, first position, tokens). Seats own scattered blocks, the same each time."""
-    blocks = random.Random(0).sample(range(1, 1 + SEATS * seat_blocks), SEATS * seat_blocks)
-    table = [blocks[req_index * seat_blocks : (req_index + 1) * seat_blocks] for req_index in range(SEATS)]
-    places = [
+def make_batch(runs, padding=0, device="cpu", block_size=BLOCK_SIZE, blocks_per_request=BLOCKS_PER_REQUEST):
+    """`runs` is a list of (request index, first position, tokens). Each index owns the same scattered blocks."""
+    blocks = random.Random(0).sample(
+        range(1, 1 + MAX_NUM_SEQS * blocks_per_request), MAX_NUM_SEQS * blocks_per_request
+    )
+    table = [
+        blocks[req_index * blocks_per_request : (req_index + 1) * blocks_per_request]
+        for req_index in range(MAX_NUM_SEQS)
+    ]
+    positions = [
         (req_index, first + offset) for req_index, first, tokens in runs for offset in range(len(tokens))
     ]
     starts = [0, *itertools.accumulate(len(tokens) for _, _, tokens in runs)]
-    spare_rows = min(padding, SEATS - len(runs))
+    spare_requests = min(padding, MAX_NUM_SEQS - len(runs))
     fields = (
         [token for _, _, tokens in runs for token in tokens] + [0] * padding,
-        [position for _, position in places] + [0] * padding,
-        [table[req_index][at // block_size] * block_size + at % block_size for req_index, at in places]
+        [position for _, position in positions] + [0] * padding,
+        [table[req_index][at // block_size] * block_size + at % block_size for req_index, at in positions]
         + [0] * padding,
-        starts + starts[-1:] * spare_rows,
-        [req_index for req_index, _, _ in runs] + [0] * spare_rows,
+        starts + starts[-1:] * spare_requests,
+        [req_index for req_index, _, _ in runs] + [0] * spare_requests,
         table,
     )
     return Batch(*(torch.tensor(field, dtype=torch.int32, device=device) for field in fields))
@@ -104,21 +109,21 @@ def make_batch(runs, padding=0, device="cpu", block_size=BLOCK_SIZE, seat_blocks
 
 def served_logits(model, texts, device="cpu"):
     """Each text's logits, computed as a server would: in uneven chunks, with padding and rejected drafts."""
-    chance = random.Random(1)
+    rng = random.Random(1)
     logits = [[] for _ in texts]
     while active := [req_index for req_index, text in enumerate(texts) if len(logits[req_index]) < len(text)]:
         kept = [
-            texts[req_index][len(logits[req_index]) :][: chance.choice([1, 1, 5, 19])] for req_index in active
+            texts[req_index][len(logits[req_index]) :][: rng.choice([1, 1, 5, 19])] for req_index in active
         ]
         runs = [
-            (req_index, len(logits[req_index]), tokens + [7] * chance.randrange(3))
+            (req_index, len(logits[req_index]), tokens + [7] * rng.randrange(3))
             for req_index, tokens in zip(active, kept, strict=True)
         ]
-        batch = make_batch(runs, chance.randrange(4), device)
+        batch = make_batch(runs, rng.randrange(4), device)
         output = model.logits(model.forward(batch)).float().cpu()
         for req_index, tokens, start in zip(active, kept, batch.query_start_loc.tolist(), strict=False):
             logits[req_index] += output[start : start + len(tokens)]
-    return torch.stack([line for lines in logits for line in lines])
+    return torch.stack([row for rows in logits for row in rows])
 
 
 def reference_logits(model, texts):
@@ -127,5 +132,5 @@ def reference_logits(model, texts):
 
 
 def random_texts(lengths=(41, 9, 23)):
-    chance = random.Random(2)
-    return [[chance.randrange(TINY["vocab_size"]) for _ in range(length)] for length in lengths]
+    rng = random.Random(2)
+    return [[rng.randrange(TINY["vocab_size"]) for _ in range(length)] for length in lengths]

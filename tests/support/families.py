@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of the families that the general backend serves, saved by transformers."""
+"""Tiny random checkpoints of the families that the Transformers backend serves, saved by transformers."""
 
 import json
 import shutil
@@ -108,21 +108,21 @@ def tiny_config(family, **changes):
     return AutoConfig.for_model(family, **kept)
 
 
-def tiny_network(family, seed=0, **changes):
+def tiny_model(family, seed=0, **changes):
     torch.manual_seed(seed)
     return unsettle(AutoModelForCausalLM.from_config(tiny_config(family, **changes)))
 
 
-def unsettle(network):
+def unsettle(hf_model):
     """Norms and biases start at one or zero, where using the wrong one would go unseen."""
-    for parameter in network.requires_grad_(False).parameters():
+    for parameter in hf_model.requires_grad_(False).parameters():
         if parameter.ndim == 1:
             parameter += 0.2 * torch.randn_like(parameter)
-    return network.eval()
+    return hf_model.eval()
 
 
-def save(network, folder):
-    network.save_pretrained(folder)
+def save(hf_model, folder):
+    hf_model.save_pretrained(folder)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=build_tokenizer(), eos_token="<|im_end|>")
     tokenizer.save_pretrained(folder)
     return folder

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from torch.nn import functional
 
-from tests.support.decoders import BLOCK_SIZE, SEAT_BLOCKS, SEATS, load, make_batch
+from tests.support.decoders import BLOCK_SIZE, BLOCKS_PER_REQUEST, MAX_NUM_SEQS, load, make_batch
 from tests.support.families import (
     COMMON,
     FAMILIES,
@@ -17,7 +17,7 @@ from tests.support.families import (
     edit_config,
     edit_tensors,
     save,
-    tiny_network,
+    tiny_model,
 )
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.models.base import LoadOptions
@@ -48,7 +48,7 @@ class TinyMtp:
         lists = {key: settings[key] for key in ("layer_types", "mlp_layer_types") if key in settings}
         kind = "sliding_attention" if layout == "deepseek_v4" else "full_attention"
         longer = {key: [*value, kind if key == "layer_types" else "moe"] for key, value in lists.items()}
-        self.donor = tiny_network(family, num_hidden_layers=self.depth + 1, **longer)
+        self.donor = tiny_model(family, num_hidden_layers=self.depth + 1, **longer)
         self.norms = [type(self.donor.model.norm)(HIDDEN_SIZE).requires_grad_(False) for _ in range(3)]
         for norm in self.norms:
             norm.weight += 0.3 * torch.randn(HIDDEN_SIZE)
@@ -105,10 +105,10 @@ class TinyMtp:
 class TinyEagle3:
     """transformers' Llama layer, with the attention's input doubled. It knows every third token."""
 
-    def __init__(self, folder, target, taps=(1, 2, 2), style="eagle", own_embedding=False, **flags):
-        self.target, self.taps, self.flags = target, taps, flags
+    def __init__(self, folder, target, aux_layers=(1, 2, 2), style="eagle", own_embedding=False, **flags):
+        self.target, self.aux_layers, self.flags = target, aux_layers, flags
         self.ids = torch.arange(1, VOCAB_SIZE, 3)
-        self.llama = tiny_network("llama", seed=1, num_hidden_layers=1)
+        self.llama = tiny_model("llama", seed=1, num_hidden_layers=1)
         self.layer = self.llama.model.layers[0]
         for name in "qkv":
             projection = getattr(self.layer.self_attn, f"{name}_proj")
@@ -117,8 +117,10 @@ class TinyEagle3:
         first = "layers.0." if style == "speculators" else "midlayer."
         self.tensors = {first + name: tensor for name, tensor in self.layer.state_dict().items()}
         self.state_norm = f"{first}hidden_norm"
-        widths = {self.state_norm: 1, "norm": 1, "input_norm": 3} | {f"fc_norm.{tap}": 1 for tap in range(3)}
-        self.tensors |= {f"{name}.weight": 0.5 + torch.rand(n * HIDDEN_SIZE) for name, n in widths.items()}
+        multiples = {self.state_norm: 1, "norm": 1, "input_norm": 3} | {
+            f"fc_norm.{layer}": 1 for layer in range(3)
+        }
+        self.tensors |= {f"{name}.weight": 0.5 + torch.rand(n * HIDDEN_SIZE) for name, n in multiples.items()}
         self.tensors |= {
             "fc.weight": 0.1 * torch.randn(HIDDEN_SIZE, 3 * HIDDEN_SIZE),
             "lm_head.weight": 0.2 * torch.randn(len(self.ids), HIDDEN_SIZE),
@@ -133,19 +135,21 @@ class TinyEagle3:
     def _config(self, style):
         layers, own = self.llama.config.to_dict(), {"draft_vocab_size": len(self.ids)} | self.flags
         if style == "speculators":
-            taps = {"eagle_aux_hidden_state_layer_ids": self.taps}
-            return own | taps | {"speculators_model_type": "eagle3", "transformer_layer_config": layers}
+            aux_layers = {"eagle_aux_hidden_state_layer_ids": self.aux_layers}
+            return own | aux_layers | {"speculators_model_type": "eagle3", "transformer_layer_config": layers}
         if style == "specforge":
-            own["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in self.taps]}
+            own["eagle_config"] = {
+                "eagle_aux_hidden_state_layer_ids": [layer - 1 for layer in self.aux_layers]
+            }
         return layers | own
 
     def _norm(self, name, hidden):
         return functional.rms_norm(hidden, hidden.shape[-1:], self.tensors[f"{name}.weight"], 1e-6)
 
     def target_states(self, text):
-        streams = [layer_inputs(self.target, text)[tap] for tap in self.taps]
+        streams = [layer_inputs(self.target, text)[layer] for layer in self.aux_layers]
         if self.flags.get("fc_norm"):
-            streams = [self._norm(f"fc_norm.{tap}", stream) for tap, stream in enumerate(streams)]
+            streams = [self._norm(f"fc_norm.{layer}", stream) for layer, stream in enumerate(streams)]
         joined = torch.cat(streams, 1)
         joined = self._norm("input_norm", joined) if self.flags.get("norm_before_fc") else joined
         return joined @ self.tensors["fc.weight"].T
@@ -155,24 +159,22 @@ class TinyEagle3:
         inputs = torch.cat([self.layer.input_layernorm(self.embedding(torch.tensor(tokens))), normed], 1)[
             None
         ]
-        rotation = self.llama.model.rotary_emb(inputs, torch.arange(len(tokens))[None])
+        rope = self.llama.model.rotary_emb(inputs, torch.arange(len(tokens))[None])
         stream = normed if self.flags.get("norm_before_residual") else states
-        stream = (
-            stream + self.layer.self_attn(inputs, position_embeddings=rotation, attention_mask=None)[0][0]
-        )
+        stream = stream + self.layer.self_attn(inputs, position_embeddings=rope, attention_mask=None)[0][0]
         stream = stream + self.layer.mlp(self.layer.post_attention_layernorm(stream))
         logits = torch.full((len(tokens), VOCAB_SIZE), -torch.inf)
         logits[:, self.ids] = self._norm("norm", stream) @ self.tensors["lm_head.weight"].T
         return logits, self._norm("norm", stream) if self.flags.get("norm_output") else stream
 
 
-def layer_inputs(network, text):
+def layer_inputs(hf_model, text):
     streams = []
     hooks = [
         layer.register_forward_pre_hook(lambda _, given: streams.append(given[0][0]))
-        for layer in network.model.layers
+        for layer in hf_model.model.layers
     ]
-    network(torch.tensor([text]), use_cache=False)
+    hf_model(torch.tensor([text]), use_cache=False)
     for hook in hooks:
         hook.remove()
     return streams
@@ -180,9 +182,9 @@ def layer_inputs(network, text):
 
 def load_pair(method, folder, head_folder=None, dtype=torch.float32, **options):
     target = load(folder, dtype=dtype, **options)
-    options = LoadOptions(torch.device("cpu"), dtype, BLOCK_SIZE * SEAT_BLOCKS, **options)
+    options = LoadOptions(torch.device("cpu"), dtype, BLOCK_SIZE * BLOCKS_PER_REQUEST, **options)
     head = load_head(method, Checkpoint.find(str(head_folder or folder)), target, options)
-    head.allocate_cache(1 + SEATS * SEAT_BLOCKS, BLOCK_SIZE)
+    head.allocate_cache(1 + MAX_NUM_SEQS * BLOCKS_PER_REQUEST, BLOCK_SIZE)
     return target, head
 
 

@@ -4,23 +4,23 @@ import random
 
 import torch
 
-from tests.support.decoders import SEATS, make_batch
+from tests.support.decoders import MAX_NUM_SEQS, make_batch
 from tests.support.kernels import DEVICE, normal
 from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, LayerCache
 
-BLOCK_SIZE, SEAT_BLOCKS = 16, 40
+BLOCK_SIZE, BLOCKS_PER_REQUEST = 16, 40
 
 
 def paged(runs, padding=0, device=DEVICE):
-    """Rows for a list of (first position, tokens), and the slots of each row's whole context."""
-    layout = {"device": device, "block_size": BLOCK_SIZE, "seat_blocks": SEAT_BLOCKS}
-    seated = list(zip(reversed(range(SEATS)), runs, strict=False))
+    """Attention's metadata for a list of (first position, tokens), and the slots of each request's whole context."""
+    layout = {"device": device, "block_size": BLOCK_SIZE, "blocks_per_request": BLOCKS_PER_REQUEST}
+    indexed = list(zip(reversed(range(MAX_NUM_SEQS)), runs, strict=False))
     batch = make_batch(
-        [(req_index, first, [0] * count) for req_index, (first, count) in seated], padding, **layout
+        [(req_index, first, [0] * count) for req_index, (first, count) in indexed], padding, **layout
     )
     slot_mapping = [
-        make_batch([(req_index, 0, [0] * sum(run))], **layout).slot_mapping for req_index, run in seated
+        make_batch([(req_index, 0, [0] * sum(run))], **layout).slot_mapping for req_index, run in indexed
     ]
     return AttentionMetadata(
         batch.positions, batch.query_start_loc, batch.req_indices, batch.block_table, BLOCK_SIZE
@@ -29,19 +29,19 @@ def paged(runs, padding=0, device=DEVICE):
 
 def filled_cache(contexts, kv_heads, size, dtype):
     """NaN wherever nothing was written, so that reading there shows."""
-    shape = (2, (1 + SEATS * SEAT_BLOCKS) * BLOCK_SIZE, kv_heads, size)
+    shape = (2, (1 + MAX_NUM_SEQS * BLOCKS_PER_REQUEST) * BLOCK_SIZE, kv_heads, size)
     memory = torch.full(shape, torch.nan, dtype=dtype, device=contexts[0].device)
     for slot_mapping in contexts:
         memory[:, slot_mapping] = normal(2, len(slot_mapping), kv_heads, size, dtype=dtype).to(memory.device)
     return LayerCache(*memory)
 
 
-def attend(kernels, queries, cache, rows, scoring):
+def attend(kernels, queries, cache, rows, params):
     plan = kernels.plan_attention(rows, queries.shape[1], cache.keys.shape[1])
-    return kernels.attend(queries, cache, plan, scoring)
+    return kernels.attend(queries, cache, plan, params)
 
 
-def scoring_for(kind, heads):
+def params_for(kind, heads):
     return {
         "plain": AttentionParams(0.2),
         "window": AttentionParams(0.2, window=70),
@@ -49,7 +49,7 @@ def scoring_for(kind, heads):
     }[kind]
 
 
-WIDTH = 9000
+VOCAB_SIZE = 9000
 FILTERS = {
     "greedy": (0.0, 20, 0.9, 0.0),
     "none": (1.0, 0, 1.0, 0.0),
@@ -63,8 +63,8 @@ FILTERS = {
 
 
 def make_rows(settings, masks=None, mask_indices=None):
-    chance, count = random.Random(0), len(settings)
-    keys = [[chance.randrange(-(2**31), 2**31) for _ in range(count)] for _ in range(2)]
+    rng, count = random.Random(0), len(settings)
+    keys = [[rng.randrange(-(2**31), 2**31) for _ in range(count)] for _ in range(2)]
     temperature, top_k, top_p, min_p = zip(*settings, strict=True)
     integers = [*keys, range(1000, 1000 + count), top_k, mask_indices or [-1] * count]
     return SamplingMetadata(
@@ -76,7 +76,7 @@ def make_rows(settings, masks=None, mask_indices=None):
 
 def varied_logits(settings):
     """Flat, peaked, tied, clustered and constant logits; then under a dense, a sparse and a short mask."""
-    flat, peaked = normal(WIDTH), normal(WIDTH, scale=4)
+    flat, peaked = normal(VOCAB_SIZE), normal(VOCAB_SIZE, scale=4)
     shapes = [flat, peaked, flat.round(), flat.sort().values, flat * 0, peaked - 300, flat, flat]
     masks = torch.randint(-(2**31), 2**31, (2, 250), dtype=torch.int32, device=DEVICE)
     masks[1] = 0

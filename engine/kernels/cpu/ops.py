@@ -33,13 +33,13 @@ class Arguments:
     def norm(self, norm: RMSNorm | None) -> abi.RMSNorm:
         return abi.RMSNorm(self.floats(norm.weight), norm.epsilon) if norm else abi.RMSNorm()
 
-    def rope(self, rotation: RotaryEmbedding) -> abi.Rope:
-        norms = self.norm(rotation.query_norm), self.norm(rotation.key_norm)
-        return abi.Rope(self.floats(rotation.table), len(rotation.table), *norms)
+    def rope(self, rope: RotaryEmbedding) -> abi.Rope:
+        norms = self.norm(rope.query_norm), self.norm(rope.key_norm)
+        return abi.Rope(self.floats(rope.table), len(rope.table), *norms)
 
-    def attention(self, scoring: AttentionParams) -> abi.AttentionParams:
-        sinks = self.floats(scoring.sinks)
-        return abi.AttentionParams(scoring.scale, scoring.softcap or 0, scoring.window or 0, sinks)
+    def attention(self, params: AttentionParams) -> abi.AttentionParams:
+        sinks = self.floats(params.sinks)
+        return abi.AttentionParams(params.scale, params.softcap or 0, params.window or 0, sinks)
 
     def _pointer(self, tensor: Tensor) -> int:
         self._kept.append(tensor.contiguous())
@@ -52,10 +52,18 @@ class AttentionPlan:
     arguments: Arguments
 
 
-def plan_attention(rows: AttentionMetadata, heads: int, kv_heads: int) -> AttentionPlan:
+def plan_attention(metadata: AttentionMetadata, heads: int, kv_heads: int) -> AttentionPlan:
     arguments = Arguments()
-    indices = map(arguments.ints, (rows.positions, rows.query_start_loc, rows.req_indices, rows.block_table))
-    sizes = len(rows.positions), len(rows.req_indices), rows.block_table.shape[1], rows.block_size
+    indices = map(
+        arguments.ints,
+        (metadata.positions, metadata.query_start_loc, metadata.req_indices, metadata.block_table),
+    )
+    sizes = (
+        len(metadata.positions),
+        len(metadata.req_indices),
+        metadata.block_table.shape[1],
+        metadata.block_size,
+    )
     return AttentionPlan(abi.Batch(*indices, *sizes), arguments)
 
 
@@ -88,7 +96,7 @@ class Ops:
     def rotate_and_store(
         self,
         qkv: Tensor,
-        rotation: RotaryEmbedding,
+        rope: RotaryEmbedding,
         positions: Tensor,
         slot_mapping: Tensor,
         cache: LayerCache,
@@ -98,18 +106,18 @@ class Ops:
         queries = _empty(tokens, heads, head_size)
         inputs = (
             arguments.floats(qkv),
-            arguments.rope(rotation),
+            arguments.rope(rope),
             *map(arguments.ints, (positions, slot_mapping)),
         )
         self.backend.rotate_and_store(*inputs, tokens, heads, kv_cache(cache), queries.data_ptr())
         return queries.to(qkv.dtype)
 
     def attend(
-        self, queries: Tensor, cache: LayerCache, plan: AttentionPlan, scoring: AttentionParams
+        self, queries: Tensor, cache: LayerCache, plan: AttentionPlan, params: AttentionParams
     ) -> Tensor:
         arguments, outputs = Arguments(), _empty(*queries.shape)
         inputs = arguments.floats(queries), queries.shape[1], kv_cache(cache), plan.batch
-        abi.check(self.backend.attend(*inputs, arguments.attention(scoring), outputs.data_ptr()))
+        abi.check(self.backend.attend(*inputs, arguments.attention(params), outputs.data_ptr()))
         return outputs.to(queries.dtype)
 
     def sample(self, logits: Tensor, rows: SamplingMetadata) -> Tensor:

@@ -41,7 +41,7 @@ class Card:
 
 @dataclass(frozen=True)
 class Tile:
-    """One program's share of a matrix product, and how it is launched."""
+    """One program's share of a GEMM, and how it is launched."""
 
     rows: int
     """Queries, or tokens."""

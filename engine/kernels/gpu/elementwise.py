@@ -1,4 +1,4 @@
-"""The small steps of a decoder layer, one launch each. `layers_twin` defines the results.
+"""The small steps of a decoder layer, one launch each. `reference/elementwise.py` defines the results.
 
 As in all our kernels, only a model's own sizes are compiled in: no size of a batch causes a compilation.
 """
@@ -16,11 +16,11 @@ _ACTIVATION_TILE = 1024
 def add_norm(update: Tensor, residual: Tensor | None, norm: RMSNorm) -> tuple[Tensor, Tensor]:
     update = update.contiguous()
     residual = None if residual is None else residual.contiguous()
-    width = update.shape[-1]
-    padded = triton.next_power_of_2(width)
+    size = update.shape[-1]
+    padded = triton.next_power_of_2(size)
     normed, stream = torch.empty_like(update), update if residual is None else torch.empty_like(update)
-    _add_norm[(update.numel() // width,)](
-        update, residual, norm.weight, normed, stream, norm.epsilon, width, padded,
+    _add_norm[(update.numel() // size,)](
+        update, residual, norm.weight, normed, stream, norm.epsilon, size, padded,
         num_warps=min(max(padded // 512, 1), 16),
     )  # fmt: skip
     return normed, stream
@@ -29,33 +29,33 @@ def add_norm(update: Tensor, residual: Tensor | None, norm: RMSNorm) -> tuple[Te
 @triton.jit
 def _add_norm(
     update: tl.tensor, residual: tl.tensor, weight: tl.tensor, normed: tl.tensor, stream: tl.tensor,
-    epsilon: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    epsilon: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, PADDED)
-    inside = columns < WIDTH
-    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < SIZE
+    offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
     gains = tl.load(weight + columns, inside, 0.0).to(tl.float32)
-    values = tl.load(update + places, inside, 0.0)
+    values = tl.load(update + offsets, inside, 0.0)
     if residual is not None:
-        values += tl.load(residual + places, inside, 0.0)
-        tl.store(stream + places, values, inside)
+        values += tl.load(residual + offsets, inside, 0.0)
+        tl.store(stream + offsets, values, inside)
     wide = values.to(tl.float32)
-    tl.store(normed + places, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + epsilon) * gains, inside)
+    tl.store(normed + offsets, wide * tl.rsqrt(tl.sum(wide * wide) / SIZE + epsilon) * gains, inside)
 
 
 def rotate_and_store(
-    qkv: Tensor, rotation: RotaryEmbedding, positions: Tensor, slot_mapping: Tensor, cache: LayerCache
+    qkv: Tensor, rope: RotaryEmbedding, positions: Tensor, slot_mapping: Tensor, cache: LayerCache
 ) -> Tensor:
     tokens, all_heads, size = qkv.shape
     kv_heads = cache.keys.shape[1]
-    sharing = all_heads // kv_heads - 2
-    queries = qkv.new_empty(tokens, kv_heads * sharing, size)
-    query_norm, key_norm = rotation.query_norm, rotation.key_norm
+    queries_per_kv = all_heads // kv_heads - 2
+    queries = qkv.new_empty(tokens, kv_heads * queries_per_kv, size)
+    query_norm, key_norm = rope.query_norm, rope.key_norm
     _rotate_and_store[(tokens, kv_heads)](
         qkv.contiguous(), queries, cache.keys, cache.values, positions, slot_mapping,
-        rotation.table, len(rotation.table) - 1,
+        rope.table, len(rope.table) - 1,
         query_norm and query_norm.weight, key_norm and key_norm.weight, key_norm.epsilon if key_norm else 0.0,
-        kv_heads, sharing, triton.next_power_of_2(sharing + 1), size, triton.next_power_of_2(size // 2),
+        kv_heads, queries_per_kv, triton.next_power_of_2(queries_per_kv + 1), size, triton.next_power_of_2(size // 2),
         num_warps=2,
     )  # fmt: skip
     return queries
@@ -66,17 +66,17 @@ def _rotate_and_store(
     qkv: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
     positions: tl.tensor, slot_mapping: tl.tensor, table: tl.tensor, last_position: tl.tensor,
     query_gains: tl.tensor, key_gains: tl.tensor, epsilon: tl.tensor,
-    KV_HEADS: tl.constexpr, SHARING: tl.constexpr, LINES: tl.constexpr,
+    KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, ROWS: tl.constexpr,
     SIZE: tl.constexpr, PADDED_HALF: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One token and KV head. The first lines are the queries that share it, and the next is its key."""
+    """One token and KV head. The first rows are the queries that share it, and the next is its key."""
     HALF: tl.constexpr = SIZE // 2
-    HEADS: tl.constexpr = KV_HEADS * SHARING
+    HEADS: tl.constexpr = KV_HEADS * QUERIES_PER_KV
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    lines, columns = tl.arange(0, LINES)[:, None], tl.arange(0, PADDED_HALF)[None, :]
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
     in_half = columns < HALF
-    is_query, is_key = (lines < SHARING) & in_half, (lines == SHARING) & in_half
-    heads = tl.where(lines < SHARING, kv_head * SHARING + lines, HEADS + kv_head)
+    is_query, is_key = (rows < QUERIES_PER_KV) & in_half, (rows == QUERIES_PER_KV) & in_half
+    heads = tl.where(rows < QUERIES_PER_KV, kv_head * QUERIES_PER_KV + rows, HEADS + kv_head)
 
     source = qkv + token * ((HEADS + 2 * KV_HEADS) * SIZE) + columns
     low = tl.load(source + heads * SIZE, is_query | is_key, 0.0).to(tl.float32)
@@ -94,7 +94,7 @@ def _rotate_and_store(
     low, high = low * cos - high * sin, high * cos + low * sin
 
     query = queries + (token * HEADS + heads) * SIZE + columns
-    key = keys + tl.broadcast_to(stored, (LINES, PADDED_HALF))
+    key = keys + tl.broadcast_to(stored, (ROWS, PADDED_HALF))
     tl.store(query, low, is_query)
     tl.store(query + HALF, high, is_query)
     tl.store(key, low, is_key)
@@ -112,18 +112,18 @@ def _gains(
 
 
 def silu_multiply(gate_up: Tensor) -> Tensor:
-    tokens, width = len(gate_up), gate_up.shape[1] // 2
-    output = gate_up.new_empty(tokens, width)
-    grid = (tokens, triton.cdiv(width, _ACTIVATION_TILE))
-    _silu_multiply[grid](gate_up.contiguous(), output, width, _ACTIVATION_TILE)
+    tokens, size = len(gate_up), gate_up.shape[1] // 2
+    output = gate_up.new_empty(tokens, size)
+    grid = (tokens, triton.cdiv(size, _ACTIVATION_TILE))
+    _silu_multiply[grid](gate_up.contiguous(), output, size, _ACTIVATION_TILE)
     return output
 
 
 @triton.jit
-def _silu_multiply(gate_up: tl.tensor, output: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> None:
-    start = tl.program_id(0).to(tl.int64) * width
+def _silu_multiply(gate_up: tl.tensor, output: tl.tensor, size: tl.tensor, TILE: tl.constexpr) -> None:
+    start = tl.program_id(0).to(tl.int64) * size
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside = columns < width
+    inside = columns < size
     gate = tl.load(gate_up + 2 * start + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + 2 * start + width + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + 2 * start + size + columns, inside, 0.0).to(tl.float32)
     tl.store(output + start + columns, gate * tl.sigmoid(gate) * up, inside)

@@ -1,4 +1,4 @@
-"""Penalties and logit biases in one launch. `penalties_twin` defines the result.
+"""Penalties and logit biases in one launch. `reference/penalties.py` defines the result.
 
 Every row passes through it, so the sampler sees float32 alone, and a graph's launches never depend on options.
 """

@@ -1,11 +1,11 @@
-"""The sampler in two launches, exact, with no sort. `sampling_twin` defines the result.
+"""The sampler in two launches, exact, with no sort. `reference/sampling.py` defines the result.
 
 The first launch spreads over the vocabulary and sums up each group of 64 tokens. The second has one program
 for each row, and reads again only the groups whose largest logit says that they matter:
 
 - The k-th largest of the groups' maxima is at most the k-th largest logit, so top-k lies in about k groups.
 - Top-p needs no threshold. If the winner among more tokens is itself in the nucleus, it is the nucleus's
-  winner. If not, neither is any token below it, and the draw is repeated above it with the same noise.
+  winner. If not, neither is any token below it, and the search is repeated above it with the same noise.
 
 A `row` is the tuple that `_open_row` returns. A `listing` is a row's scratch list of groups, and its length.
 """
@@ -27,14 +27,14 @@ _SETTINGS += ["temperatures", "top_ks"]
 
 def sample(logits: Tensor, rows: SamplingMetadata) -> Tensor:
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    count, width = logits.shape
-    chunks = triton.cdiv(width, _GROUP.value * _CHUNK.value)
+    count, vocab_size = logits.shape
+    chunks = triton.cdiv(vocab_size, _GROUP.value * _CHUNK.value)
     groups = triton.next_power_of_2(chunks) * _CHUNK.value
     summaries = logits.new_empty(count, 3, groups, dtype=torch.float32)
     lists = logits.new_empty(count, groups, dtype=torch.int32)
     tokens = lists.new_empty(count)
     shared = (
-        logits, logits.stride(0), width, rows.masks, rows.masks.stride(0), rows.masks.shape[1],
+        logits, logits.stride(0), vocab_size, rows.masks, rows.masks.stride(0), rows.masks.shape[1],
         rows.mask_indices, rows.key_low, rows.key_high, rows.positions, rows.temperature, rows.top_k, summaries,
     )  # fmt: skip
     _summarize[(count, chunks)](*shared, groups, num_warps=8)
@@ -44,21 +44,21 @@ def sample(logits: Tensor, rows: SamplingMetadata) -> Tensor:
 
 @triton.jit(do_not_specialize=_SETTINGS)
 def _summarize(
-    logits: tl.tensor, stride: tl.tensor, width: tl.tensor,
+    logits: tl.tensor, stride: tl.tensor, vocab_size: tl.tensor,
     masks: tl.tensor, mask_stride: tl.tensor, mask_words: tl.tensor, mask_indices: tl.tensor,
     key_low: tl.tensor, key_high: tl.tensor, positions: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor,
     summaries: tl.tensor, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each group's largest logit and, where top-k will not narrow the row, its mass and best noisy score."""
     index = tl.program_id(0).to(tl.int64)
-    row = _open_row(logits + index * stride, width, masks, mask_stride, mask_words, mask_indices, index)
+    row = _open_row(logits + index * stride, vocab_size, masks, mask_stride, mask_words, mask_indices, index)
     groups = tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
     summary = summaries + index * (3 * GROUPS) + groups
     ids, values = _read(row, groups, groups < GROUPS)
     maxima = tl.max(values, 1)
     tl.store(summary, maxima)
     temperature, top_k = tl.load(temperatures + index), tl.load(top_ks + index)
-    if (temperature > 0) & ((top_k <= 0) | (top_k >= width)):
+    if (temperature > 0) & ((top_k <= 0) | (top_k >= vocab_size)):
         below = values - tl.where(maxima > -_INFINITY, maxima, 0.0)[:, None]
         noise = _noise(ids, _keys(key_low, key_high, positions, index))
         tl.store(summary + GROUPS, tl.sum(tl.exp(below / temperature), 1))
@@ -67,29 +67,29 @@ def _summarize(
 
 @triton.jit(do_not_specialize=[*_SETTINGS, "top_ps", "min_ps"])
 def _search(
-    logits: tl.tensor, stride: tl.tensor, width: tl.tensor,
+    logits: tl.tensor, stride: tl.tensor, vocab_size: tl.tensor,
     masks: tl.tensor, mask_stride: tl.tensor, mask_words: tl.tensor, mask_indices: tl.tensor,
     key_low: tl.tensor, key_high: tl.tensor, positions: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor,
     summaries: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor, lists: tl.tensor, tokens: tl.tensor,
     GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     index, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)
-    row = _open_row(logits + index * stride, width, masks, mask_stride, mask_words, mask_indices, index)
+    row = _open_row(logits + index * stride, vocab_size, masks, mask_stride, mask_words, mask_indices, index)
     keys = _keys(key_low, key_high, positions, index)
     temperature, top_k = tl.load(temperatures + index), tl.load(top_ks + index)
     top_p, min_p = tl.load(top_ps + index), tl.load(min_ps + index)
-    summary, real = summaries + index * (3 * GROUPS) + groups, groups * _GROUP < width
+    summary, real = summaries + index * (3 * GROUPS) + groups, groups * _GROUP < vocab_size
     listed, maxima = lists + index * GROUPS, tl.load(summary, real, -_INFINITY)
     best = tl.max(maxima)
     if tl.abs(best) == _INFINITY:
         tl.store(tokens + index, 0)
         return
 
-    # The first draw is among the listed groups' logits from `floor` up. `mass` is what top-k leaves.
+    # The first search is among the listed groups' logits from `floor` up. `mass` is what top-k leaves.
     if temperature <= 0:
         floor, mass = best, 0.0
         length = _list(listed, groups == tl.min(tl.where(maxima == best, groups, GROUPS)))
-    elif (top_k > 0) & (top_k < width):
+    elif (top_k > 0) & (top_k < vocab_size):
         bound = _bound_kth(maxima, best, top_k)
         length = _list(listed, (maxima >= bound) & (maxima > -_INFINITY))
         floor = _find_kth(row, (listed, length), bound, best, top_k)
@@ -100,13 +100,13 @@ def _search(
         noisy = tl.load(summary + 2 * GROUPS, real, -_INFINITY)
         length = _list(listed, noisy == tl.max(noisy))
 
-    least = best + temperature * tl.log(tl.minimum(tl.maximum(min_p, 1e-37), 1.0))
-    token, drawing = 0, True
-    while drawing:
-        token, logit = _draw(row, (listed, length), floor, temperature, keys)
+    min_p_floor = best + temperature * tl.log(tl.minimum(tl.maximum(min_p, 1e-37), 1.0))
+    token, searching = 0, True
+    while searching:
+        token, logit = _best_noisy(row, (listed, length), floor, temperature, keys)
         raised = floor
-        if (min_p > 0) & (logit < least):
-            raised = tl.maximum(least, floor)
+        if (min_p > 0) & (logit < min_p_floor):
+            raised = tl.maximum(min_p_floor, floor)
             length = _list(listed, maxima >= raised)
         elif (top_p < 1) & (logit < best):
             length = _list(listed, maxima > logit)
@@ -114,27 +114,27 @@ def _search(
             if _weigh(row, (listed, length), above, best, temperature) >= top_p * mass:
                 raised = above
         # The floor only rises, so this ends whatever a padding row holds.
-        drawing, floor = raised > floor, raised
+        searching, floor = raised > floor, raised
     tl.store(tokens + index, token)
 
 
 @triton.jit
 def _open_row(
-    logits: tl.tensor, width: tl.tensor,
+    logits: tl.tensor, vocab_size: tl.tensor,
     masks: tl.tensor, mask_stride: tl.tensor, mask_words: tl.tensor, mask_indices: tl.tensor, index: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
     """A row with no mask has one of no words, beyond which all is allowed."""
-    line = tl.load(mask_indices + index)
-    mask = masks + line.to(tl.int64) * mask_stride
-    return logits, width, mask, tl.where(line < 0, 0, mask_words), tl.where(line < 0, -1, 0)
+    mask_index = tl.load(mask_indices + index)
+    mask = masks + mask_index.to(tl.int64) * mask_stride
+    return logits, vocab_size, mask, tl.where(mask_index < 0, 0, mask_words), tl.where(mask_index < 0, -1, 0)
 
 
 @triton.jit
 def _read(row: tl.tuple, groups: tl.tensor, wanted: tl.tensor) -> tl.tuple:
     """[groups, 64] ids and their logits: -inf for what is masked, NaN or not wanted."""
-    logits, width, mask, mask_words, beyond = row
+    logits, vocab_size, mask, mask_words, beyond = row
     ids = groups[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
-    inside = wanted[:, None] & (ids < width)
+    inside = wanted[:, None] & (ids < vocab_size)
     values = tl.load(logits + ids, inside, -_INFINITY).to(tl.float32)
     words = tl.load(mask + ids // 32, inside & (ids // 32 < mask_words), beyond)
     allowed = ((words >> (ids % 32)) & 1) == 1
@@ -218,7 +218,7 @@ def _weigh(
 
 
 @triton.jit
-def _draw(
+def _best_noisy(
     row: tl.tuple, listing: tl.tuple, floor: tl.tensor, temperature: tl.tensor, keys: tl.tuple
 ) -> tl.tuple:
     """The first token with the best noisy score among the listed logits from `floor` up, and its logit."""

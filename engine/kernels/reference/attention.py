@@ -1,7 +1,7 @@
-"""Paged attention in torch. This defines what the kernels in `attention` compute.
+"""Paged attention in torch. This defines what the Triton and C kernels compute.
 
-Rows of like shape are attended to in one call, so the Python work in a layer does not grow with the batch.
-Only slots that a row has written are ever read: the rest of the cache may hold anything, NaN included.
+Requests of like shape are attended to in one call, so the Python work in a layer does not grow with the batch.
+Only slots that a request has written are ever read: the rest of the cache may hold anything, NaN included.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, L
 
 _SHORT_CONTEXT = 256
 """Contexts up to this long are padded to each other; longer ones only within a factor of two."""
-_MOST_QUERIES = 256
-"""A longer row is cut into runs, which bounds the size of a mask and skips most of what it would hide."""
+_MAX_QUERIES = 256
+"""A longer request is cut into runs, which bounds the size of a mask and skips most of what it would hide."""
 
 
 @dataclass(frozen=True)
@@ -49,50 +49,50 @@ class Plan:
     """By window, filled in by the first layer that has it."""
 
 
-def plan_attention(rows: AttentionMetadata, heads: int, kv_heads: int) -> Plan:
+def plan_attention(metadata: AttentionMetadata, heads: int, kv_heads: int) -> Plan:
     """The work that all the layers of one forward share."""
-    starts, positions = rows.query_start_loc.tolist(), rows.positions.tolist()
+    starts, positions = metadata.query_start_loc.tolist(), metadata.positions.tolist()
     runs = defaultdict(list)
-    for start, end, req_index in zip(starts, starts[1:], rows.req_indices.tolist(), strict=False):
-        for first in range(start, end, _MOST_QUERIES):
-            queries = min(end - first, _MOST_QUERIES)
+    for start, end, req_index in zip(starts, starts[1:], metadata.req_indices.tolist(), strict=False):
+        for first in range(start, end, _MAX_QUERIES):
+            queries = min(end - first, _MAX_QUERIES)
             context = positions[first] + queries
             runs[queries, (context // _SHORT_CONTEXT).bit_length()].append(_Run(first, req_index, context))
-    return Plan(rows, runs)
+    return Plan(metadata, runs)
 
 
-def attend(queries: Tensor, cache: LayerCache, plan: Plan, scoring: AttentionParams) -> Tensor:
+def attend(queries: Tensor, cache: LayerCache, plan: Plan, params: AttentionParams) -> Tensor:
     """[tokens, heads, head size] to the same shape. Padding tokens get zeros."""
     _, heads, size = queries.shape
     kv_heads = cache.keys.shape[1]
-    if scoring.window not in plan.groups:
-        plan.groups[scoring.window] = [
-            _group(plan.rows, runs, length, heads // kv_heads, scoring.window, queries.dtype)
+    if params.window not in plan.groups:
+        plan.groups[params.window] = [
+            _group(plan.rows, runs, length, heads // kv_heads, params.window, queries.dtype)
             for (length, _), runs in plan.runs.items()
         ]
     output = queries.new_zeros(queries.shape)
-    for group in plan.groups[scoring.window]:
+    for group in plan.groups[params.window]:
         runs, length = group.tokens.shape
         keys = cache.keys.index_select(0, group.slot_mapping).view(runs, -1, kv_heads, size).transpose(1, 2)
         values = (
             cache.values.index_select(0, group.slot_mapping).view(runs, -1, kv_heads, size).transpose(1, 2)
         )
         # The heads that share a KV head count as more queries, so that keys are not repeated.
-        folded = queries[group.tokens].unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
-        mixed = _mix(folded, keys, values, group.mask, scoring)
+        grouped = queries[group.tokens].unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
+        mixed = _mix(grouped, keys, values, group.mask, params)
         output[group.tokens] = mixed.unflatten(2, (length, -1)).transpose(1, 2).flatten(2, 3)
     return output
 
 
 def _group(
-    rows: AttentionMetadata,
+    metadata: AttentionMetadata,
     runs: list[_Run],
     length: int,
-    sharing: int,
+    queries_per_kv: int,
     window: int | None,
     dtype: torch.dtype,
 ) -> _Group:
-    device = rows.positions.device
+    device = metadata.positions.device
     table = torch.tensor([(run.first_token, run.req_index, run.context) for run in runs], device=device)
     first_tokens, req_indices, contexts = table[:, :, None].unbind(1)
     longest = max(run.context for run in runs)
@@ -104,21 +104,23 @@ def _group(
     mask = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
     written = key_positions.minimum(contexts - 1)
     slot_mapping = (
-        rows.block_table[req_indices, written // rows.block_size] * rows.block_size
-        + written % rows.block_size
+        metadata.block_table[req_indices, written // metadata.block_size] * metadata.block_size
+        + written % metadata.block_size
     )
-    return _Group(first_tokens + offsets, slot_mapping.flatten(), mask.repeat_interleave(sharing, 1)[:, None])
+    return _Group(
+        first_tokens + offsets, slot_mapping.flatten(), mask.repeat_interleave(queries_per_kv, 1)[:, None]
+    )
 
 
-def _mix(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: AttentionParams) -> Tensor:
-    if scoring.softcap is None and scoring.sinks is None:
-        return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
-    scores = queries.float() @ keys.float().mT * scoring.scale
-    if scoring.softcap:
-        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+def _mix(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
+    if params.softcap is None and params.sinks is None:
+        return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=params.scale)
+    scores = queries.float() @ keys.float().mT * params.scale
+    if params.softcap:
+        scores = torch.tanh(scores / params.softcap) * params.softcap
     scores += mask
     total = scores.logsumexp(-1, keepdim=True)
-    if scoring.sinks is not None:
-        sinks = scoring.sinks.float().view(keys.shape[1], -1)
+    if params.sinks is not None:
+        sinks = params.sinks.float().view(keys.shape[1], -1)
         total = total.logaddexp(sinks.repeat(1, queries.shape[2] // sinks.shape[1])[..., None])
     return (scores - total).exp().to(values.dtype) @ values

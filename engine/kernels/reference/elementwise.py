@@ -1,4 +1,4 @@
-"""The small steps of a decoder layer, in torch. These define what the kernels in `layers` compute."""
+"""The small steps of a decoder layer, in torch. These define what the Triton and C kernels compute."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ from thinkgate.engine.kernels.types import LayerCache, RMSNorm, RotaryEmbedding
 
 
 def add_norm(update: Tensor, residual: Tensor | None, norm: RMSNorm) -> tuple[Tensor, Tensor]:
-    """Add [tokens, width] to the residual stream. Returns the new stream normed, and as it is."""
+    """Add [tokens, hidden size] to the residual stream. Returns the new stream normed, and as it is."""
     stream = update if residual is None else update + residual
     return _normed(stream, norm), stream
 
 
 def rotate_and_store(
-    qkv: Tensor, rotation: RotaryEmbedding, positions: Tensor, slot_mapping: Tensor, cache: LayerCache
+    qkv: Tensor, rope: RotaryEmbedding, positions: Tensor, slot_mapping: Tensor, cache: LayerCache
 ) -> Tensor:
     """Store the keys and values of [tokens, heads + 2 * KV heads, head size], and return its queries."""
     kv_heads = cache.keys.shape[1]
     turning, values = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
-    if rotation.query_norm and rotation.key_norm:
-        queries = _normed(turning[:, :-kv_heads], rotation.query_norm)
-        turning = torch.cat([queries, _normed(turning[:, -kv_heads:], rotation.key_norm)], 1)
-    cos, sin = rotation.table[positions.clamp_max(len(rotation.table) - 1), None].chunk(2, -1)
+    if rope.query_norm and rope.key_norm:
+        queries = _normed(turning[:, :-kv_heads], rope.query_norm)
+        turning = torch.cat([queries, _normed(turning[:, -kv_heads:], rope.key_norm)], 1)
+    cos, sin = rope.table[positions.clamp_max(len(rope.table) - 1), None].chunk(2, -1)
     low, high = turning.chunk(2, -1)
     turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
     cache.keys[slot_mapping] = turned[:, -kv_heads:]
@@ -33,7 +33,7 @@ def rotate_and_store(
 
 
 def silu_multiply(gate_up: Tensor) -> Tensor:
-    """[tokens, 2 * width] to [tokens, width]."""
+    """[tokens, 2 * intermediate size] to [tokens, intermediate size]."""
     gate, up = gate_up.chunk(2, -1)
     return functional.silu(gate) * up
 

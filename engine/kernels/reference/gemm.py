@@ -1,4 +1,4 @@
-"""Products with quantized weights, in torch. These define what `products` and `folded` compute."""
+"""GEMMs with quantized weights, in torch. These define what the Triton and C GEMMs compute."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ FP8_LARGEST = 448.0
 _SLICE_OUTPUTS = 4096
 
 
-def product(inputs: Tensor, matrix: Matrix) -> Tensor:
+def gemm(inputs: Tensor, matrix: Matrix) -> Tensor:
     """[tokens, inputs] to [tokens, outputs]. FP8 weights meet inputs that are rounded to FP8 too."""
     if matrix.scales is None:
         return functional.linear(inputs, matrix.weight, matrix.bias)
@@ -24,10 +24,10 @@ def product(inputs: Tensor, matrix: Matrix) -> Tensor:
     return output if matrix.bias is None else output + matrix.bias
 
 
-def quantized_gemm(inputs: Tensor, matrix: Matrix | Int4Matrix, fold: Fusion) -> Tensor:
-    """The product with int4 weights, or int8 ones that have a scale for each output, and the steps around it."""
-    if fold.norm:
-        inputs, _ = add_norm(inputs, None, fold.norm)
+def quantized_gemm(inputs: Tensor, matrix: Matrix | Int4Matrix, fusion: Fusion) -> Tensor:
+    """A GEMM with int4 weights, or int8 ones that have a scale for each output, and the steps around it."""
+    if fusion.norm:
+        inputs, _ = add_norm(inputs, None, fusion.norm)
     if (
         isinstance(matrix, Matrix)
         and matrix.scales is not None
@@ -42,9 +42,9 @@ def quantized_gemm(inputs: Tensor, matrix: Matrix | Int4Matrix, fold: Fusion) ->
         output = torch.cat([inputs.float() @ matrix.rows(part).T for part in _slices(matrix)], 1)
     if matrix.bias is not None:
         output += matrix.bias
-    if fold.gated:
+    if fusion.gated:
         output = silu_multiply(output)
-    return (output if fold.residual is None else output + fold.residual).to(inputs.dtype)
+    return (output if fusion.residual is None else output + fusion.residual).to(inputs.dtype)
 
 
 def _slices(matrix: Matrix | Int4Matrix) -> list[slice]:

@@ -1,4 +1,4 @@
-"""A mixture of experts in torch. This defines what the kernels in `experts` compute."""
+"""A mixture of experts in torch. This defines what `gpu/moe.py` computes."""
 
 from __future__ import annotations
 
@@ -9,27 +9,27 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.kernels.reference.elementwise import silu_multiply
-from thinkgate.engine.kernels.reference.gemm import product
+from thinkgate.engine.kernels.reference.gemm import gemm
 from thinkgate.engine.kernels.types import Experts, Matrix
 
 
 def fused_moe(hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-    """Send each of [tokens, width] through the experts that rank first in [tokens, experts]."""
+    """Send each of [tokens, hidden size] through the experts that rank first in [tokens, experts]."""
     runs = [partial(_run_expert, experts, expert) for expert in range(router_logits.shape[1])]
-    return route(hidden, router_logits, runs, experts.per_token, experts.renormalize)
+    return route(hidden, router_logits, runs, experts.top_k, experts.renormalize)
 
 
 def route(
     hidden: Tensor,
     router_logits: Tensor,
     experts: Sequence[Callable[[Tensor], Tensor]],
-    per_token: int,
+    top_k: int,
     renormalize: bool,
 ) -> Tensor:
     """`fused_moe`, with a function for each expert."""
     # A stable sort gives a tie to the lower expert, as the kernel does.
     ranked = router_logits.float().softmax(-1).sort(dim=-1, descending=True, stable=True)
-    shares, chosen = ranked.values[:, :per_token], ranked.indices[:, :per_token]
+    shares, chosen = ranked.values[:, :top_k], ranked.indices[:, :top_k]
     if renormalize:
         # Unlike a sum, this adds in the same order in any batch.
         shares = shares / shares.cumsum(-1)[:, -1:]
@@ -41,10 +41,10 @@ def route(
 
 
 def _run_expert(experts: Experts, expert: int, inputs: Tensor) -> Tensor:
-    return _product(silu_multiply(_product(inputs, experts.gate_up, expert)), experts.down, expert)
+    return _expert_gemm(silu_multiply(_expert_gemm(inputs, experts.gate_up, expert)), experts.down, expert)
 
 
-def _product(inputs: Tensor, stack: Matrix, expert: int) -> Tensor:
-    return product(
-        inputs, Matrix(stack.weight[expert], None if stack.scales is None else stack.scales[expert])
+def _expert_gemm(inputs: Tensor, stacked: Matrix, expert: int) -> Tensor:
+    return gemm(
+        inputs, Matrix(stacked.weight[expert], None if stacked.scales is None else stacked.scales[expert])
     )

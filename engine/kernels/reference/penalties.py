@@ -1,4 +1,4 @@
-"""Penalties and logit biases in torch. This defines what the kernel in `penalties` computes."""
+"""Penalties and logit biases in torch. This defines what `gpu/penalties.py` computes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ IN_PROMPT, IN_REPLY = 1, 2
 @dataclass(frozen=True)
 class PenaltyMetadata:
     table_indices: Tensor
-    """[rows] int32: each row's place in `counts` and `biases`, or -1 to leave its logits alone."""
+    """[rows] int32: each row's index in `counts` and `biases`, or -1 to leave its logits alone."""
     drafts: Tensor
     """[max drafts, rows] int32: tokens to count beside those in `counts`. Negative ones are not counted."""
     repetition: Tensor

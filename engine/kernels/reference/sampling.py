@@ -33,13 +33,13 @@ class SamplingMetadata:
     top_k: Tensor
     """0 keeps every token."""
     mask_indices: Tensor
-    """Each row's line of `masks`, or -1 for none."""
+    """Each row's index in `masks`, or -1 for none."""
     temperature: Tensor
     """float32, as are the next two."""
     top_p: Tensor
     min_p: Tensor
     masks: Tensor
-    """[lines, ceil(vocabulary / 32)] int32. The logits may be narrower or wider: ids past a line are masked."""
+    """[masks, ceil(vocabulary / 32)] int32. The logits may be narrower or wider: ids past its end are masked."""
 
 
 def sample(logits: Tensor, rows: SamplingMetadata) -> Tensor:
@@ -80,8 +80,8 @@ def _mix(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
     return (bits ^ (bits >> 16)).view(np.uint32)
 
 
-def _allowed(mask: NDArray[np.int32], width: int) -> NDArray[np.intp]:
-    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), count=width, bitorder="little").view(bool))
+def _allowed(mask: NDArray[np.int32], vocab_size: int) -> NDArray[np.intp]:
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), count=vocab_size, bitorder="little").view(bool))
 
 
 def _threshold(scores: NDArray[np.float32], top_k: int, top_p: float, min_p: float) -> float:

@@ -1,7 +1,7 @@
 """An EAGLE-3 head: a layer or so of its own, fed by several of the target's, over a reduced vocabulary.
 
-Its logits have the target's width, with -inf for a token that it cannot propose, so the sampler and the masks
-treat it as any other model. Under a mask a row may be left with no token at all.
+Its logits span the target's vocabulary, with -inf for a token that it cannot propose, so the sampler and the masks
+treat it as any other model. Under a mask a position may be left with no token at all.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from torch import Tensor
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.kernels.types import RMSNorm
-from thinkgate.engine.layers.decoder_layer import Attention, Embedding, Layer
+from thinkgate.engine.layers.decoder_layer import Attention, DecoderLayer, Embedding
 from thinkgate.engine.layers.kv_cache import CacheView, PagedCache
 from thinkgate.engine.layers.linear import linear
 from thinkgate.engine.layers.mlp import Mlp, read_mlp
@@ -27,15 +27,17 @@ class _FirstLayer:
     """Attends over the embedding and the state side by side. Only the state goes on as the residual."""
 
     def __init__(
-        self, weights: Weights, module: str, shape: Architecture, table: Tensor, normed: bool
+        self, weights: Weights, module: str, arch: Architecture, table: Tensor, normed: bool
     ) -> None:
         self._add_norm = kernels_for(weights.options.device).add_norm
         self._residual_is_normed = normed
-        self._embedding_norm = weights.norm(f"{module}.input_layernorm", shape.width, shape.epsilon)
-        self._state_norm = weights.norm(f"{module}.hidden_norm", shape.width, shape.epsilon)
-        self._attention = Attention(weights, f"{module}.self_attn", shape, table, 0, 2 * shape.width)
-        self._mlp_norm = weights.norm(f"{module}.post_attention_layernorm", shape.width, shape.epsilon)
-        self._mlp = Mlp(read_mlp(weights, f"{module}.mlp", shape.width, shape.inner_width), weights.options)
+        self._embedding_norm = weights.norm(f"{module}.input_layernorm", arch.hidden_size, arch.epsilon)
+        self._state_norm = weights.norm(f"{module}.hidden_norm", arch.hidden_size, arch.epsilon)
+        self._attention = Attention(weights, f"{module}.self_attn", arch, table, 0, 2 * arch.hidden_size)
+        self._mlp_norm = weights.norm(f"{module}.post_attention_layernorm", arch.hidden_size, arch.epsilon)
+        self._mlp = Mlp(
+            read_mlp(weights, f"{module}.mlp", arch.hidden_size, arch.intermediate_size), weights.options
+        )
 
     def __call__(self, embeddings: Tensor, states: Tensor, cache: CacheView) -> tuple[Tensor, Tensor | None]:
         embeddings, _ = self._add_norm(embeddings, None, self._embedding_norm)
@@ -47,27 +49,32 @@ class _FirstLayer:
         return self._mlp(hidden), residual
 
 
-class _Fusion:
-    """The target's tapped streams to one state."""
+class _AuxProjection:
+    """Projects the target's auxiliary hidden states to one state."""
 
-    def __init__(self, weights: Weights, root: str, settings: Eagle3Settings, target_width: int) -> None:
-        count, epsilon = len(settings.taps), settings.config.rms_norm_eps
+    def __init__(
+        self, weights: Weights, root: str, settings: Eagle3Settings, target_hidden_size: int
+    ) -> None:
+        count, epsilon = len(settings.aux_layers), settings.config.rms_norm_eps
         self._add_norm = kernels_for(weights.options.device).add_norm
         self._stages: list[list[RMSNorm]] = []
         if settings.norm_before_fc:
-            self._stages.append([weights.norm(f"{root}input_norm", count * target_width, epsilon)])
+            self._stages.append([weights.norm(f"{root}input_norm", count * target_hidden_size, epsilon)])
         if settings.fc_norm:
             self._stages.append(
-                [weights.norm(f"{root}fc_norm.{tap}", target_width, epsilon) for tap in range(count)]
+                [
+                    weights.norm(f"{root}fc_norm.{index}", target_hidden_size, epsilon)
+                    for index in range(count)
+                ]
             )
-        matrix = weights.matrix(f"{root}fc", [settings.config.hidden_size, count * target_width])
-        self._product = linear([matrix], weights.options)
+        matrix = weights.matrix(f"{root}fc", [settings.config.hidden_size, count * target_hidden_size])
+        self._fc = linear([matrix], weights.options)
 
     def __call__(self, streams: Tensor) -> Tensor:
         for norms in self._stages:
             parts = zip(streams.chunk(len(norms), 1), norms, strict=True)
             streams = torch.cat([self._add_norm(part.contiguous(), None, norm)[0] for part, norm in parts], 1)
-        return self._product(streams.contiguous())
+        return self._fc(streams.contiguous())
 
 
 class Eagle3Head:
@@ -75,38 +82,46 @@ class Eagle3Head:
         weights = Weights(checkpoint, options)
         root, first = _find_first_layer(checkpoint, weights)
         self._settings = settings = Eagle3Settings.read(checkpoint, target)
-        shape, table = Architecture.from_config(settings.config), rotary_table(settings.config, options)
-        self._target_width, depth = target.config.hidden_size, len(shape.windows)
+        arch, table = Architecture.from_config(settings.config), rotary_table(settings.config, options)
+        self._target_hidden_size, depth = target.config.hidden_size, len(arch.windows)
         embeds = f"{root}embed_tokens.weight" in weights
-        if shape.width != self._target_width and not (embeds and settings.taps):
-            raise misfit(checkpoint, f"its width is {shape.width}, so it needs its own embed_tokens and fc")
+        if arch.hidden_size != self._target_hidden_size and not (embeds and settings.aux_layers):
+            raise misfit(
+                checkpoint, f"its hidden size is {arch.hidden_size}, so it needs its own embed_tokens and fc"
+            )
         self._embed = (
-            Embedding(weights, f"{root}embed_tokens", shape.vocab_size, shape.width)
+            Embedding(weights, f"{root}embed_tokens", arch.vocab_size, arch.hidden_size)
             if embeds
             else target.embed
         )
-        self._fusion = _Fusion(weights, root, settings, self._target_width) if settings.taps else None
-        self._first = _FirstLayer(weights, first, shape, table, settings.norm_before_residual)
+        self._aux_projection = (
+            _AuxProjection(weights, root, settings, self._target_hidden_size) if settings.aux_layers else None
+        )
+        self._first = _FirstLayer(weights, first, arch, table, settings.norm_before_residual)
         self._layers = [
-            Layer(weights, f"{root}layers.{layer}", shape, table, layer) for layer in range(1, depth)
+            DecoderLayer(weights, f"{root}layers.{layer}", arch, table, layer) for layer in range(1, depth)
         ]
-        self._norm = weights.norm(f"{root}norm", shape.width, shape.epsilon)
+        self._norm = weights.norm(f"{root}norm", arch.hidden_size, arch.epsilon)
         self._add_norm = kernels_for(options.device).add_norm
         self._ids = _read_ids(checkpoint, weights, settings)
         # A head with the whole vocabulary may leave out the output matrix, to share the target's.
-        shares = "lm_head.weight" not in weights and self._ids is None and shape.width == self._target_width
-        matrix = None if shares else weights.matrix("lm_head", [settings.draft_vocab_size, shape.width])
+        shares = (
+            "lm_head.weight" not in weights
+            and self._ids is None
+            and arch.hidden_size == self._target_hidden_size
+        )
+        matrix = None if shares else weights.matrix("lm_head", [settings.draft_vocab_size, arch.hidden_size])
         self._head = linear([matrix], options) if matrix else target.logits
-        self._cache = PagedCache(depth, shape.heads, shape.kv_heads, shape.head_size, options)
+        self._cache = PagedCache(depth, arch.heads, arch.kv_heads, arch.head_size, options)
         description = f"EAGLE-3 over {settings.draft_vocab_size:,} tokens"
-        self.traits = ModelTraits(description, shape.vocab_size, self._cache.bytes_per_token)
-        target.tap(settings.taps)
+        self.traits = ModelTraits(description, arch.vocab_size, self._cache.bytes_per_token)
+        target.set_aux_hidden_state_layers(settings.aux_layers)
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:
         self._cache.allocate(blocks, block_size)
 
     def project(self, hidden: Tensor) -> Tensor:
-        return self._fusion(hidden[:, self._target_width :]) if self._fusion else hidden
+        return self._aux_projection(hidden[:, self._target_hidden_size :]) if self._aux_projection else hidden
 
     def forward(self, batch: Batch) -> Tensor:
         assert batch.states is not None

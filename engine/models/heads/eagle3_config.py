@@ -17,7 +17,7 @@ from thinkgate.engine.models.heads.target import Target
 class Eagle3Settings:
     config: Any
     """transformers' config of the head's layers."""
-    taps: tuple[int, ...]
+    aux_layers: tuple[int, ...]
     """Empty if the head reads the target's final state as it is."""
     draft_vocab_size: int
     logit_scale: float
@@ -39,10 +39,10 @@ class Eagle3Settings:
         layers = document.get("transformer_layer_config") or document
         config, nested = _layer_config(layers), document.get("eagle_config") or {}
         stated = {key: value for key, value in (layers | document | nested).items() if value is not None}
-        width = stated.get("target_hidden_size", config.hidden_size)
-        if width != target.config.hidden_size:
+        hidden_size = stated.get("target_hidden_size", config.hidden_size)
+        if hidden_size != target.config.hidden_size:
             raise ValueError(
-                f"it reads states of width {width}, and the target's are {target.config.hidden_size}"
+                f"it reads a hidden size of {hidden_size}, and the target's is {target.config.hidden_size}"
             )
         if getattr(target.config, "hc_mult", 1) > 1:
             raise ValueError("the target has several residual streams")
@@ -52,10 +52,10 @@ class Eagle3Settings:
             )
         if stated.get("parallel_drafting") or stated.get("speculators_model_type", "eagle3") != "eagle3":
             raise ValueError("it is another kind of drafter than EAGLE-3")
-        tapping = stated.get("use_aux_hidden_state", True)
+        uses_aux = stated.get("use_aux_hidden_state", True)
         return cls(
             config,
-            _taps(document, nested, target.config.num_hidden_layers) if tapping else (),
+            _aux_layers(document, nested, target.config.num_hidden_layers) if uses_aux else (),
             int(stated.get("draft_vocab_size", config.vocab_size)),
             float(stated.get("logit_scale", 1)),
             bool(stated.get("norm_before_residual", layers is not document)),
@@ -85,10 +85,12 @@ def _layer_config(layers: dict[str, Any]) -> Any:
     return config
 
 
-def _taps(document: dict[str, Any], nested: dict[str, Any], depth: int) -> tuple[int, ...]:
+def _aux_layers(document: dict[str, Any], nested: dict[str, Any], depth: int) -> tuple[int, ...]:
     """At the top of the config a number names the layer that a stream enters; nested, the one it leaves."""
     key = "eagle_aux_hidden_state_layer_ids"
-    taps = document.get(key) or [layer + 1 for layer in nested.get(key) or ()] or [2, depth // 2, depth - 3]
-    if not all(isinstance(layer, int) and 0 <= layer <= depth for layer in taps):
-        raise ValueError(f"it reads the layers {taps}, and the target has {depth}")
-    return tuple(sorted(taps))
+    aux_layers = (
+        document.get(key) or [layer + 1 for layer in nested.get(key) or ()] or [2, depth // 2, depth - 3]
+    )
+    if not all(isinstance(layer, int) and 0 <= layer <= depth for layer in aux_layers):
+        raise ValueError(f"it reads the layers {aux_layers}, and the target has {depth}")
+    return tuple(sorted(aux_layers))

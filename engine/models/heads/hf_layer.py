@@ -1,4 +1,4 @@
-"""An MTP module's layer as a transformers model of depth one, run as the general backend runs any other.
+"""An MTP module's layer as a transformers model of depth one, run as the Transformers backend runs any other.
 
 Its tensors are only renamed to those of a first layer, so transformers converts them as it does the target's.
 """
@@ -16,13 +16,13 @@ from transformers import MODEL_MAPPING
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.models.base import Batch
 from thinkgate.engine.models.heads.native_layer import Normalize
-from thinkgate.engine.models.hf.backbone import Body, fix_rotary_scaling
-from thinkgate.engine.models.hf.loader import read_network, reporting
-from thinkgate.engine.models.hf.probe import SAMPLE_TOKENS, choose_stack
+from thinkgate.engine.models.hf.backbone import Backbone, fix_rotary_scaling
+from thinkgate.engine.models.hf.loader import read_pretrained, reporting
+from thinkgate.engine.models.hf.probe import SAMPLE_TOKENS, choose_executor
 from thinkgate.engine.models.weights import Weights
 
 
-class GeneralBlock:
+class TransformersMtpLayer:
     def __init__(self, checkpoint: Checkpoint, weights: Weights, layer: str, norm: str, streams: int) -> None:
         """With more residual streams than one, `run` takes them side by side, and returns them after the state."""
         self._weights, options = weights, weights.options
@@ -30,12 +30,14 @@ class GeneralBlock:
             tensors = _read_as_first_layer(checkpoint, layer, norm)
             config = _one_layer(checkpoint.config, routed=any(".experts." in name for name in tensors))
             tensors["embed_tokens.weight"] = torch.zeros(config.vocab_size, config.hidden_size)
-            module = read_network(MODEL_MAPPING[type(config)], config, options, tensors)
+            module = read_pretrained(MODEL_MAPPING[type(config)], config, options, tensors)
             fix_rotary_scaling(module, options)
-            chance = torch.Generator().manual_seed(0)
-            sample = torch.randn(SAMPLE_TOKENS, streams * config.hidden_size, generator=chance)
-            body = _StreamBody(module) if streams > 1 else Body(module)
-            self._stack, self.traits = choose_stack(body, sample.to(options.device, options.dtype), options)
+            rng = torch.Generator().manual_seed(0)
+            sample = torch.randn(SAMPLE_TOKENS, streams * config.hidden_size, generator=rng)
+            backbone = _StreamBackbone(module) if streams > 1 else Backbone(module)
+            self._executor, self.traits = choose_executor(
+                backbone, sample.to(options.device, options.dtype), options
+            )
             self._norm = module.norm
 
     def read_norm(self, module: str) -> Normalize:
@@ -44,21 +46,21 @@ class GeneralBlock:
         return lambda hidden: norm(hidden).to(hidden.dtype)
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:
-        self._stack.allocate_cache(blocks, block_size)
+        self._executor.allocate_cache(blocks, block_size)
 
     def run(self, batch: Batch, inputs: Tensor) -> Tensor:
-        return self._stack.run(batch, inputs)
+        return self._executor.run(batch, inputs)
 
     def release(self, req_index: int) -> None:
-        self._stack.release(req_index)
+        self._executor.release(req_index)
 
 
-class _StreamBody(Body):
+class _StreamBackbone(Backbone):
     """transformers starts every residual stream from one embedding. Here each has its own start."""
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        self.taps = (1,)
+        self.aux_layers = (1,)
 
     def __call__(self, inputs: Tensor, positions: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
         streams = inputs.unflatten(-1, (-1, self.config.hidden_size))
@@ -67,7 +69,7 @@ class _StreamBody(Body):
 
 
 def _read_as_first_layer(checkpoint: Checkpoint, layer: str, norm: str) -> dict[str, Tensor]:
-    """As stored: routers and scales must keep their float32. What the model has no place for is ignored."""
+    """As stored: routers and scales must keep their float32. What the model has no use for is ignored."""
     # The first prefix that fits counts. DeepSeek-V4 mixes its streams down with the hc_head tensors.
     renamings = {f"{norm}.": "norm.", f"{layer}.hc_head": "hc_head", f"{layer}.": "layers.0."}
     tensors = {}

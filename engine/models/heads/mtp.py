@@ -18,7 +18,7 @@ from thinkgate.engine.kernels.types import Matrix
 from thinkgate.engine.layers.linear import linear
 from thinkgate.engine.models.base import Batch, LoadOptions
 from thinkgate.engine.models.config import unsupported
-from thinkgate.engine.models.heads.native_layer import Block, OwnBlock
+from thinkgate.engine.models.heads.native_layer import MtpLayer, NativeMtpLayer
 from thinkgate.engine.models.heads.target import Target
 from thinkgate.engine.models.weights import Weights
 
@@ -65,21 +65,21 @@ LAYOUTS = (
 class MtpHead:
     """Its state is the normed output. With several residual streams, they follow it, as in the target's."""
 
-    def __init__(self, layout: Layout, block: Block, weights: Weights, target: Target) -> None:
-        self._layout, self._block, self._target = layout, block, target
-        self._width, self._streams = target.config.hidden_size, _streams(target)
-        self._embedding_norm = block.read_norm(f"{layout.root}.{layout.embedding_norm}")
-        self._state_norm = block.read_norm(f"{layout.root}.{layout.state_norm}")
-        self._join = linear([_read_projection(layout, weights, self._width)], weights.options)
-        description = f"MTP in {layout.name}'s layout on {block.traits.description}"
-        self.traits = replace(block.traits, description=description, vocab_size=target.traits.vocab_size)
-        target.tap([target.config.num_hidden_layers] if layout.reads_stream else [])
+    def __init__(self, layout: Layout, layer: MtpLayer, weights: Weights, target: Target) -> None:
+        self._layout, self._layer, self._target = layout, layer, target
+        self._hidden_size, self._streams = target.config.hidden_size, _streams(target)
+        self._embedding_norm = layer.read_norm(f"{layout.root}.{layout.embedding_norm}")
+        self._state_norm = layer.read_norm(f"{layout.root}.{layout.state_norm}")
+        self._join = linear([_read_projection(layout, weights, self._hidden_size)], weights.options)
+        description = f"MTP in {layout.name}'s layout on {layer.traits.description}"
+        self.traits = replace(layer.traits, description=description, vocab_size=target.traits.vocab_size)
+        target.set_aux_hidden_state_layers([target.config.num_hidden_layers] if layout.reads_stream else [])
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:
-        self._block.allocate_cache(blocks, block_size)
+        self._layer.allocate_cache(blocks, block_size)
 
     def project(self, hidden: Tensor) -> Tensor:
-        return hidden if self._streams > 1 else hidden[:, -self._width :]
+        return hidden if self._streams > 1 else hidden[:, -self._hidden_size :]
 
     def forward(self, batch: Batch) -> Tensor:
         assert batch.states is not None
@@ -89,15 +89,17 @@ class MtpHead:
         embeddings = self._embedding_norm(embeddings)
         if self._streams > 1:
             embeddings = embeddings.repeat_interleave(self._streams, 0)
-        states = self._state_norm(batch.states[:, -self._streams * self._width :].reshape(-1, self._width))
+        states = self._state_norm(
+            batch.states[:, -self._streams * self._hidden_size :].reshape(-1, self._hidden_size)
+        )
         joined = torch.cat([states, embeddings] if self._layout.state_first else [embeddings, states], 1)
-        return self._block.run(batch, self._join(joined).view(len(batch.tokens), -1))
+        return self._layer.run(batch, self._join(joined).view(len(batch.tokens), -1))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._target.logits(hidden)
 
     def release(self, req_index: int) -> None:
-        self._block.release(req_index)
+        self._layer.release(req_index)
 
 
 def load_mtp(checkpoint: Checkpoint, target: Target, options: LoadOptions) -> MtpHead:
@@ -105,11 +107,13 @@ def load_mtp(checkpoint: Checkpoint, target: Target, options: LoadOptions) -> Mt
     layout = _find_layout(checkpoint, weights, target)
     layer, norm = layout.root + layout.layer, f"{layout.root}.{layout.final_norm}"
     if unsupported(target.config) is None:
-        return MtpHead(layout, OwnBlock(weights, layer, norm, target.config), weights, target)
+        return MtpHead(layout, NativeMtpLayer(weights, layer, norm, target.config), weights, target)
     # Importing transformers' model code takes seconds.
-    from thinkgate.engine.models.heads.hf_layer import GeneralBlock
+    from thinkgate.engine.models.heads.hf_layer import TransformersMtpLayer
 
-    return MtpHead(layout, GeneralBlock(checkpoint, weights, layer, norm, _streams(target)), weights, target)
+    return MtpHead(
+        layout, TransformersMtpLayer(checkpoint, weights, layer, norm, _streams(target)), weights, target
+    )
 
 
 def _find_layout(checkpoint: Checkpoint, weights: Weights, target: Target) -> Layout:
@@ -127,9 +131,9 @@ def _find_layout(checkpoint: Checkpoint, weights: Weights, target: Target) -> La
     )
 
 
-def _read_projection(layout: Layout, weights: Weights, width: int) -> Matrix:
+def _read_projection(layout: Layout, weights: Weights, hidden_size: int) -> Matrix:
     modules = [f"{layout.root}.{module}" for module in layout.projections]
-    parts = [weights.matrix(module, [width, 2 * width // len(modules)]) for module in modules]
+    parts = [weights.matrix(module, [hidden_size, 2 * hidden_size // len(modules)]) for module in modules]
     return (
         parts[0] if len(parts) == 1 else Matrix(torch.cat([part.dequantized().float() for part in parts], 1))
     )

@@ -1,6 +1,6 @@
 """The middle of an MTP module: one decoder layer of the target's family, and the norm after it.
 
-It is our own layer where we have one for that family, and otherwise a transformers model of depth one.
+It is a native layer where the family has one, and otherwise a transformers model of depth one.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.layers.decoder_layer import Layer
+from thinkgate.engine.layers.decoder_layer import DecoderLayer
 from thinkgate.engine.layers.kv_cache import PagedCache
 from thinkgate.engine.models.base import Batch, ModelTraits
 from thinkgate.engine.models.config import Architecture, rotary_table
@@ -21,7 +21,7 @@ from thinkgate.engine.models.weights import Weights
 Normalize = Callable[[Tensor], Tensor]
 
 
-class Block(Protocol):
+class MtpLayer(Protocol):
     traits: ModelTraits
 
     def read_norm(self, module: str) -> Normalize:
@@ -34,22 +34,22 @@ class Block(Protocol):
     def release(self, req_index: int) -> None: ...
 
 
-class OwnBlock:
+class NativeMtpLayer:
     def __init__(self, weights: Weights, layer: str, norm: str, config: Any) -> None:
-        options, shape = weights.options, Architecture.from_config(config)
-        routed = shape.mixture if f"{layer}.mlp.gate.weight" in weights else None
-        self._shape = shape = replace(
-            shape, windows=shape.windows[-1:], mixture=routed and replace(routed, layers=frozenset([0]))
+        options, arch = weights.options, Architecture.from_config(config)
+        routed = arch.moe if f"{layer}.mlp.gate.weight" in weights else None
+        self._arch = arch = replace(
+            arch, windows=arch.windows[-1:], moe=routed and replace(routed, layers=frozenset([0]))
         )
         self._weights, self._kernels = weights, kernels_for(options.device)
-        self._layer = Layer(weights, layer, shape, rotary_table(config, options), 0)
-        self._norm = weights.norm(norm, shape.width, shape.epsilon)
-        self._cache = PagedCache(1, shape.heads, shape.kv_heads, shape.head_size, options)
+        self._layer = DecoderLayer(weights, layer, arch, rotary_table(config, options), 0)
+        self._norm = weights.norm(norm, arch.hidden_size, arch.epsilon)
+        self._cache = PagedCache(1, arch.heads, arch.kv_heads, arch.head_size, options)
         description = f"thinkgate's {config.model_type} layer"
-        self.traits = ModelTraits(description, shape.vocab_size, self._cache.bytes_per_token)
+        self.traits = ModelTraits(description, arch.vocab_size, self._cache.bytes_per_token)
 
     def read_norm(self, module: str) -> Normalize:
-        norm = self._weights.norm(module, self._shape.width, self._shape.epsilon)
+        norm = self._weights.norm(module, self._arch.hidden_size, self._arch.epsilon)
         return lambda hidden: self._kernels.add_norm(hidden.contiguous(), None, norm)[0]
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:

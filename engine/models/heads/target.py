@@ -18,7 +18,7 @@ class Target(Model, Protocol):
     def embed(self, tokens: Tensor) -> Tensor:
         """[tokens] to [tokens, hidden]."""
 
-    def tap(self, layers: Sequence[int]) -> None:
+    def set_aux_hidden_state_layers(self, layers: Sequence[int]) -> None:
         """Have `forward` return, after the final state, the residual stream that enters each of these.
 
         The final norm counts as one more layer. `logits` goes on reading the final state alone.

@@ -1,4 +1,4 @@
-"""The general backend: any causal text model that transformers has, behind the engine's `Model`."""
+"""The Transformers backend: any causal text model that transformers has, behind the engine's `Model`."""
 
 from __future__ import annotations
 
@@ -19,38 +19,38 @@ from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.models.base import Batch, LoadOptions
 from thinkgate.engine.models.hf.backbone import fix_rotary_scaling, split
 from thinkgate.engine.models.hf.linears import Linears, narrow_weights
-from thinkgate.engine.models.hf.loader import quantization_method, read_network, reporting
-from thinkgate.engine.models.hf.probe import SAMPLE_TOKENS, choose_stack
+from thinkgate.engine.models.hf.loader import quantization_method, read_pretrained, reporting
+from thinkgate.engine.models.hf.probe import SAMPLE_TOKENS, choose_executor
 
 
-class GeneralModel:
-    def __init__(self, network: Any, options: LoadOptions) -> None:
-        self._network, self._options = network, options
+class TransformersModel:
+    def __init__(self, hf_model: Any, options: LoadOptions) -> None:
+        self._hf_model, self._options = hf_model, options
         self._own_weights: Callable[[], AbstractContextManager[None]] = nullcontext
         if _packs(options):
             _ = self._linears
-        fix_rotary_scaling(network, options)
-        self._body, self._tail = split(network, options.device)
-        self._embedding = network.get_input_embeddings()
-        self.config = self._body.config
-        chance = torch.Generator().manual_seed(0)
-        sample = torch.randint(self.config.vocab_size, (SAMPLE_TOKENS,), generator=chance, dtype=torch.int32)
-        self._stack, traits = choose_stack(self._body, sample.to(options.device), options)
+        fix_rotary_scaling(hf_model, options)
+        self._backbone, self._lm_head = split(hf_model, options.device)
+        self._embedding = hf_model.get_input_embeddings()
+        self.config = self._backbone.config
+        rng = torch.Generator().manual_seed(0)
+        sample = torch.randint(self.config.vocab_size, (SAMPLE_TOKENS,), generator=rng, dtype=torch.int32)
+        self._executor, traits = choose_executor(self._backbone, sample.to(options.device), options)
         words = f"{traits.description}, {kernels_for(options.device).name} kernels"
         # Only now: the trial's tolerances leave no room for rounded inputs.
         if options.quantization:
             self._linears.quantize(options.quantization)
             words += f", {options.quantization} linear layers"
-        self.traits = replace(traits, description=words, vocab_size=self._tail.vocab_size)
-        for layer in self._body.layers:
+        self.traits = replace(traits, description=words, vocab_size=self._lm_head.vocab_size)
+        for layer in self._backbone.layers:
             layer.register_forward_hook(lambda *_: options.progress.advance())
 
     @cached_property
     def _linears(self) -> Linears:
-        return Linears(self._network, self._options)
+        return Linears(self._hf_model, self._options)
 
-    def quantized(self, scheme: Quantization) -> GeneralModel:
-        """As the own decoder's."""
+    def quantized(self, scheme: Quantization) -> TransformersModel:
+        """As a native model's."""
         linears, result = self._linears, copy.copy(self)
         result._own_weights = partial(linears.using, linears.quantized(scheme))
         return result
@@ -58,28 +58,28 @@ class GeneralModel:
     def embed(self, tokens: Tensor) -> Tensor:
         return self._embedding(tokens)
 
-    def tap(self, layers: Sequence[int]) -> None:
-        """As the own decoder's. Several residual streams (DeepSeek-V4) lie side by side."""
-        if layers and not self._body.layers:
+    def set_aux_hidden_state_layers(self, layers: Sequence[int]) -> None:
+        """As a native model's. Several residual streams (DeepSeek-V4) lie side by side."""
+        if layers and not self._backbone.layers:
             raise StartupError(f"A draft head cannot read the layers of a {self.config.model_type} model.")
-        self._body.taps = tuple(layers)
+        self._backbone.aux_layers = tuple(layers)
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:
-        self._stack.allocate_cache(blocks, block_size)
+        self._executor.allocate_cache(blocks, block_size)
 
     def forward(self, batch: Batch) -> Tensor:
         with self._own_weights():
-            return self._stack.run(batch, batch.tokens)
+            return self._executor.run(batch, batch.tokens)
 
     def logits(self, hidden: Tensor) -> Tensor:
         with self._own_weights():
-            return self._tail(hidden[:, : self._tail.width])
+            return self._lm_head(hidden[:, : self._lm_head.hidden_size])
 
     def release(self, req_index: int) -> None:
-        self._stack.release(req_index)
+        self._executor.release(req_index)
 
 
-def load_general(checkpoint: Checkpoint, options: LoadOptions) -> GeneralModel:
+def load_transformers(checkpoint: Checkpoint, options: LoadOptions) -> TransformersModel:
     config, name = checkpoint.config, f"the model {checkpoint.name!r}"
     if config.is_encoder_decoder:
         raise StartupError(f"Cannot load {name}: {config.model_type} is an encoder-decoder model.")
@@ -88,8 +88,8 @@ def load_general(checkpoint: Checkpoint, options: LoadOptions) -> GeneralModel:
     narrow = _packs(options) and not quantization_method(config)
     with reporting(name):
         with narrow_weights(checkpoint.folder) if narrow else nullcontext():
-            network = read_network(_builder(config), config, options, checkpoint.folder)
-        model = GeneralModel(network, options)
+            hf_model = read_pretrained(_builder(config), config, options, checkpoint.folder)
+        model = TransformersModel(hf_model, options)
     if method := quantization_method(config):
         model.traits = replace(model.traits, description=f"{model.traits.description}, {method} widened")
     return model

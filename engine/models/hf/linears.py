@@ -27,13 +27,13 @@ _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 class Linears:
     """The layers in use, in one list, so that a quantized copy is another list."""
 
-    def __init__(self, network: Any, options: LoadOptions) -> None:
+    def __init__(self, hf_model: Any, options: LoadOptions) -> None:
         self.layers: list[Linear] = []
         self._embeddings: set[int] = set()
         """Of the layers that turn tokens into states or states into logits."""
         stand_ins: dict[int, _Weight] = {}
-        head, options = network.get_output_embeddings(), replace(options, quantization=None)
-        for module in filter(_is_replaceable, network.modules()):
+        head, options = hf_model.get_output_embeddings(), replace(options, quantization=None)
+        for module in filter(_is_replaceable, hf_model.modules()):
             weight, transposed = module.weight, isinstance(module, Conv1D)
             if id(weight) not in stand_ins:  # Else it is tied to an earlier one.
                 stand_ins[id(weight)] = _Weight(self, len(self.layers), weight.shape, transposed, options)

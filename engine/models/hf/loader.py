@@ -1,4 +1,4 @@
-"""Has transformers build a network from safetensors, whole or not at all.
+"""Has transformers build a model from safetensors, whole or not at all.
 
 No code comes from the checkpoint or from the hub, and no weight is left at its random initial value.
 """
@@ -29,10 +29,10 @@ def quantization_method(config: Any) -> str | None:
     return str(settings.get("quant_method", "an unnamed method")) if settings else None
 
 
-def read_network(builder: Any, config: Any, options: LoadOptions, source: Path | dict[str, Tensor]) -> Any:
+def read_pretrained(builder: Any, config: Any, options: LoadOptions, source: Path | dict[str, Tensor]) -> Any:
     """`builder.from_pretrained`, on a folder or on tensors. Call it under `reporting`."""
     folder, tensors = (source, None) if isinstance(source, Path) else (None, source)
-    network, report = builder.from_pretrained(
+    hf_model, report = builder.from_pretrained(
         folder,
         state_dict=tensors,
         config=_widened(config),
@@ -49,11 +49,11 @@ def read_network(builder: Any, config: Any, options: LoadOptions, source: Path |
     if mismatched := sorted(report["mismatched_keys"]):
         tensor, found, wanted = mismatched[0]
         raise ValueError(f"it has {tensor} of shape {list(found)}, where its config implies {list(wanted)}")
-    for name, parameter in network.named_parameters():
+    for name, parameter in hf_model.named_parameters():
         # Older versions widen MXFP4 experts to this, whatever was asked.
         if parameter.dtype == torch.bfloat16 and ".experts." in name:
             parameter.data = parameter.data.to(options.dtype)
-    return network.eval().requires_grad_(False)
+    return hf_model.eval().requires_grad_(False)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
-"""Runs a body on a whole batch at once, with our paged attention in transformers' attention interface.
+"""Runs a backbone on a whole batch at once, with our paged attention in transformers' attention interface.
 
 The model sees one long sequence with no cache and no mask. Attention is the only step that mixes tokens, and
-it is ours, so it keeps the rows apart.
+it is ours, so it keeps the requests apart.
 """
 
 from __future__ import annotations
@@ -18,32 +18,32 @@ from transformers import AttentionInterface
 from thinkgate.engine.kernels.types import AttentionParams
 from thinkgate.engine.layers.kv_cache import PagedCache
 from thinkgate.engine.models.base import Batch, LoadOptions
-from thinkgate.engine.models.hf.backbone import Body
+from thinkgate.engine.models.hf.backbone import Backbone
 
 _IMPLEMENTATION = "thinkgate"
 _HARMLESS_TENSORS = ("position_ids", "cache_position", "input_ids", "s_aux")
 
-Shape = tuple[int, int, int]
+HeadShape = tuple[int, int, int]
 """Heads, KV heads and head size."""
 
 
 @dataclass(frozen=True)
-class Site:
+class AttentionCall:
     """One call of attention in a forward pass."""
 
-    shape: Shape
+    shape: HeadShape
     layer: int
     """Among the layers of that shape in the cache."""
     stores: bool
-    """False if it reads the keys and values of an earlier site."""
-    scoring: AttentionParams
+    """False if it reads the keys and values of an earlier call."""
+    params: AttentionParams
 
 
-class PagedStack:
-    def __init__(self, body: Body, sites: Sequence[Site], options: LoadOptions) -> None:
-        self._body = body
-        self._sites = sites
-        depths = Counter(site.shape for site in sites if site.stores)
+class PagedExecutor:
+    def __init__(self, backbone: Backbone, calls: Sequence[AttentionCall], options: LoadOptions) -> None:
+        self._backbone = backbone
+        self._calls = calls
+        depths = Counter(call.shape for call in calls if call.stores)
         self._caches = {shape: PagedCache(depth, *shape, options) for shape, depth in depths.items()}
         self.bytes_per_token = sum(cache.bytes_per_token for cache in self._caches.values())
 
@@ -56,22 +56,22 @@ class PagedStack:
 
     def run(self, batch: Batch, inputs: Tensor) -> Tensor:
         views = {shape: cache.view(batch) for shape, cache in self._caches.items()}
-        sites = iter(self._sites)
+        calls = iter(self._calls)
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, _: dict[str, Any]) -> Tensor:
-            site = next(sites)
-            view = views[site.shape]
-            if site.stores:
-                view.store(site.layer, _by_token(keys), _by_token(values))
-            return view.attend(site.layer, _by_token(queries).contiguous(), site.scoring)[None]
+            call = next(calls)
+            view = views[call.shape]
+            if call.stores:
+                view.store(call.layer, _by_token(keys), _by_token(values))
+            return view.attend(call.layer, _by_token(queries).contiguous(), call.params)[None]
 
-        return _run_with(attend, self._body, inputs, batch.positions)
+        return _run_with(attend, self._backbone, inputs, batch.positions)
 
 
-def find_sites(body: Body, inputs: Tensor, positions: Tensor) -> list[Site]:
+def find_attention_calls(backbone: Backbone, inputs: Tensor, positions: Tensor) -> list[AttentionCall]:
     """Watch a pass in which attention does nothing. ValueError if it asks for more than ours can do."""
-    sites: list[Site] = []
-    stored: list[tuple[Tensor, Tensor, Site]] = []
+    calls: list[AttentionCall] = []
+    stored: list[tuple[Tensor, Tensor, AttentionCall]] = []
 
     def record(queries: Tensor, keys: Tensor, values: Tensor, settings: dict[str, Any]) -> Tensor:
         tensors = {name for name, value in settings.items() if isinstance(value, Tensor)}
@@ -83,25 +83,25 @@ def find_sites(body: Body, inputs: Tensor, positions: Tensor) -> list[Site]:
             raise ValueError("This attention takes more than queries, keys and values of one size.")
         shape = (queries.shape[1], keys.shape[1], keys.shape[3])
         scale = settings.get("scaling") or shape[2] ** -0.5
-        scoring = AttentionParams(
+        params = AttentionParams(
             scale, settings.get("sliding_window"), settings.get("softcap"), settings.get("s_aux")
         )
         shared = [
-            site.layer for its_keys, its_values, site in stored if its_keys is keys and its_values is values
+            call.layer for its_keys, its_values, call in stored if its_keys is keys and its_values is values
         ]
-        layer = shared[0] if shared else sum(site.shape == shape for *_, site in stored)
-        sites.append(Site(shape, layer, not shared, scoring))
+        layer = shared[0] if shared else sum(call.shape == shape for *_, call in stored)
+        calls.append(AttentionCall(shape, layer, not shared, params))
         if not shared:
-            stored.append((keys, values, sites[-1]))
+            stored.append((keys, values, calls[-1]))
         return queries.transpose(1, 2).contiguous()
 
-    _run_with(record, body, inputs, positions)
-    return sites
+    _run_with(record, backbone, inputs, positions)
+    return calls
 
 
-def _run_with(attend: Callable[..., Tensor], body: Body, inputs: Tensor, positions: Tensor) -> Tensor:
-    with _our_attention(body.config):
-        return body(inputs, positions, use_cache=False, thinkgate_attend=attend)[0]
+def _run_with(attend: Callable[..., Tensor], backbone: Backbone, inputs: Tensor, positions: Tensor) -> Tensor:
+    with _our_attention(backbone.config):
+        return backbone(inputs, positions, use_cache=False, thinkgate_attend=attend)[0]
 
 
 @contextmanager

@@ -1,8 +1,8 @@
-"""Runs a body one row at a time, with a transformers cache for each seat.
+"""Runs a backbone one request at a time, with a transformers cache for each.
 
-A row may start anywhere up to its seat's length, and gets what an unbroken run would have given. Keys and
-values are cropped. Any other state goes back to a snapshot, and the inputs since then run again in front of
-the row, in the same pass. With no snapshot old enough, they run again from the start.
+A request may resume anywhere up to the length that it has seen, and gets what an unbroken run would have given.
+Keys and values are cropped. Any other state goes back to a snapshot, and the inputs since then run again in
+front of the new ones, in the same pass. With no snapshot old enough, they run again from the start.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.models.base import Batch
-from thinkgate.engine.models.hf.backbone import Body
+from thinkgate.engine.models.hf.backbone import Backbone
 from thinkgate.engine.models.hf.caches import Snapshot, crop, new_cache
 
 SNAPSHOTS = 2
@@ -32,7 +32,7 @@ class Rollback(Enum):
 
 
 @dataclass(frozen=True)
-class SeatRules:
+class CacheRules:
     rollback: Rollback
     standard_cache: bool = True
     """False leaves it to the model to make its cache."""
@@ -41,7 +41,7 @@ class SeatRules:
 
 
 @dataclass
-class Seat:
+class RequestState:
     cache: Any = None
     length: int = 0
     """Of the cache."""
@@ -50,77 +50,75 @@ class Seat:
     snapshots: list[Snapshot] = field(default_factory=list)
 
 
-class SeatStack:
-    def __init__(self, body: Body, rules: SeatRules) -> None:
-        self._body = body
+class PerRequestExecutor:
+    def __init__(self, backbone: Backbone, rules: CacheRules) -> None:
+        self._backbone = backbone
         self._rules = rules
-        self._seats: dict[int, Seat] = {}
+        self._states: dict[int, RequestState] = {}
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:
-        self._seats.clear()
+        self._states.clear()
 
     def release(self, req_index: int) -> None:
-        self._seats.pop(req_index, None)
+        self._states.pop(req_index, None)
 
     def run(self, batch: Batch, inputs: Tensor) -> Tensor:
         bounds, positions = batch.query_start_loc.tolist(), batch.positions.tolist()
-        rows = []
-        for number, begin, end in zip(batch.req_indices.tolist(), bounds, bounds[1:], strict=False):
+        outputs = []
+        for req_index, begin, end in zip(batch.req_indices.tolist(), bounds, bounds[1:], strict=False):
             if begin < end:
-                if positions[begin] == 0 or number not in self._seats:
-                    self._seats[number] = Seat()
-                rows.append(self.run_row(self._seats[number], positions[begin], inputs[begin:end]))
-        # A batch of nothing but padding still needs the right width.
-        hidden = torch.cat(rows) if rows else self.run_row(Seat(), 0, inputs[:1])
+                if positions[begin] == 0 or req_index not in self._states:
+                    self._states[req_index] = RequestState()
+                outputs.append(self.run_request(self._states[req_index], positions[begin], inputs[begin:end]))
+        # A batch of nothing but padding still needs the right shape.
+        hidden = torch.cat(outputs) if outputs else self.run_request(RequestState(), 0, inputs[:1])
         return torch.nn.functional.pad(hidden, (0, 0, 0, len(inputs) - len(hidden)))
 
-    def run_row(self, req_index: Seat, start: int, inputs: Tensor) -> Tensor:
-        known = req_index.length if req_index.inputs is None else len(req_index.inputs)
+    def run_request(self, state: RequestState, start: int, inputs: Tensor) -> Tensor:
+        known = state.length if state.inputs is None else len(state.inputs)
         if start > known:
-            raise ValueError(f"A row starts at position {start}, but its seat holds only {known} tokens.")
+            raise ValueError(
+                f"A request resumes at position {start}, but its cache holds only {known} tokens."
+            )
         if self._rules.rollback is Rollback.CROP:
-            crop(req_index.cache, start)
-            req_index.length = start
-            return self._extend(req_index, inputs)
-        req_index.inputs = (
-            inputs.clone() if req_index.inputs is None else torch.cat([req_index.inputs[:start], inputs])
-        )
+            crop(state.cache, start)
+            state.length = start
+            return self._extend(state, inputs)
+        state.inputs = inputs.clone() if state.inputs is None else torch.cat([state.inputs[:start], inputs])
         if self._rules.rollback is Rollback.RECOMPUTE:
-            positions = torch.arange(len(req_index.inputs), device=inputs.device)
-            return self._body(req_index.inputs, positions, use_cache=False)[0][start:]
-        if start < req_index.length:
-            self._rewind(req_index, start)
-        if start - (req_index.snapshots[-1].length if req_index.snapshots else 0) >= _SNAPSHOT_INTERVAL:
-            while req_index.length < start:
+            positions = torch.arange(len(state.inputs), device=inputs.device)
+            return self._backbone(state.inputs, positions, use_cache=False)[0][start:]
+        if start < state.length:
+            self._rewind(state, start)
+        if start - (state.snapshots[-1].length if state.snapshots else 0) >= _SNAPSHOT_INTERVAL:
+            while state.length < start:
                 self._extend(
-                    req_index,
-                    req_index.inputs[req_index.length : min(start, req_index.length + _PASS_TOKENS)],
+                    state,
+                    state.inputs[state.length : min(start, state.length + _PASS_TOKENS)],
                 )
-            req_index.snapshots = [*req_index.snapshots[1 - SNAPSHOTS :], Snapshot(req_index.cache, start)]
-        return self._extend(req_index, req_index.inputs[req_index.length :])[-len(inputs) :]
+            state.snapshots = [*state.snapshots[1 - SNAPSHOTS :], Snapshot(state.cache, start)]
+        return self._extend(state, state.inputs[state.length :])[-len(inputs) :]
 
-    def _rewind(self, req_index: Seat, start: int) -> None:
-        req_index.snapshots = [snapshot for snapshot in req_index.snapshots if snapshot.length <= start]
-        if req_index.snapshots:
-            req_index.cache, req_index.length = (
-                req_index.snapshots[-1].restore(req_index.cache),
-                req_index.snapshots[-1].length,
+    def _rewind(self, state: RequestState, start: int) -> None:
+        state.snapshots = [snapshot for snapshot in state.snapshots if snapshot.length <= start]
+        if state.snapshots:
+            state.cache, state.length = (
+                state.snapshots[-1].restore(state.cache),
+                state.snapshots[-1].length,
             )
         else:
-            req_index.cache, req_index.length = None, 0
+            state.cache, state.length = None, 0
 
-    def _extend(self, req_index: Seat, inputs: Tensor) -> Tensor:
-        if req_index.cache is None and self._rules.standard_cache:
-            req_index.cache = new_cache(self._body.module.config)
+    def _extend(self, state: RequestState, inputs: Tensor) -> Tensor:
+        if state.cache is None and self._rules.standard_cache:
+            state.cache = new_cache(self._backbone.module.config)
         parts = []
         while len(inputs):
-            count = min(
-                len(inputs), _PASS_TOKENS if self._rules.continues_in_runs or not req_index.length else 1
-            )
-            positions = torch.arange(req_index.length, req_index.length + count, device=inputs.device)
-            arguments = {str(self._body.cache_keyword): req_index.cache}
-            hidden, req_index.cache = self._body(inputs[:count], positions, use_cache=True, **arguments)
+            count = min(len(inputs), _PASS_TOKENS if self._rules.continues_in_runs or not state.length else 1)
+            positions = torch.arange(state.length, state.length + count, device=inputs.device)
+            arguments = {str(self._backbone.cache_keyword): state.cache}
+            hidden, state.cache = self._backbone(inputs[:count], positions, use_cache=True, **arguments)
             parts.append(hidden)
-            req_index.length += count
+            state.length += count
             inputs = inputs[count:]
         return torch.cat(parts)

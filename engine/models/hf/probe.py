@@ -1,4 +1,4 @@
-"""Chooses how to run a body by trying it: the fastest way that gives what a plain, whole pass gives.
+"""Chooses how to run a backbone by trying it: the fastest way that gives what a plain, whole pass gives.
 
 There is no list of families, so a model that transformers adds tomorrow takes the right path too.
 """
@@ -20,10 +20,16 @@ from transformers.cache_utils import DynamicCache
 
 from thinkgate.engine.checkpoint import first_line
 from thinkgate.engine.models.base import Batch, LoadOptions, ModelTraits
-from thinkgate.engine.models.hf.backbone import Body
+from thinkgate.engine.models.hf.backbone import Backbone
 from thinkgate.engine.models.hf.caches import Snapshot, holds_only_keys_and_values, weigh, windows
-from thinkgate.engine.models.hf.paged import PagedStack, find_sites
-from thinkgate.engine.models.hf.per_request import SNAPSHOTS, Rollback, Seat, SeatRules, SeatStack
+from thinkgate.engine.models.hf.paged import PagedExecutor, find_attention_calls
+from thinkgate.engine.models.hf.per_request import (
+    SNAPSHOTS,
+    CacheRules,
+    PerRequestExecutor,
+    RequestState,
+    Rollback,
+)
 
 SAMPLE_TOKENS = 256
 """Half of this spans the longest period at which a known cache grows (DeepSeek-V4's)."""
@@ -33,13 +39,13 @@ _TRIAL = (
     ((1, 2, 5), (0, 3, 4)),
     ((0, 4, 7), (1, 5, 8)),
 )
-"""Batches of rows, each (seat, start, end)."""
+"""Batches of requests, each (request index, start, end)."""
 
 logger = logging.getLogger(__name__)
 
 
-class Stack(Protocol):
-    """A body and its caches."""
+class Executor(Protocol):
+    """A backbone and its caches."""
 
     def allocate_cache(self, blocks: int, block_size: int) -> None: ...
 
@@ -49,118 +55,120 @@ class Stack(Protocol):
     def release(self, req_index: int) -> None: ...
 
 
-def choose_stack(body: Body, sample: Tensor, options: LoadOptions) -> tuple[Stack, ModelTraits]:
+def choose_executor(backbone: Backbone, sample: Tensor, options: LoadOptions) -> tuple[Executor, ModelTraits]:
     """`sample` is SAMPLE_TOKENS arbitrary inputs. ValueError if no way works.
 
     One token a pass is what transformers' `generate` does, so its error is that of rounding alone. A faster
     way is taken if it does about as well.
     """
-    trial, inputs = _Trial(body, sample, options), sample[:2]
-    rules, cache = _stepwise_rules(body, inputs)
-    rounding = trial.error(lambda: SeatStack(body, rules))
-    most = 1e-3 if options.dtype == torch.float32 else 0.2
-    if not rounding < most:
+    trial, inputs = _Trial(backbone, sample, options), sample[:2]
+    rules, cache = _stepwise_rules(backbone, inputs)
+    rounding = trial.error(lambda: PerRequestExecutor(backbone, rules))
+    max_error = 1e-3 if options.dtype == torch.float32 else 0.2
+    if not rounding < max_error:
         rules, reason = (
-            SeatRules(Rollback.RECOMPUTE),
+            CacheRules(Rollback.RECOMPUTE),
             trial.failure or f"Its result is off by {rounding:.2g}.",
         )
         logger.warning(
             "This model's own cache does not work, so each step reads the whole sequence. %s", reason
         )
-        if not trial.error(lambda: SeatStack(body, rules)) < most:
+        if not trial.error(lambda: PerRequestExecutor(backbone, rules)) < max_error:
             raise ValueError("its output for a token depends on later tokens, or is not finite in this dtype")
     if rules.rollback is Rollback.RECOMPUTE:
-        return _seated(body, sample[: options.max_model_len], rules)
+        return _per_request(backbone, sample[: options.max_model_len], rules)
     tolerance = max(3 * rounding, 4 * torch.finfo(options.dtype).eps, 1e-3)
-    paged = functools.cache(lambda: _paged(body, inputs, cache, options))
+    paged = functools.cache(lambda: _paged(backbone, inputs, cache, options))
     if rules.rollback is Rollback.CROP:
         if (error := trial.error(lambda: paged()[0])) < tolerance:
             return paged()
         reason = trial.failure if error == math.inf else f"Its result is off by {error:.2g}."
         logger.warning("Paged attention does not suit this model, so requests run one at a time. %s", reason)
     in_runs = replace(rules, continues_in_runs=True)
-    if trial.error(lambda: SeatStack(body, in_runs)) < tolerance:
+    if trial.error(lambda: PerRequestExecutor(backbone, in_runs)) < tolerance:
         rules = in_runs
-    return _seated(body, sample[: options.max_model_len], rules)
+    return _per_request(backbone, sample[: options.max_model_len], rules)
 
 
 class _Trial:
     """Two short texts, cut into batches as a server would cut them."""
 
-    def __init__(self, body: Body, sample: Tensor, options: LoadOptions) -> None:
+    def __init__(self, backbone: Backbone, sample: Tensor, options: LoadOptions) -> None:
         self.failure = ""
         """Why the last way that could not run did not."""
         self._texts = sample[: 2 * _TRIAL_LENGTH].chunk(2)
         positions = torch.arange(_TRIAL_LENGTH, device=options.device)
-        self._expected = [body(text, positions, use_cache=False)[0].float() for text in self._texts]
+        self._expected = [backbone(text, positions, use_cache=False)[0].float() for text in self._texts]
 
-    def error(self, build: Callable[[], Stack]) -> float:
+    def error(self, build: Callable[[], Executor]) -> float:
         """Relative, and of the median token, as rounding may send a few to another expert."""
         try:
-            stack = build()
-            stack.allocate_cache(1 + len(self._texts), _TRIAL_LENGTH)
-            errors = [self._errors(stack, rows) for rows in _TRIAL]
+            executor = build()
+            executor.allocate_cache(1 + len(self._texts), _TRIAL_LENGTH)
+            errors = [self._errors(executor, requests) for requests in _TRIAL]
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # A model that does not suit a way fails as it pleases.
             self.failure = f"{type(error).__name__}: {first_line(error)}"
             logger.debug("A way to run the model does not suit it.", exc_info=True)
             return math.inf
-        stack.allocate_cache(1, _TRIAL_LENGTH)
+        executor.allocate_cache(1, _TRIAL_LENGTH)
         return float(torch.cat(errors[1:]).median())
 
-    def _errors(self, stack: Stack, rows: tuple[tuple[int, int, int], ...]) -> Tensor:
-        inputs = torch.cat([self._texts[req_index][start:end] for req_index, start, end in rows])
-        expected = torch.cat([self._expected[req_index][start:end] for req_index, start, end in rows])
-        found = stack.run(_trial_batch(rows, inputs.device), inputs)
+    def _errors(self, executor: Executor, requests: tuple[tuple[int, int, int], ...]) -> Tensor:
+        inputs = torch.cat([self._texts[req_index][start:end] for req_index, start, end in requests])
+        expected = torch.cat([self._expected[req_index][start:end] for req_index, start, end in requests])
+        found = executor.run(_trial_batch(requests, inputs.device), inputs)
         return (found - expected).norm(dim=-1) / expected.norm(dim=-1)
 
 
-def _stepwise_rules(body: Body, inputs: Tensor) -> tuple[SeatRules, Any]:
+def _stepwise_rules(backbone: Backbone, inputs: Tensor) -> tuple[CacheRules, Any]:
     """And the cache after `inputs`."""
-    _, cache = body(inputs, torch.arange(len(inputs), device=inputs.device), use_cache=True)
+    _, cache = backbone(inputs, torch.arange(len(inputs), device=inputs.device), use_cache=True)
     if cache is None:
-        return SeatRules(Rollback.RECOMPUTE), None
-    rules, req_index = (
-        SeatRules(Rollback.SNAPSHOT, type(cache) is DynamicCache, continues_in_runs=False),
-        Seat(),
+        return CacheRules(Rollback.RECOMPUTE), None
+    rules, state = (
+        CacheRules(Rollback.SNAPSHOT, type(cache) is DynamicCache, continues_in_runs=False),
+        RequestState(),
     )
-    SeatStack(body, rules).run_row(req_index, 0, inputs)
-    if holds_only_keys_and_values(req_index.cache):
+    PerRequestExecutor(backbone, rules).run_request(state, 0, inputs)
+    if holds_only_keys_and_values(state.cache):
         rules = replace(rules, rollback=Rollback.CROP)
-    return rules, req_index.cache
+    return rules, state.cache
 
 
-def _paged(body: Body, inputs: Tensor, cache: Any, options: LoadOptions) -> tuple[Stack, ModelTraits]:
+def _paged(
+    backbone: Backbone, inputs: Tensor, cache: Any, options: LoadOptions
+) -> tuple[Executor, ModelTraits]:
     positions = torch.arange(len(inputs), device=options.device)
     with _HostWatch() as watch:
-        sites = find_sites(body, inputs, positions)
-    stack = PagedStack(body, sites, options)
-    if stack.bytes_per_token * len(inputs) != weigh(cache):
+        calls = find_attention_calls(backbone, inputs, positions)
+    executor = PagedExecutor(backbone, calls, options)
+    if executor.bytes_per_token * len(inputs) != weigh(cache):
         raise ValueError("Attention does not read what the cache holds, as with MLA's latents.")
     # A short trial would not show a window that only the mask applies.
-    if [site.scoring.window for site in sites if site.stores] != windows(cache):
+    if [call.params.window for call in calls if call.stores] != windows(cache):
         raise ValueError("Attention is not told of its windows.")
-    description = f"transformers' {body.config.model_type}, paged attention"
-    return stack, ModelTraits(
-        description, body.config.vocab_size, stack.bytes_per_token, True, not watch.waited
+    description = f"transformers' {backbone.config.model_type}, paged attention"
+    return executor, ModelTraits(
+        description, backbone.config.vocab_size, executor.bytes_per_token, True, not watch.waited
     )
 
 
-def _seated(body: Body, sample: Tensor, rules: SeatRules) -> tuple[Stack, ModelTraits]:
+def _per_request(backbone: Backbone, sample: Tensor, rules: CacheRules) -> tuple[Executor, ModelTraits]:
     """Its memory is weighed at two lengths."""
-    stack, step = SeatStack(body, rules), max(len(sample) // 2, 1)
+    executor, step = PerRequestExecutor(backbone, rules), max(len(sample) // 2, 1)
     sizes = []
     for length in (step, 2 * step):
-        req_index = Seat()
-        stack.run_row(req_index, 0, sample[:length])
-        snapshot = Snapshot(req_index.cache, length) if rules.rollback is Rollback.SNAPSHOT else None
-        sizes.append(weigh(req_index) + SNAPSHOTS * weigh(snapshot))
+        state = RequestState()
+        executor.run_request(state, 0, sample[:length])
+        snapshot = Snapshot(state.cache, length) if rules.rollback is Rollback.SNAPSHOT else None
+        sizes.append(weigh(state) + SNAPSHOTS * weigh(snapshot))
     per_token = math.ceil((sizes[1] - sizes[0]) / step)
     stride = "" if rules.continues_in_runs else ", one token a pass"
-    return stack, ModelTraits(
-        f"transformers' {body.config.model_type}, {rules.rollback.value}{stride}",
-        body.config.vocab_size,
+    return executor, ModelTraits(
+        f"transformers' {backbone.config.model_type}, {rules.rollback.value}{stride}",
+        backbone.config.vocab_size,
         per_token,
         paged=False,
         graphable=False,
@@ -168,15 +176,15 @@ def _seated(body: Body, sample: Tensor, rules: SeatRules) -> tuple[Stack, ModelT
     )
 
 
-def _trial_batch(rows: tuple[tuple[int, int, int], ...], device: torch.device) -> Batch:
-    places = [(req_index, position) for req_index, start, end in rows for position in range(start, end)]
+def _trial_batch(requests: tuple[tuple[int, int, int], ...], device: torch.device) -> Batch:
+    tokens = [(req_index, position) for req_index, start, end in requests for position in range(start, end)]
     fields = (
-        [0] * len(places),
-        [position for _, position in places],
-        [(1 + req_index) * _TRIAL_LENGTH + position for req_index, position in places],
-        [0, *itertools.accumulate(end - start for _, start, end in rows)],
-        [req_index for req_index, _, _ in rows],
-        [[1 + req_index] for req_index in range(len(rows))],
+        [0] * len(tokens),
+        [position for _, position in tokens],
+        [(1 + req_index) * _TRIAL_LENGTH + position for req_index, position in tokens],
+        [0, *itertools.accumulate(end - start for _, start, end in requests)],
+        [req_index for req_index, _, _ in requests],
+        [[1 + req_index] for req_index in range(len(requests))],
     )
     return Batch(*(torch.tensor(field, dtype=torch.int32, device=device) for field in fields))
 

@@ -18,7 +18,7 @@ from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.distributed.driver import Driver
 from thinkgate.engine.distributed.shard import Shard
-from thinkgate.engine.distributed.worker import Follower
+from thinkgate.engine.distributed.worker import Worker
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.models.base import LoadOptions
 from thinkgate.engine.models.weights import Weights
@@ -31,7 +31,7 @@ def threads_restored():
     torch.set_num_threads(threads)
 
 
-def spread(folder, size, **options):
+def sharded(folder, size, **options):
     return closing(load(folder, loader=partial(Driver, size=size), **options))
 
 
@@ -42,15 +42,15 @@ def assert_same_logits(model, reference):
     torch.testing.assert_close(served, reference_logits(reference, texts), atol=1e-4, rtol=1e-4)
 
 
-def test_two_ranks_give_the_logits_embeddings_and_taps_of_one(tmp_path):
+def test_two_ranks_give_the_logits_embeddings_and_aux_states_of_one(tmp_path):
     reference = save_tiny(tmp_path, "llama", attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
     batch, whole = make_batch([(1, 0, [0, 64, 65, 130])]), load(tmp_path)
-    with spread(tmp_path, 2) as model:
+    with sharded(tmp_path, 2) as model:
         assert_same_logits(model, reference)
         assert model.traits.kv_bytes_per_token == whole.traits.kv_bytes_per_token // 2
         assert torch.equal(model.embed(batch.tokens), whole.embed(batch.tokens))
-        model.tap([1])
-        whole.tap([1])
+        model.set_aux_hidden_state_layers([1])
+        whole.set_aux_hidden_state_layers([1])
         torch.testing.assert_close(model.forward(batch), whole.forward(batch), atol=1e-4, rtol=1e-4)
 
 
@@ -58,13 +58,13 @@ def test_three_ranks_share_a_kv_head_and_split_fp8_experts_unevenly(tmp_path):
     shapes = {"num_attention_heads": 6, "num_key_value_heads": 1, "head_dim": 8, "moe_intermediate_size": 128}
     save_tiny(tmp_path, "qwen3_moe", **MIXTURE | shapes)
     reference = save_as_fp8(tmp_path, "block")
-    with spread(tmp_path, 3) as model:
+    with sharded(tmp_path, 3) as model:
         assert_same_logits(model, reference)
 
 
-def test_the_general_backend_is_split_by_transformers_plan(tmp_path):
+def test_the_transformers_backend_is_split_by_transformers_plan(tmp_path):
     reference = save_tiny(tmp_path, "qwen3", vocab_size=132, head_dim=16)
-    with spread(tmp_path, 2, implementation="transformers") as model:
+    with sharded(tmp_path, 2, implementation="transformers") as model:
         assert "transformers" in model.traits.description
         assert_same_logits(model, reference)
 
@@ -85,13 +85,13 @@ def test_a_size_that_does_not_fit_the_model_or_the_machine_is_refused(tmp_path, 
     with pytest.raises(
         StartupError, match=r"3 does not divide the model's 4 attention heads .* one of 1, 2, 4"
     ):
-        spread(tmp_path, 3)
+        sharded(tmp_path, 3)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(StartupError, match="needs 2 GPUs from cuda:1 on, and torch sees 2"):
-        spread(tmp_path, 2, device="cuda:1")
+        sharded(tmp_path, 2, device="cuda:1")
 
 
-def test_a_follower_replays_the_calls_that_were_captured_with_each_graph(tmp_path, monkeypatch):
+def test_a_worker_replays_the_calls_that_were_captured_with_each_graph(tmp_path, monkeypatch):
     """The bookkeeping alone, with stand-ins for CUDA's graphs."""
     save_tiny(tmp_path, "llama")
     calls, replayed = [], []
@@ -110,11 +110,12 @@ def test_a_follower_replays_the_calls_that_were_captured_with_each_graph(tmp_pat
         def forward(self, batch):
             calls.append(("forward", len(batch.tokens)))
 
-    with spread(tmp_path, 1) as model, monkeypatch.context() as patch:
-        patch.setattr(model, "_tell", Follower(Shard1(), Capturing(torch.device("cpu"))).obey)
+    with sharded(tmp_path, 1) as model, monkeypatch.context() as patch:
+        patch.setattr(model, "_send", Worker(Shard1(), Capturing(torch.device("cpu"))).execute)
         patch.setattr(model, "_platform", Capturing(torch.device("cpu")))
         patch.setattr(
-            "thinkgate.engine.distributed.worker.receive_batch", lambda order, _: make_batch([(0, 0, [1, 2])])
+            "thinkgate.engine.distributed.worker.receive_batch",
+            lambda command, _: make_batch([(0, 0, [1, 2])]),
         )
         model.logits(model.forward(make_batch([(0, 0, [1, 2])])))
         first = model.announce(lambda: replayed.append("first"))

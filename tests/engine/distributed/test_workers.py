@@ -69,18 +69,18 @@ def test_two_ranks_reply_as_one_does_and_come_back_together_when_one_dies(tmp_pa
         await engine.start()
         try:
             assert await replies(engine) == expected
-            leader = psutil.Process(engine.pid)
-            [follower] = [
+            driver = psutil.Process(engine.pid)
+            [worker] = [
                 child
-                for child in leader.children()
+                for child in driver.children()
                 if "thinkgate.engine.distributed.worker" in child.cmdline()
             ]
-            addresses = listening_addresses(leader, follower)
+            addresses = listening_addresses(driver, worker)
             assert addresses and all(address.is_loopback for address in addresses)
 
-            follower.kill()  # While idle, when no collective would notice.
+            worker.kill()  # While idle, when no collective would notice.
             await until(lambda: engine.restarts == 1 and engine.ready)
-            assert is_dead(leader)
+            assert is_dead(driver)
             assert await replies(engine) == expected
         finally:
             await engine.stop()
@@ -88,13 +88,14 @@ def test_two_ranks_reply_as_one_does_and_come_back_together_when_one_dies(tmp_pa
     asyncio.run(scenario())
 
 
-def test_a_follower_ends_with_rank_0_even_if_no_one_signals_it():
+def test_a_worker_ends_with_rank_0_even_if_no_one_signals_it():
     script = (
-        "from thinkgate.engine.distributed.worker_process import Rank; Rank(1); print(flush=True); input()"
+        "from thinkgate.engine.distributed.worker_process import WorkerProcess; "
+        "WorkerProcess(1); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[3], **pipes) as leader:
-        leader.stdout.readline()
-        [follower] = psutil.Process(leader.pid).children()
-        leader.kill()
-    asyncio.run(until(lambda: is_dead(follower)))
+    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[3], **pipes) as driver:
+        driver.stdout.readline()
+        [worker] = psutil.Process(driver.pid).children()
+        driver.kill()
+    asyncio.run(until(lambda: is_dead(worker)))

@@ -88,10 +88,10 @@ def test_logits_match_transformers_on_smollm2():
     torch.testing.assert_close(served, reference_logits(reference, texts), atol=1e-3, rtol=1e-3)
 
 
-def test_taps_are_the_streams_that_enter_their_layers(tmp_path):
+def test_aux_hidden_states_are_the_streams_that_enter_their_layers(tmp_path):
     reference, [text] = save_tiny(tmp_path, "qwen3"), random_texts([9])
     model = load(tmp_path)
-    model.tap([1, 0])
+    model.set_aux_hidden_state_layers([1, 0])
     hidden = model.forward(make_batch([(0, 0, text)]))
     expected = reference(torch.tensor([text]), output_hidden_states=True)
     states = torch.cat([expected.hidden_states[layer][0] for layer in (2, 1, 0)], 1)

@@ -37,29 +37,33 @@ def test_an_fp8_checkpoint_gives_the_logits_of_its_rounded_weights(tmp_path, fam
 
 
 @pytest.mark.parametrize("layout", ["channel", "block"])
-def test_fp8_products_stay_near_the_widened_weights(tmp_path, monkeypatch, layout):
+def test_fp8_gemms_stay_near_the_widened_weights(tmp_path, monkeypatch, layout):
     use_fp8(monkeypatch)
     monkeypatch.setattr("thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name: TRITON)
     save_tiny(tmp_path, "qwen3_moe", **MIXTURE | {"mlp_only_layers": [0], "num_experts": 2})
     reference, texts = save_as_fp8(tmp_path, layout), random_texts([3])
     model = load(tmp_path, DEVICE)
     logits = model.logits(model.forward(make_batch([(0, 0, texts[0])], device=DEVICE))).cpu()
-    assert "FP8 products" in model.traits.description
+    assert "FP8 GEMMs" in model.traits.description
     assert 1e-3 < relative_error(logits, reference_logits(reference, texts)) < 0.15
 
 
-@pytest.mark.parametrize(("scheme", "least", "most"), [("int8", 1e-3, 0.05), ("int4", 0.05, 0.4)])
+@pytest.mark.parametrize(("scheme", "min_error", "max_error"), [("int8", 1e-3, 0.05), ("int4", 0.05, 0.4)])
 @pytest.mark.parametrize("way", ["C", "torch", "transformers", "transformers on torch"])
 @pytest.mark.parametrize(("family", "settings"), [("qwen2", {}), ("qwen3_moe", MIXTURE | {"num_experts": 2})])
 def test_a_quantized_model_stays_near_the_whole(
-    tmp_path, monkeypatch, family, settings, way, scheme, least, most
+    tmp_path, monkeypatch, family, settings, way, scheme, min_error, max_error
 ):
     monkeypatch.setenv("THINKGATE_CPU_KERNELS", "torch" if "torch" in way else "")
     reference, texts = save_tiny(tmp_path, family, **settings), random_texts()
     implementation = "transformers" if "transformers" in way else "auto"
     model = load(tmp_path, quantization=scheme, implementation=implementation)
     assert scheme in model.traits.description
-    assert least < relative_error(served_logits(model, texts), reference_logits(reference, texts)) < most
+    assert (
+        min_error
+        < relative_error(served_logits(model, texts), reference_logits(reference, texts))
+        < max_error
+    )
 
 
 def test_an_int4_layer_on_the_triton_kernels_gives_what_the_references_give(tmp_path, monkeypatch):
@@ -146,7 +150,7 @@ def test_the_index_wins_over_a_stray_file(tmp_path):
     assert relative_error(served_logits(load(tmp_path), texts), reference_logits(reference, texts)) < 1e-4
 
 
-def test_what_our_decoder_cannot_run_goes_to_transformers_unless_ours_is_demanded(tmp_path):
+def test_what_cannot_run_natively_goes_to_transformers_unless_native_is_demanded(tmp_path):
     reference, texts = save_tiny(tmp_path, "llama", hidden_act="gelu"), random_texts([5])
     assert relative_error(served_logits(load(tmp_path), texts), reference_logits(reference, texts)) < 1e-4
     with pytest.raises(StartupError, match="the activation 'gelu'"):

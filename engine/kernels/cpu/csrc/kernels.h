@@ -20,7 +20,7 @@ enum { INPUT_BLOCK = 32 };
 //
 // A panel is [inputs][panel]. BFLOAT16 is [inputs / 2][panel][2], as the dot product instruction wants it.
 // INT4 is, for each group of inputs, [group_size / 8][panel] words of nibbles and then [panel] words of
-// parameters: the words of `Int4Matrix` in operands.py, transposed.
+// parameters: the words of `Int4Matrix` in types.py, transposed.
 typedef struct {
     void *data;
     float *scales;     // INT8: one for each output, padded to whole panels.

@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 from tests.support.decoders import (
     BLOCK_SIZE,
-    SEAT_BLOCKS,
-    SEATS,
+    BLOCKS_PER_REQUEST,
+    MAX_NUM_SEQS,
     TINY,
     make_batch,
     random_texts,
@@ -18,7 +18,7 @@ from tests.support.decoders import (
 from thinkgate.engine.kernels.dispatch import CPU_KERNELS_VARIABLE
 from thinkgate.engine.layers import fused_cpu as fused
 from thinkgate.engine.models.base import LoadOptions
-from thinkgate.engine.models.llama import Decoder
+from thinkgate.engine.models.llama import LlamaModel
 
 LAYER = {
     "input_layernorm": [64],
@@ -52,8 +52,8 @@ def load(tmp_path, monkeypatch, backend):
     )
 
     def load(dtype=torch.float32, quantization=None):
-        model = Decoder(checkpoint, LoadOptions(torch.device("cpu"), dtype, 64, quantization=quantization))
-        model.allocate_cache(1 + SEATS * SEAT_BLOCKS, BLOCK_SIZE)
+        model = LlamaModel(checkpoint, LoadOptions(torch.device("cpu"), dtype, 64, quantization=quantization))
+        model.allocate_cache(1 + MAX_NUM_SEQS * BLOCKS_PER_REQUEST, BLOCK_SIZE)
         return model
 
     return load

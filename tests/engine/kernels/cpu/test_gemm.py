@@ -62,16 +62,16 @@ def test_a_bfloat16_model_rounds_its_inputs_at_most_to_bfloat16(kernels):
     )
 
 
-@pytest.mark.parametrize(("scheme", "most_error"), [("int8", 0.008), ("int4", 0.089)])
+@pytest.mark.parametrize(("scheme", "max_error"), [("int8", 0.008), ("int4", 0.089)])
 @pytest.mark.parametrize("shape", SHAPES[1:], ids=str)
-def test_the_quantizer_rounds_as_the_reference_does(kernels, scheme, most_error, shape):
+def test_the_quantizer_rounds_as_the_reference_does(kernels, scheme, max_error, shape):
     matrix = random_matrix(*shape, torch.float32)
     matrix.weight[0], matrix.weight[1], matrix.weight[2] = 0, 0.7, matrix.weight[2].abs() + 5
     ours = unpacked(kernels.pack([matrix], torch.float32).quantized(scheme))
     reference = quantize(matrix, scheme).dequantized()
     # A weight halfway between two levels may go either way, and take its group's fit along.
     assert ((ours - reference).abs() < 1e-3).float().mean() > 0.97
-    assert relative_error(ours[3:], matrix.weight[3:]) < most_error
+    assert relative_error(ours[3:], matrix.weight[3:]) < max_error
     torch.testing.assert_close(ours[:3], matrix.weight[:3], atol=1e-3, rtol=0.06)
 
 

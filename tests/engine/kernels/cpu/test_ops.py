@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from tests.support.kernels import assert_close
-from tests.support.operands import FILTERS, attend, filled_cache, make_rows, paged, scoring_for, varied_logits
+from tests.support.operands import FILTERS, attend, filled_cache, make_rows, paged, params_for, varied_logits
 from thinkgate.engine.kernels.dispatch import REFERENCE
 from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.kernels.types import LayerCache, RMSNorm, RotaryEmbedding
@@ -17,9 +17,9 @@ def on_cpu(rows):
     return SamplingMetadata(**tree_map_only(torch.Tensor, torch.Tensor.cpu, vars(rows)))
 
 
-def cpu_scoring(kind, heads):
-    scoring = scoring_for(kind, heads)
-    return replace(scoring, sinks=None if scoring.sinks is None else scoring.sinks.cpu())
+def cpu_params(kind, heads):
+    params = params_for(kind, heads)
+    return replace(params, sinks=None if params.sinks is None else params.sinks.cpu())
 
 
 @pytest.mark.parametrize("size", [1, 37, 256])
@@ -41,11 +41,11 @@ def test_rope_matches_its_reference(kernels, dtype, normed):
         [RMSNorm(torch.rand(22).to(dtype), 0.1) for _ in range(2 * normed)],
     )
     positions, slot_mapping = torch.tensor([[0, 3, 4, 99], [5, 0, 2, 3]], dtype=torch.int32)
-    rotation, results = RotaryEmbedding(torch.rand(5, 22), *norms), []
+    rope, results = RotaryEmbedding(torch.rand(5, 22), *norms), []
     for each in (kernels, REFERENCE):
         memory = torch.zeros(2, 2, 6, 22, dtype=dtype).transpose(1, 2)
         results.append(
-            (each.rotate_and_store(qkv, rotation, positions, slot_mapping, LayerCache(*memory)), memory)
+            (each.rotate_and_store(qkv, rope, positions, slot_mapping, LayerCache(*memory)), memory)
         )
     for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected)
@@ -69,26 +69,26 @@ def test_attention_matches_its_reference_and_reads_no_unwritten_slot(
     kernels, dtype, kind, heads, kv_heads, size
 ):
     rows, contexts = paged([(600, 1), (190, 5), (0, 1), (40, 90)], 2, "cpu")
-    cache, scoring = filled_cache(contexts, kv_heads, size, dtype), cpu_scoring(kind, heads)
+    cache, params = filled_cache(contexts, kv_heads, size, dtype), cpu_params(kind, heads)
     queries = torch.randn(len(rows.positions), heads, size)
     wide = LayerCache(cache.keys.float(), cache.values.float())
     assert_close(
-        attend(kernels, queries, cache, rows, scoring), attend(REFERENCE, queries, wide, rows, scoring)
+        attend(kernels, queries, cache, rows, params), attend(REFERENCE, queries, wide, rows, params)
     )
 
 
 @pytest.mark.parametrize("kind", ["plain", "window", "sinks and softcap"])
 def test_a_querys_result_has_the_same_bits_alone_and_among_others(kernels, kind):
     rows, contexts = paged([(230, 60), (3, 2)], device="cpu")
-    cache, scoring, queries = (
+    cache, params, queries = (
         filled_cache(contexts, 2, 40, torch.float32),
-        cpu_scoring(kind, 6),
+        cpu_params(kind, 6),
         torch.randn(62, 6, 40),
     )
-    together = attend(kernels, queries, cache, rows, scoring)
+    together = attend(kernels, queries, cache, rows, params)
     for token in range(60):
         alone = attend(
-            kernels, queries[token, None], cache, paged([(230 + token, 1)], device="cpu")[0], scoring
+            kernels, queries[token, None], cache, paged([(230 + token, 1)], device="cpu")[0], params
         )
         assert alone[0].equal(together[token])
 

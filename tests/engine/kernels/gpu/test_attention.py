@@ -3,16 +3,16 @@ import random
 import pytest
 import torch
 
-from tests.support.decoders import SEATS
+from tests.support.decoders import MAX_NUM_SEQS
 from tests.support.kernels import DEVICE, DTYPES, TRITON, assert_close, normal
-from tests.support.operands import attend, filled_cache, paged, scoring_for
+from tests.support.operands import attend, filled_cache, paged, params_for
 from thinkgate.engine.kernels.dispatch import REFERENCE
 from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, LayerCache, RotaryEmbedding
 
 
 @pytest.mark.parametrize("kind", ["plain", "window", "sinks and softcap"])
-def test_the_twin_matches_attention_written_out_token_by_token(kind):
-    runs, scoring = [(300, 1), (10, 290), (0, 1), (520, 5)], scoring_for(kind, 4)
+def test_the_reference_matches_attention_written_out_token_by_token(kind):
+    runs, params = [(300, 1), (10, 290), (0, 1), (520, 5)], params_for(kind, 4)
     rows, contexts = paged(runs)
     cache, queries = filled_cache(contexts, 2, 8, torch.float32), normal(297, 4, 8)
     seen = [
@@ -22,13 +22,13 @@ def test_the_twin_matches_attention_written_out_token_by_token(kind):
     ]
     expected = []
     for query, slot_mapping in zip(queries, seen, strict=True):
-        slot_mapping = slot_mapping[-(scoring.window or len(slot_mapping)) :]
+        slot_mapping = slot_mapping[-(params.window or len(slot_mapping)) :]
         keys, values = (each[slot_mapping].repeat_interleave(2, 1) for each in (cache.keys, cache.values))
-        scores = torch.einsum("hd,khd->hk", query, keys) * scoring.scale
-        if scoring.softcap:
-            scores = torch.cat([(scores / 1.5).tanh() * 1.5, scoring.sinks[:, None]], 1)
+        scores = torch.einsum("hd,khd->hk", query, keys) * params.scale
+        if params.softcap:
+            scores = torch.cat([(scores / 1.5).tanh() * 1.5, params.sinks[:, None]], 1)
         expected.append(torch.einsum("hk,khd->hd", scores.softmax(-1)[:, : len(slot_mapping)], values))
-    assert_close(attend(REFERENCE, queries, cache, rows, scoring), torch.stack(expected))
+    assert_close(attend(REFERENCE, queries, cache, rows, params), torch.stack(expected))
 
 
 @pytest.mark.parametrize(
@@ -40,21 +40,21 @@ def test_the_twin_matches_attention_written_out_token_by_token(kind):
         pytest.param([(250, 2), (0, 4)], 2, 2, 8, "sinks and softcap", id="sinks and softcap"),
     ],
 )
-def test_the_kernel_matches_its_twin(runs, heads, kv_heads, size, kind):
+def test_the_kernel_matches_its_reference(runs, heads, kv_heads, size, kind):
     rows, contexts = paged(runs, padding=2)
-    plan, scoring = TRITON.plan_attention(rows, heads, kv_heads), scoring_for(kind, heads)
+    plan, params = TRITON.plan_attention(rows, heads, kv_heads), params_for(kind, heads)
     for dtype in DTYPES:
         cache = filled_cache(contexts, kv_heads, size, dtype)
         queries = normal(len(rows.positions), heads, size, dtype=dtype)
         assert_close(
-            TRITON.attend(queries, cache, plan, scoring), attend(REFERENCE, queries, cache, rows, scoring)
+            TRITON.attend(queries, cache, plan, params), attend(REFERENCE, queries, cache, rows, params)
         )
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_plan_covers_each_token_within_bounds_that_follow_from_shapes(seed):
-    chance = random.Random(seed)
-    runs = [(chance.choice([0, 70, 590]), chance.choice([1, 5, 17])) for _ in range(chance.randint(1, SEATS))]
+    rng = random.Random(seed)
+    runs = [(rng.choice([0, 70, 590]), rng.choice([1, 5, 17])) for _ in range(rng.randint(1, MAX_NUM_SEQS))]
     rows, _ = paged(runs, padding=seed)
     plan = TRITON.plan_attention(rows, 128, 32)
     splits_run = [[] for _ in rows.positions]

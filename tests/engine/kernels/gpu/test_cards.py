@@ -8,7 +8,7 @@ from tests.support.cards import ARCHITECTURES, CARDS
 
 compile_kernels = pytest.importorskip("tests.support.compile_kernels")
 
-GEMMS = ("_attend", "_product", "_quantized_gemm")
+GEMMS = ("_attend", "_gemm", "_quantized_gemm")
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
 @pytest.mark.parametrize("first_layer", [True, False])
-def test_add_norm_matches_its_twin(dtype, first_layer):
+def test_add_norm_matches_its_reference(dtype, first_layer):
     update, norm = normal(5, 96, dtype=dtype), RMSNorm(normal(96, dtype=dtype), 0.1)
     residual = None if first_layer else normal(5, 96, dtype=dtype)
     results = TRITON.add_norm(update, residual, norm), REFERENCE.add_norm(update, residual, norm)
@@ -18,21 +18,21 @@ def test_add_norm_matches_its_twin(dtype, first_layer):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size", "normed"), [(6, 2, 24, True), (2, 2, 16, False)])
-def test_rotate_and_store_matches_its_twin(dtype, heads, kv_heads, size, normed):
+def test_rotate_and_store_matches_its_reference(dtype, heads, kv_heads, size, normed):
     qkv = normal(4, heads + 2 * kv_heads, size, dtype=dtype)
     norms = [RMSNorm(normal(size, dtype=dtype), 0.1) for _ in range(2 * normed)]
-    rotation = RotaryEmbedding(normal(10, size, scale=0.5), *norms)
+    rope = RotaryEmbedding(normal(10, size, scale=0.5), *norms)
     positions, slot_mapping = torch.tensor([[0, 9, 3, 12], [5, 1, 7, 2]], dtype=torch.int32, device=DEVICE)
     results = []
     for kernels in (TRITON, REFERENCE):
         memory = qkv.new_zeros(2, 8, kv_heads, size)
         results.append(
-            (kernels.rotate_and_store(qkv, rotation, positions, slot_mapping, LayerCache(*memory)), memory)
+            (kernels.rotate_and_store(qkv, rope, positions, slot_mapping, LayerCache(*memory)), memory)
         )
     for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected)
 
 
-def test_silu_multiply_matches_its_twin(dtype):
+def test_silu_multiply_matches_its_reference(dtype):
     gate_up = normal(3, 2 * 1100, dtype=dtype)
     assert_close(TRITON.silu_multiply(gate_up), REFERENCE.silu_multiply(gate_up))

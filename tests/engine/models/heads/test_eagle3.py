@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.decoders import random_texts
-from tests.support.families import edit_config, edit_tensors, save, tiny_network
+from tests.support.families import edit_config, edit_tensors, save, tiny_model
 from tests.support.heads import TinyEagle3, assert_drafts_match, load_pair
 from thinkgate.engine.config import StartupError
 
@@ -11,38 +11,38 @@ TEXT = random_texts([30])[0]
 
 @pytest.fixture(scope="module")
 def qwen3(tmp_path_factory):
-    network = tiny_network("qwen3", num_hidden_layers=8)
-    return network, save(network, tmp_path_factory.mktemp("qwen3"))
+    hf_model = tiny_model("qwen3", num_hidden_layers=8)
+    return hf_model, save(hf_model, tmp_path_factory.mktemp("qwen3"))
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        {"taps": (2, 4, 5)},
-        {"taps": (0, 3, 7), "style": "specforge", "own_embedding": True},
-        {"taps": (1, 2, 6), "style": "speculators", "norm_before_residual": True},
-        {"taps": (2, 4, 5), "norm_before_fc": True},
-        {"taps": (2, 4, 5), "fc_norm": True, "norm_output": True},
+        {"aux_layers": (2, 4, 5)},
+        {"aux_layers": (0, 3, 7), "style": "specforge", "own_embedding": True},
+        {"aux_layers": (1, 2, 6), "style": "speculators", "norm_before_residual": True},
+        {"aux_layers": (2, 4, 5), "norm_before_fc": True},
+        {"aux_layers": (2, 4, 5), "fc_norm": True, "norm_output": True},
     ],
     ids=str,
 )
 def test_drafts_follow_each_published_config(tmp_path, qwen3, settings):
-    network, folder = qwen3
-    reference = TinyEagle3(tmp_path, network, **settings)
+    hf_model, folder = qwen3
+    reference = TinyEagle3(tmp_path, hf_model, **settings)
     assert_drafts_match(*load_pair("eagle3", folder, tmp_path), reference, TEXT)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text", "deepseek_v3"])
-def test_a_head_reads_the_layers_of_a_general_target(tmp_path, family):
-    network = tiny_network(family)
-    reference = TinyEagle3(tmp_path / "head", network)
-    assert_drafts_match(*load_pair("eagle3", save(network, tmp_path), tmp_path / "head"), reference, TEXT)
+def test_a_head_reads_the_layers_of_a_target_on_the_transformers_backend(tmp_path, family):
+    hf_model = tiny_model(family)
+    reference = TinyEagle3(tmp_path / "head", hf_model)
+    assert_drafts_match(*load_pair("eagle3", save(hf_model, tmp_path), tmp_path / "head"), reference, TEXT)
 
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"target_hidden_size": 64}, "width 64, and the target's are 32"),
+        ({"target_hidden_size": 64}, "hidden size of 64, and the target's is 32"),
         ({"vocab_size": 500}, "500 tokens, and the target 384"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 18, 33]}, r"layers \[2, 18, 33\], and the target has 8"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 3]}, r"fc.weight of shape \[32, 96\]"),

@@ -7,7 +7,7 @@ from packaging.version import Version
 from transformers import AutoModelForCausalLM, modeling_layers
 
 from tests.support.decoders import make_batch, random_texts, reference_logits
-from tests.support.families import edit_tensors, fp8_copy, save, tiny_network
+from tests.support.families import edit_tensors, fp8_copy, save, tiny_model
 from tests.support.heads import TinyMtp, assert_drafts_match, drafted_logits, load_pair
 from thinkgate.engine.config import StartupError
 
@@ -17,12 +17,12 @@ TEXT = random_texts([39])[0]
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
 def test_drafts_equal_those_of_transformers_own_mtp_model(tmp_path, family):
     TinyMtp(tmp_path, family, "deepseek")
-    network = AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
-    # transformers knows the head's place only for the depths of the released models.
-    network._keys_to_ignore_on_load_unexpected = [r"model\.layers\.4.*"]
-    oracle = modeling_layers.MtpModel.from_pretrained(network).requires_grad_(False)
+    hf_model = AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
+    # transformers knows the head's layer index only for the depths of the released models.
+    hf_model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.4.*"]
+    oracle = modeling_layers.MtpModel.from_pretrained(hf_model).requires_grad_(False)
     tokens = torch.tensor([TEXT])
-    states = network.model(tokens[:, :-2]).last_hidden_state
+    states = hf_model.model(tokens[:, :-2]).last_hidden_state
     drafts, _ = drafted_logits(*load_pair("mtp", tmp_path), TEXT)
     for length in (1, 2, 7, 8, 20, len(drafts)):
         positions = torch.arange(1, length + 1)[None]
@@ -83,7 +83,7 @@ def test_an_fp8_head_drafts_as_its_rounded_weights_do(tmp_path, family, layout):
 
 
 def test_a_checkpoint_whose_config_counts_a_head_that_it_lacks_is_refused(tmp_path):
-    save(tiny_network("deepseek_v3", num_nextn_predict_layers=1), tmp_path)
+    save(tiny_model("deepseek_v3", num_nextn_predict_layers=1), tmp_path)
     with pytest.raises(StartupError, match="has no MTP head"):
         load_pair("mtp", tmp_path)
 

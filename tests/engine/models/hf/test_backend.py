@@ -13,7 +13,7 @@ from tests.support.families import (
     fp8_copy,
     save,
     tiny_config,
-    tiny_network,
+    tiny_model,
     unsettle,
 )
 from thinkgate.engine.config import StartupError
@@ -40,87 +40,88 @@ PATHS = {
 }
 
 
-def load_general(folder, **options):
+def load_transformers(folder, **options):
     return load(folder, implementation="transformers", **options)
 
 
-def assert_serves(model, network):
+def assert_serves(model, hf_model):
     texts = random_texts()
     torch.testing.assert_close(
-        served_logits(model, texts), reference_logits(network, texts), atol=1e-3, rtol=1e-3
+        served_logits(model, texts), reference_logits(hf_model, texts), atol=1e-3, rtol=1e-3
     )
 
 
 @pytest.mark.parametrize("family", PATHS)
 def test_chunks_padding_and_rejected_drafts_leave_the_logits_as_transformers_has_them(tmp_path, family):
-    network = tiny_network(family)
-    model = load_general(save(network, tmp_path))
+    hf_model = tiny_model(family)
+    model = load_transformers(save(hf_model, tmp_path))
     assert PATHS[family] in model.traits.description
     assert ("one token a pass" in model.traits.description) <= (family == "mamba")
     assert model.traits.paged == (PATHS[family] == "paged")
-    assert_serves(model, network)
+    assert_serves(model, hf_model)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text", "deepseek_v3", "qwen3_5_text", "mamba"])
 def test_bfloat16_takes_the_same_path(tmp_path, family):
-    network, texts = tiny_network(family), random_texts([20])
-    model = load_general(save(network, tmp_path), dtype=torch.bfloat16)
+    hf_model, texts = tiny_model(family), random_texts([20])
+    model = load_transformers(save(hf_model, tmp_path), dtype=torch.bfloat16)
     assert PATHS[family] in model.traits.description
     assert (
-        torch.cosine_similarity(served_logits(model, texts), reference_logits(network, texts)).median() > 0.95
+        torch.cosine_similarity(served_logits(model, texts), reference_logits(hf_model, texts)).median()
+        > 0.95
     )
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v4", "deepseek_v3"])
-def test_a_row_may_start_anywhere_in_what_its_seat_has_seen(tmp_path, family):
-    network, chance, text = tiny_network(family), random.Random(0), []
-    model = load_general(save(network, tmp_path))
+def test_a_request_may_resume_anywhere_in_what_it_has_seen(tmp_path, family):
+    hf_model, rng, text = tiny_model(family), random.Random(0), []
+    model = load_transformers(save(hf_model, tmp_path))
     for _ in range(25):
-        start = max(len(text) - chance.choice([0, 0, 0, 1, 2, 4, 4, 18, 50]), 0)
-        text[start:] = [chance.randrange(100) for _ in range(chance.choice([1, 5, 5, 30]))]
-        logits = model.logits(model.forward(make_batch([(3, start, text[start:])], seat_blocks=256)))
-        torch.testing.assert_close(logits, reference_logits(network, [text])[start:], atol=2e-3, rtol=1e-3)
+        start = max(len(text) - rng.choice([0, 0, 0, 1, 2, 4, 4, 18, 50]), 0)
+        text[start:] = [rng.randrange(100) for _ in range(rng.choice([1, 5, 5, 30]))]
+        logits = model.logits(model.forward(make_batch([(3, start, text[start:])], blocks_per_request=256)))
+        torch.testing.assert_close(logits, reference_logits(hf_model, [text])[start:], atol=2e-3, rtol=1e-3)
 
 
 def test_a_rejected_draft_costs_a_bounded_replay_and_the_traits_cover_the_memory(tmp_path):
-    model = load_general(save(tiny_network("qwen3_5_text"), tmp_path))
+    model = load_transformers(save(tiny_model("qwen3_5_text"), tmp_path))
     passes = []
     model._embedding.register_forward_pre_hook(lambda _, given: passes.append(given[0].numel()))
     for start in range(0, 150, 2):
-        model.forward(make_batch([(0, start, [1, 2, 3, 4, 5])], seat_blocks=64))
+        model.forward(make_batch([(0, start, [1, 2, 3, 4, 5])], blocks_per_request=64))
     assert max(passes) <= 21
     assert len(passes) <= 75 + 150 // 16
-    held, traits = weigh(model._stack._seats), model.traits
+    held, traits = weigh(model._executor._states), model.traits
     assert held == pytest.approx(traits.state_bytes_per_request + 153 * traits.kv_bytes_per_token, rel=0.01)
     model.release(0)
-    assert weigh(model._stack._seats) == 0
+    assert weigh(model._executor._states) == 0
 
 
 def test_a_batch_of_nothing_but_padding_has_the_right_shape(tmp_path):
-    model = load_general(save(tiny_network("deepseek_v3"), tmp_path))
+    model = load_transformers(save(tiny_model("deepseek_v3"), tmp_path))
     assert model.forward(make_batch([], padding=3)).shape == (3, 32)
 
 
 def test_a_window_that_only_the_mask_applies_is_kept(tmp_path):
     layers = {"layer_types": ["chunked_attention"] * 4, "attention_chunk_size": 16}
-    network = tiny_network("llama4_text", moe_layers=[], intermediate_size_mlp=48, **layers)
-    model = load_general(save(network, tmp_path))
+    hf_model = tiny_model("llama4_text", moe_layers=[], intermediate_size_mlp=48, **layers)
+    model = load_transformers(save(hf_model, tmp_path))
     assert "cropping" in model.traits.description
-    assert_serves(model, network)
+    assert_serves(model, hf_model)
 
 
 def test_a_scaling_that_follows_the_length_is_the_same_at_every_position(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "rope_theta": 1e4}
-    network = tiny_network("phi3", head_dim=8, original_max_position_embeddings=8, rope_parameters=rope)
-    model = load_general(save(network, tmp_path))
+    hf_model = tiny_model("phi3", head_dim=8, original_max_position_embeddings=8, rope_parameters=rope)
+    model = load_transformers(save(hf_model, tmp_path))
     assert model.traits.graphable
-    assert_serves(model, network)
+    assert_serves(model, hf_model)
 
 
 def test_only_a_model_that_never_waits_for_the_device_is_graphable(tmp_path):
-    assert load_general(save(tiny_network("qwen3"), tmp_path / "dense")).traits.graphable
+    assert load_transformers(save(tiny_model("qwen3"), tmp_path / "dense")).traits.graphable
     # These experts count their tokens on the host.
-    assert not load_general(save(tiny_network("qwen3_moe"), tmp_path / "routed")).traits.graphable
+    assert not load_transformers(save(tiny_model("qwen3_moe"), tmp_path / "routed")).traits.graphable
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
@@ -132,35 +133,35 @@ def test_a_multimodal_checkpoint_serves_its_text_as_a_text_checkpoint_would(tmp_
         vision_config=vision | {"out_hidden_size": 32},
         tie_word_embeddings=False,
     )
-    network = unsettle(AutoModelForImageTextToText.from_config(config))
-    model = load_general(save(network, tmp_path))
+    hf_model = unsettle(AutoModelForImageTextToText.from_config(config))
+    model = load_transformers(save(hf_model, tmp_path))
     assert PATHS[f"{family}_text"] in model.traits.description
-    assert_serves(model, network)
+    assert_serves(model, hf_model)
 
 
 def test_an_fp8_checkpoint_is_widened(tmp_path):
-    narrow = fp8_copy(save(tiny_network("glm4_moe"), tmp_path / "wide"), tmp_path / "narrow")
-    model = load_general(narrow)
+    narrow = fp8_copy(save(tiny_model("glm4_moe"), tmp_path / "wide"), tmp_path / "narrow")
+    model = load_transformers(narrow)
     assert "fp8 widened" in model.traits.description
     assert_serves(model, AutoModelForCausalLM.from_pretrained(tmp_path / "wide"))
 
 
 def test_an_mxfp4_checkpoint_is_widened(tmp_path):
-    network = tiny_network("gpt_oss", intermediate_size=64)
+    hf_model = tiny_model("gpt_oss", intermediate_size=64)
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     packed = {}
-    for name, weight in network.named_parameters():
+    for name, weight in hf_model.named_parameters():
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
             codes = torch.randint(16, weight.mT.shape)
             weight.copy_(torch.cat([values, -values])[codes].mT / 16)
             blocks = (codes[..., ::2] + 16 * codes[..., 1::2]).unflatten(-1, (-1, 16)).byte()
             packed |= {f"{name}_blocks": blocks, f"{name}_scales": torch.full_like(blocks[..., 0], 127 - 4)}
-    save(network, tmp_path)
+    save(hf_model, tmp_path)
     edit_tensors(
         tmp_path, lambda held: {key: held[key] for key in held if f"{key}_blocks" not in packed} | packed
     )
     edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
-    assert_serves(load_general(tmp_path), network)
+    assert_serves(load_transformers(tmp_path), hf_model)
 
 
 @pytest.mark.parametrize(
@@ -174,32 +175,34 @@ def test_an_mxfp4_checkpoint_is_widened(tmp_path):
     ],
 )
 def test_a_checkpoint_that_cannot_be_served_is_refused_with_the_reason(tmp_path, change, complaint):
-    edit_config(save(tiny_network("granite"), tmp_path), **change)
+    edit_config(save(tiny_model("granite"), tmp_path), **change)
     with pytest.raises(StartupError, match=complaint):
-        load_general(tmp_path)
+        load_transformers(tmp_path)
 
 
 def test_a_model_that_looks_ahead_is_refused(tmp_path):
     with pytest.raises(StartupError, match="depends on later tokens"):
-        load_general(save(tiny_network("bert"), tmp_path))
+        load_transformers(save(tiny_model("bert"), tmp_path))
 
 
 def test_code_in_a_checkpoint_is_never_run(tmp_path):
-    save(tiny_network("granite"), tmp_path)
+    save(tiny_model("granite"), tmp_path)
     (tmp_path / "custom_generate").mkdir()
     for file in ("own.py", "custom_generate/generate.py"):
         (tmp_path / file).write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "own.Model", "AutoConfig": "own.Config"})
-    assert load_general(tmp_path).traits.paged
+    assert load_transformers(tmp_path).traits.paged
     assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "gemma4_text", "deepseek_v3", "mamba"])
 def test_a_16_bit_checkpoint_keeps_16_bit_linear_layers_and_float32_logits(tmp_path, family):
-    network = tiny_network(family)
-    for tensor in network.state_dict().values():
+    hf_model = tiny_model(family)
+    for tensor in hf_model.state_dict().values():
         tensor.copy_(tensor.bfloat16())
-    edit_tensors(save(network, tmp_path), lambda tensors: {name: t.bfloat16() for name, t in tensors.items()})
-    model = load_general(tmp_path)
+    edit_tensors(
+        save(hf_model, tmp_path), lambda tensors: {name: t.bfloat16() for name, t in tensors.items()}
+    )
+    model = load_transformers(tmp_path)
     assert {layer.format for layer in model._linears.layers} == {Format.BFLOAT16}
-    assert_serves(model, network)
+    assert_serves(model, hf_model)

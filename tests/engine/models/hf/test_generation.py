@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.decoders import load, random_texts
-from tests.support.families import edit_config, edit_tensors, save, tiny_network
+from tests.support.families import edit_config, edit_tensors, save, tiny_model
 from tests.support.heads import TinyEagle3, TinyMtp
 from tests.support.scripted import generate
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig
@@ -30,11 +30,11 @@ FAMILIES = [
 ]
 
 
-def expected_tokens(network, prompts=PROMPTS):
+def expected_tokens(hf_model, prompts=PROMPTS):
     settings = {"max_new_tokens": LENGTH, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
     batches = [torch.tensor([prompt]) for prompt in prompts]
     return [
-        network.generate(batch, attention_mask=torch.ones_like(batch), **settings)[0, -LENGTH:].tolist()
+        hf_model.generate(batch, attention_mask=torch.ones_like(batch), **settings)[0, -LENGTH:].tolist()
         for batch in batches
     ]
 
@@ -61,18 +61,18 @@ def ids(replies):
     return [reply.ids for reply in replies]
 
 
-def near_copy(network):
-    """As a draft it is right about half the time, so that windows are cut at every place."""
-    draft = copy.deepcopy(network)
+def near_copy(hf_model):
+    """As a draft it is right about half the time, so that windows are cut at every index."""
+    draft = copy.deepcopy(hf_model)
     draft.lm_head.weight += 0.06 * torch.randn_like(draft.lm_head.weight)
     return draft
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tiny_model_writes_what_transformers_does(tmp_path, family):
-    network = tiny_network(family)
-    target, draft = save(network, tmp_path / "target"), save(near_copy(network), tmp_path / "draft")
-    expected, stats = expected_tokens(network), []
+    hf_model = tiny_model(family)
+    target, draft = save(hf_model, tmp_path / "target"), save(near_copy(hf_model), tmp_path / "draft")
+    expected, stats = expected_tokens(hf_model), []
     assert ids(serve(target, model_impl="transformers")) == expected
     assert ids(serve(target, "draft_model", draft, stats=stats, model_impl="transformers")) == expected
     assert {accepted for report in stats for _, _, accepted in report.windows} >= {0, 1, 3}
@@ -112,21 +112,21 @@ def test_mimo_is_served_with_its_head_and_without_its_code(tmp_path):
 
 
 def test_a_recurrent_model_that_is_preempted_writes_the_same(tmp_path):
-    network, stats = tiny_network("qwen3_5_text"), []
-    traits = load(save(network, tmp_path)).traits
-    # Two seats take half of the memory. The other half holds both prompts, but not both replies.
+    hf_model, stats = tiny_model("qwen3_5_text"), []
+    traits = load(save(hf_model, tmp_path)).traits
+    # Two requests' states take half of the memory. The other half holds both prompts, but not both replies.
     memory = 4 * traits.state_bytes_per_request
     prompts = random_texts([traits.state_bytes_per_request // traits.kv_bytes_per_token - 15] * 2)
     settings = {"kv_cache_memory_bytes": memory, "max_model_len": None, "block_size": 4}
     replies = serve(tmp_path, "ngram", None, greedy(prompts), stats, **settings)
-    assert ids(replies) == expected_tokens(network, prompts)
+    assert ids(replies) == expected_tokens(hf_model, prompts)
     assert sum(report.preemptions for report in stats)
 
 
 def test_an_eagle3_head_with_no_legal_token_to_propose_disturbs_nothing(tmp_path):
-    network, head = tiny_network("qwen3_5_text"), tmp_path / "head"
-    TinyEagle3(head, network)
-    save(network, tmp_path)
+    hf_model, head = tiny_model("qwen3_5_text"), tmp_path / "head"
+    TinyEagle3(head, hf_model)
+    save(hf_model, tmp_path)
     # Every token of the head's is now one of the padding past the tokenizer's last.
     edit_tensors(head, lambda tensors: tensors | {"d2t": 383 - torch.arange(len(tensors["d2t"]))})
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 3, "maxItems": 3}
