@@ -37,7 +37,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 _FIRST_BACKOFF_SECONDS = 0.25
-_LONGEST_BACKOFF_SECONDS = 30.0
+_MAX_BACKOFF_SECONDS = 30.0
+_RESTART_SLACK = 3  # A restart may take this many times as long as the first start, and the stall timeout.
 _HEALTHY_SECONDS = 60.0  # An engine that lived this long has its earlier failures forgiven.
 
 
@@ -91,6 +92,8 @@ class AsyncEngine:
         self._on_stats = on_stats or (lambda stats: None)
         self._on_give_up = on_give_up or (lambda: None)
         self._streams: dict[str, OutputStream] = {}
+        self._outbox: list[EngineCoreRequest | str] = []
+        self._restart_seconds = 0.0
         self._child: _Child | None = None
         self._supervisor: asyncio.Task[None] | None = None
 
@@ -99,7 +102,10 @@ class AsyncEngine:
         return self._child.process.pid if self._child else None
 
     async def start(self) -> EngineInfo:
-        self._supervisor = asyncio.create_task(self._supervise(await self._launch()))
+        started = time.monotonic()
+        child = await self._launch()
+        self._restart_seconds = self._config.stall_seconds + _RESTART_SLACK * (time.monotonic() - started)
+        self._supervisor = asyncio.create_task(self._supervise(child))
         return self.info
 
     async def stop(self) -> None:
@@ -116,13 +122,24 @@ class AsyncEngine:
             raise RequestError(
                 ErrorCode.UNAVAILABLE, "The engine is not running just now; try again shortly."
             )
-        self._child.send(request)
+        self._post(request)
         stream = self._streams[request.id] = OutputStream(partial(self._abort, request.id), max_backlog)
         return stream
 
     def _abort(self, request_id: str) -> None:
-        if self._streams.pop(request_id, None) and self.ready and self._child:
-            self._child.send(request_id)
+        if self._streams.pop(request_id, None) and self.ready:
+            self._post(request_id)
+
+    def _post(self, message: EngineCoreRequest | str) -> None:
+        """A request's choices go in one pickle, so the prompt, schema and bias that they share cross once."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(message)
+
+    def _flush(self) -> None:
+        messages, self._outbox = self._outbox, []
+        if messages and self._child is not None:
+            self._child.send(messages)
 
     async def _launch(self) -> _Child:
         child = self._child = await _Child.spawn()
@@ -157,11 +174,15 @@ class AsyncEngine:
                 self.given_up = True
                 self._on_give_up()
                 return
-            await asyncio.sleep(min(_FIRST_BACKOFF_SECONDS * 2 ** (failures - 1), _LONGEST_BACKOFF_SECONDS))
+            await asyncio.sleep(min(_FIRST_BACKOFF_SECONDS * 2 ** (failures - 1), _MAX_BACKOFF_SECONDS))
             self.restarts += 1
             try:
-                child = await self._launch()
+                async with asyncio.timeout(self._restart_seconds):
+                    child = await self._launch()
                 logger.warning("The engine is running again.")
+            except TimeoutError:
+                logger.error("The engine did not restart within %.0f s.", self._restart_seconds)
+                child = None
             except (StartupError, OSError) as error:
                 logger.error("The engine did not restart: %s", error)
                 child = None
@@ -180,7 +201,7 @@ class AsyncEngine:
             return "died"
         except Exception:
             logger.exception("A report from the engine could not be handled.")
-            return "sent a faulty report"
+            return "sent a malformed report"
 
     def _deliver(self, outputs: list[EngineCoreOutput]) -> None:
         for output in outputs:
@@ -190,7 +211,7 @@ class AsyncEngine:
                 stream.deliver(output)
 
     def _fail_all(self, message: str) -> None:
-        self.ready = False
+        self.ready, self._outbox = False, []
         for stream in list(self._streams.values()):
             stream.fail(RequestError(ErrorCode.UNAVAILABLE, message))
         self._on_stats(Stats())

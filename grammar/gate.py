@@ -6,6 +6,8 @@ good. The matcher has always been fed exactly the answer bytes of those states, 
 
 from __future__ import annotations
 
+from copy import copy
+
 import numpy as np
 
 from thinkgate.grammar.boundary_masks import BoundaryMasks, Flags
@@ -27,7 +29,7 @@ from thinkgate.reasoning.tracker import (
 class Gate:
     __slots__ = (
         *("_boundary", "_committed", "_edge_masks", "_ending", "_grammar", "_mark", "_matcher"),
-        *("_min_tokens", "_pending", "_stalled", "_tracker", "early_exit", "last"),
+        *("_min_tokens", "_pending", "_prefetched", "_slow", "_stalled", "_tracker", "early_exit", "last"),
     )
 
     def __init__(
@@ -43,7 +45,8 @@ class Gate:
         self._min_tokens = min_tokens
         self._grammar: Grammar | None = None
         self._matcher: Matcher | None = None
-        self._stalled = False
+        self._stalled = self._slow = False
+        self._prefetched: tuple[TokenState, Mask | Exception] | None = None
         self._pending: list[TokenState] = []
         self._edge_masks: dict[object, Mask] = {}
         self._committed = first
@@ -55,14 +58,14 @@ class Gate:
 
     def bind(self, grammar: Grammar) -> None:
         """The constraint has compiled. Until then the gate is ready only where it needs no grammar."""
-        self._grammar, self._matcher = grammar, grammar.matcher()
+        self._grammar, self._matcher, self._slow = grammar, grammar.matcher(), grammar.slow
 
     @property
     def ready(self) -> bool:
         """The next token can be sampled now."""
         last = self.last
         if self._matcher is not None or not self._tracker.constrained:
-            return last.stage is not DONE
+            return last.stage is not DONE and not (self._slow and self.lacks_mask)
         return not self._stalled and (last.stage is CLOSING or not self.needs_mask)
 
     @property
@@ -73,6 +76,16 @@ class Gate:
         if not tracker.constrained:
             return last.length < self._min_tokens
         return last.stage is not THINKING or bool(tracker.markers.scanner.overshooting(last.held))
+
+    @property
+    def needs_grammar(self) -> bool:
+        """The next mask is the matcher's work."""
+        return self._tracker.constrained and self.last.stage not in (CLOSING, DONE) and self.needs_mask
+
+    @property
+    def lacks_mask(self) -> bool:
+        """And it has not been filled ahead."""
+        return self.needs_grammar and (self._prefetched is None or self._prefetched[0] is not self.last)
 
     @property
     def answering(self) -> bool:
@@ -116,8 +129,8 @@ class Gate:
         if not count:
             return
         pending = self._pending
-        if self._matcher is not None and (fed := sum([len(state.feed) for state in pending[-count:]])):
-            self._matcher.rollback(fed)
+        if self._matcher is not None and (num_fed := sum([len(state.feed) for state in pending[-count:]])):
+            self._matcher.rollback(num_fed)
         del pending[-count:]
         self.last = pending[-1] if pending else self._committed
 
@@ -147,7 +160,11 @@ class Gate:
             mask[:] = 0
             mask.view(np.uint32)[token >> 5] = 1 << (token & 31)
             return
-        if matcher is None:
+        if self._prefetched is not None and self._prefetched[0] is last:
+            if isinstance(outcome := self._prefetched[1], Exception):
+                raise outcome
+            mask[:] = outcome
+        elif matcher is None:
             mask[:] = -1
         elif last.stage is ANSWERING:
             matcher.fill_mask(mask)
@@ -156,11 +173,32 @@ class Gate:
         if last.length < self._min_tokens and (matcher is None or last.stage is not THINKING):
             self._boundary.forbid_unless_alone(mask, self._tracker.stops)
 
+    def new_mask(self) -> Mask:
+        mask = np.empty(self._boundary.words, np.int32)
+        self.fill_mask(mask)
+        return mask
+
+    def lend_matcher(self) -> Gate:
+        """Returns a copy for another thread. Meanwhile this gate acts as it does before its grammar is bound."""
+        borrower = copy(self)
+        borrower._pending = []
+        self._matcher, self._slow, self._stalled = None, True, False
+        return borrower
+
+    def take_back_matcher(self, borrower: Gate, mask: Mask | Exception | None) -> None:
+        """With the mask that the borrower filled, if it did, or what went wrong."""
+        if self._matcher is None:  # Else it has gone back, with a new one.
+            self._matcher = borrower._matcher
+            if mask is not None:
+                self._prefetched = borrower.last, mask
+
     def forced_tokens(self) -> list[int]:
         """Tokens that are all but certain to come next. They are still only drafts."""
         if self.last.stage is CLOSING:
             return [token for token, _ in self.last.forced]
-        return self._matcher.forced_tokens() if self.last.stage is ANSWERING and self._matcher else []
+        if self.last.stage is not ANSWERING or self._matcher is None or self._slow:
+            return []
+        return self._matcher.forced_tokens()
 
     def flush(self, state: TokenState) -> TokenState:
         return self._tracker.flush(state)
@@ -177,7 +215,7 @@ class Gate:
 
     def _rewind(self, state: TokenState) -> int:
         assert self._grammar is not None
-        dropped = self._committed.length - state.length
+        dropped, self._prefetched = self._committed.length - state.length, None
         self.last = self._committed = self._mark = state
         self.bind(self._grammar)
         if not self._feed(state.feed):

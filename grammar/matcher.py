@@ -8,6 +8,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from thinkgate.grammar.constraints import Violation
+
 Mask = NDArray[np.int32]
 """[ceil(vocabulary / 32)]: bit `id % 32` of word `id // 32` is set where the token is allowed."""
 
@@ -46,7 +48,11 @@ class Grammar(Protocol):
     def checked_afterwards(self) -> bool:
         """The masks are looser than the constraint, so an answer is held back until `check` has passed."""
 
+    @property
+    def slow(self) -> bool:
+        """A mask may take long, so it is filled on another thread. This may turn true with use."""
+
     def matcher(self) -> Matcher: ...
 
-    def check(self, answer: bytes) -> Future[str | None]:
+    def check(self, answer: bytes) -> Future[Violation | None]:
         """Validate a finished answer, off the caller's thread and in bounded time: None, or what is wrong."""

@@ -62,6 +62,8 @@ class EngineCore:
         self._launched_ahead = self._launch_ahead(windows) if not draft_length else []
 
         committed = self._commit(windows, samples)
+        for sequence in self.requests.slow_masks.start(self.scheduler.running):
+            committed.pop(sequence, None)
         if not self.async_scheduling:
             send(*self.requests.take_report())
         if draft_length:

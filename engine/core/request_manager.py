@@ -9,7 +9,6 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from itertools import repeat
 from queue import SimpleQueue
 from typing import Any, Literal
@@ -18,6 +17,7 @@ from thinkgate.engine.config import EngineConfig
 from thinkgate.engine.core.scheduler import Scheduler
 from thinkgate.engine.core.sequence import Sequence, SequenceStatus
 from thinkgate.engine.core.sequence_factory import SequenceFactory
+from thinkgate.engine.core.slow_masks import SlowMasks
 from thinkgate.engine.protocol import (
     EngineCoreOutput,
     EngineCoreRequest,
@@ -29,7 +29,7 @@ from thinkgate.engine.protocol import (
     Token,
 )
 from thinkgate.grammar.compiler import Compiler
-from thinkgate.grammar.constraints import Constraint, ConstraintError
+from thinkgate.grammar.constraints import Constraint, ConstraintError, Violation
 from thinkgate.grammar.matcher import Grammar, MatcherError
 from thinkgate.reasoning.formats import Phase
 from thinkgate.reasoning.loops import ANSWER_LOOP, CHECK_EVERY
@@ -48,6 +48,7 @@ class RequestManager:
         self.stats = Stats()
         self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         """Work from other threads, which the engine's own thread does between steps."""
+        self.slow_masks = SlowMasks(config.max_num_seqs, self.inbox.put)
         self._config = config
         self._factory = factory
         self._compiler = compiler
@@ -58,16 +59,19 @@ class RequestManager:
     def add(self, request: EngineCoreRequest) -> None:
         try:
             sequence = self._factory.create(request)
+            if request.constraint is not None:
+                sequence.compiling = self._compile(request.constraint)
         except Exception as error:
             self._outputs[request.id] = EngineCoreOutput(request.id, error=_as_request_error(error))
             return
         self.sequences[request.id] = sequence
-        self._scheduler.add(sequence)
-        if request.constraint is None:
+        if (compiling := sequence.compiling) is None:
+            self._scheduler.add(sequence)
             self._output(sequence)
         else:
             sequence.held_output = EngineCoreOutput(request.id)
-            self._when_done(sequence, partial(self._compile, request.constraint), self._on_compiled)
+            self._scheduler.add(sequence, compiling=not compiling.done())
+            self._when_done(sequence, compiling, self._on_compiled)
 
     def abort(self, request_id: str) -> None:
         if sequence := self.sequences.pop(request_id, None):
@@ -79,10 +83,13 @@ class RequestManager:
             self.inbox.get()()
 
     def take_report(self) -> tuple[list[EngineCoreOutput], Stats]:
-        outputs, stats, pool = list(self._outputs.values()), self.stats, self._scheduler.pool
+        outputs, stats, scheduler = list(self._outputs.values()), self.stats, self._scheduler
         self._outputs, self.stats = {}, Stats()
-        stats.running, stats.waiting = len(self._scheduler.running), len(self._scheduler.waiting)
-        stats.kv_cache_usage = 1 - pool.num_free / pool.capacity
+        stats.running, stats.waiting = (
+            len(scheduler.running),
+            len(scheduler.waiting) + len(scheduler.deferred),
+        )
+        stats.kv_cache_usage = 1 - scheduler.pool.num_free / scheduler.pool.capacity
         stats.compile_seconds = [self._compile_seconds.get() for _ in range(self._compile_seconds.qsize())]
         return outputs, stats
 
@@ -121,6 +128,7 @@ class RequestManager:
             self._output(sequence).prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
 
     def close(self) -> None:
+        self.slow_masks.close()
         self._compiler.close()
 
     def _release(self, sequence: Sequence, states: list[TokenState], tokens: list[Token]) -> None:
@@ -153,13 +161,14 @@ class RequestManager:
         """The model has ended its turn. A constrained answer counts only once it has been validated."""
         if sequence.grammar is None:
             self._finish(sequence, "stop")
-        else:
-            self._scheduler.pause_for_validation(sequence)
-            self._when_done(
-                sequence, partial(sequence.grammar.check, bytes(sequence.answer)), self._on_validated
-            )
+            return
+        self._scheduler.pause_for_validation(sequence)
+        try:
+            self._when_done(sequence, sequence.grammar.check(bytes(sequence.answer)), self._on_validated)
+        except Exception as error:
+            self._fail(sequence, error)
 
-    def _on_validated(self, sequence: Sequence, problem: str | None) -> None:
+    def _on_validated(self, sequence: Sequence, problem: Violation | None) -> None:
         if problem is None:
             self._finish(sequence, "stop")
         elif self._withholds(sequence) and sequence.attempt < self._config.max_redraws:
@@ -169,7 +178,8 @@ class RequestManager:
             self._scheduler.resume_truncated(sequence)
         else:
             tries = f" in {sequence.attempt + 1} attempts" if sequence.attempt else ""
-            raise RequestError(ErrorCode.INVALID_ANSWER, f"The model gave no valid answer{tries}: {problem}")
+            message = f"The model gave no valid answer{tries}: {problem}"
+            raise RequestError(ErrorCode.INVALID_ANSWER, message, problem.in_tools)
 
     def _compile(self, constraint: Constraint) -> Future[Grammar]:
         started, future = time.monotonic(), self._compiler.compile(constraint)
@@ -178,28 +188,24 @@ class RequestManager:
         return future
 
     def _on_compiled(self, sequence: Sequence, grammar: Grammar) -> None:
-        sequence.grammar = grammar
+        sequence.grammar, sequence.compiling = grammar, None
         sequence.gate.bind(grammar)
+        self._scheduler.grammar_ready(sequence)
         self._outputs[sequence.request.id], sequence.held_output = self._output(sequence), None
         if sequence.status is SequenceStatus.FINISHED:
             del self.sequences[sequence.request.id]
 
-    def _when_done(
-        self, sequence: Sequence, start: Callable[[], Future[Any]], then: Callable[..., None]
-    ) -> None:
-        """Start work off this thread, and go on with its result. Whatever goes wrong fails this request alone."""
+    def _when_done(self, sequence: Sequence, work: Future[Any], then: Callable[..., None]) -> None:
+        """Go on with the result, on this thread. Whatever goes wrong fails this request alone."""
 
-        def resume(future: Future[Any]) -> None:
+        def resume() -> None:
             if self.sequences.get(sequence.request.id) is sequence:
                 try:
-                    then(sequence, future.result())
+                    then(sequence, work.result())
                 except Exception as error:
                     self._fail(sequence, error)
 
-        try:
-            start().add_done_callback(lambda future: self.inbox.put(partial(resume, future)))
-        except Exception as error:
-            self._fail(sequence, error)
+        work.add_done_callback(lambda _: self.inbox.put(resume))
 
     def _finish(self, sequence: Sequence, reason: Literal["stop", "length"]) -> None:
         output = self._output(sequence)
@@ -266,7 +272,7 @@ def _as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
     if isinstance(error, ConstraintError):
-        return RequestError(ErrorCode.BAD_CONSTRAINT, str(error))
+        return RequestError(ErrorCode.BAD_CONSTRAINT, str(error), error.in_tools)
     if isinstance(error, MatcherError):
         return RequestError(ErrorCode.INVALID_ANSWER, str(error))
     logger.error("A request failed in its grammar or parser: %s", type(error).__name__)

@@ -41,6 +41,10 @@ class Scheduler:
         self.running: list[Sequence] = []
         """Those that hold a request index, oldest first."""
         self.waiting: deque[Sequence] = deque()
+        self.deferred: set[Sequence] = set()
+        """Those that wait for their grammar before they queue."""
+        self._compiling: set[Sequence] = set()
+        self._max_compiling = max_num_seqs // 4
         self._block_table = buffers.blocks
         self._block_size = buffers.limits.block_size
         self._max_prefill_tokens = buffers.limits.prefill_tokens
@@ -49,8 +53,23 @@ class Scheduler:
         self._prefix_caching = prefix_caching
         self._free_indices = list(reversed(range(max_num_seqs)))
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+    def add(self, sequence: Sequence, *, compiling: bool = False) -> None:
+        """A prompt may run while its grammar compiles, but such sequences never take all request indices."""
+        if not compiling:
+            self.waiting.append(sequence)
+        elif len(self._compiling) < self._max_compiling:
+            self._compiling.add(sequence)
+            self.waiting.append(sequence)
+        else:
+            self.deferred.add(sequence)
+            sequence.status = SequenceStatus.WAITING_FOR_GRAMMAR
+
+    def grammar_ready(self, sequence: Sequence) -> None:
+        self._compiling.discard(sequence)
+        if sequence.status is SequenceStatus.WAITING_FOR_GRAMMAR:
+            self.deferred.remove(sequence)
+            self.waiting.append(sequence)
+            sequence.status = SequenceStatus.WAITING
 
     def schedule(self, stats: Stats, max_tokens: int) -> list[ScheduledRequest]:
         """Every decoding sequence runs. Prompts share what is left of the token budget, up to `max_tokens`."""
@@ -106,6 +125,8 @@ class Scheduler:
         sequence.status = SequenceStatus.RUNNING
 
     def finish(self, sequence: Sequence) -> None:
+        self._compiling.discard(sequence)
+        self.deferred.discard(sequence)
         if sequence.status in (SequenceStatus.WAITING, SequenceStatus.PREEMPTED):
             self.waiting.remove(sequence)
         elif sequence.status in (SequenceStatus.RUNNING, SequenceStatus.VALIDATING):

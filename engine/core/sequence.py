@@ -6,6 +6,7 @@ import hashlib
 import math
 import struct
 import time
+from concurrent.futures import Future
 from enum import Enum, auto
 
 from thinkgate.engine.core.draft_window import DraftWindow
@@ -21,6 +22,7 @@ NO_INDEX = -1
 
 
 class SequenceStatus(Enum):
+    WAITING_FOR_GRAMMAR = auto()
     WAITING = auto()
     RUNNING = auto()
     PREEMPTED = auto()
@@ -75,6 +77,7 @@ class Sequence:
         self.num_cached_tokens = 0
 
         # Written by the request manager.
+        self.compiling: Future[Grammar] | None = None
         self.grammar: Grammar | None = None
         self.held_output: EngineCoreOutput | None = None
         """All of its output so far, while its constraint is compiling and may still be refused."""

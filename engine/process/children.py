@@ -1,4 +1,4 @@
-"""How the engine's processes are started: the core's, and each follower rank's."""
+"""How the engine's processes are started: the core's, and each worker rank's."""
 
 from __future__ import annotations
 

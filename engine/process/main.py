@@ -1,6 +1,6 @@
 """The engine's process: builds the core, then steps it for as long as the server is there.
 
-Down the socket come the settings, then requests, and the ids of requests to abort. Up go the start-up result,
+Down the socket come the settings, then lists of requests and of ids to abort. Up go the start-up result,
 then one report for each step that has something to say, and one as a heartbeat when none has. A step that
 takes long has heartbeats too, for as long as its forward pass makes progress.
 """
@@ -27,6 +27,9 @@ from thinkgate.engine.protocol import EngineCoreOutput, EngineCoreRequest, Stats
 if TYPE_CHECKING:
     from thinkgate.engine.core.engine_core import EngineCore
 
+_INBOX_SHARE = 0.25  # Of a step's time.
+_MIN_INBOX_SECONDS = 0.005
+
 
 def default_build(config: EngineConfig) -> EngineCore:
     """Stands for `build_core` in the server's process, which never imports torch."""
@@ -49,10 +52,10 @@ class EngineCoreProc:
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    message = ipc.read(reader)
-                    requests = self._core.requests
-                    handle = requests.add if isinstance(message, EngineCoreRequest) else requests.abort
-                    requests.inbox.put(partial(handle, message))
+                    for message in ipc.read(reader):
+                        requests = self._core.requests
+                        handle = requests.add if isinstance(message, EngineCoreRequest) else requests.abort
+                        requests.inbox.put(partial(handle, message))
         finally:
             # Its own group, with the ranks in it, and never a group that it was merely started in.
             with suppress(ProcessLookupError):
@@ -66,10 +69,17 @@ class EngineCoreProc:
         self._channel.sendall(ipc.encode(core.info))
         threading.Thread(target=self._report_progress, daemon=True).start()
         while True:
+            started = time.perf_counter()
             if not core.step(self._send):
                 with suppress(Empty):
                     core.requests.inbox.get(timeout=self._heartbeat_seconds)()
-            core.requests.drain_inbox()
+            core.requests.drain_inbox(max(_INBOX_SHARE * (time.perf_counter() - started), _MIN_INBOX_SECONDS))
+
+    def _drain_inbox(self, max_seconds: float) -> None:
+        """What is left after `max_seconds` waits for the next step, so that no burst holds up the streams."""
+        inbox, deadline = self._core.requests.inbox, time.perf_counter() + max_seconds
+        while not inbox.empty() and time.perf_counter() < deadline:
+            inbox.get()()
 
     def _send(self, outputs: list[EngineCoreOutput], stats: Stats) -> None:
         now = time.monotonic()

@@ -109,7 +109,7 @@ def _outputs(worker: ModelWorker, count: int, eager: bool) -> tuple[Tensor, Tens
 
 
 def _sample(kernels: Kernels, logits: Tensor, vocab_size: int) -> None:
-    """Rows with and without penalties and masks, under every filter."""
+    """Samples with and without penalties and masks, under every filter."""
     count, generator = len(logits), torch.Generator().manual_seed(0)
 
     def integers(low: int, high: int, *limits: int) -> Tensor:
@@ -127,5 +127,7 @@ def _sample(kernels: Kernels, logits: Tensor, vocab_size: int) -> None:
     temperature, top_k, top_p, min_p = filters.T.contiguous()
     keys, masks = integers(-(2**31), 2**31, 2, count), integers(-(2**31), 2**31, 1, -(-vocab_size // 32))
     masked = numbers // len(_FILTERS) - 1
-    rows = SamplingMetadata(keys[0], keys[1], numbers, top_k.int(), masked, temperature, top_p, min_p, masks)
-    kernels.sample(kernels.apply_penalties(logits, penalties), rows)
+    metadata = SamplingMetadata(
+        keys[0], keys[1], numbers, top_k.int(), masked, temperature, top_p, min_p, masks
+    )
+    kernels.sample(kernels.apply_penalties(logits, penalties), metadata)

@@ -13,6 +13,7 @@ from tests.support.scripted import Recital
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.async_engine import AsyncEngine
 from thinkgate.engine.config import EngineConfig, StartupError
+from thinkgate.engine.process.children import child_environment
 from thinkgate.engine.protocol import EngineCoreRequest, ErrorCode, RequestError, SamplingParams
 
 VOCABULARY = build_vocabulary()
@@ -25,8 +26,8 @@ def request(name, text="Hi"):
     )
 
 
-async def read(generation):
-    return b"".join([token.answer async for output in generation for token in output.tokens]).decode()
+async def read(stream):
+    return b"".join([token.answer async for output in stream for token in output.tokens]).decode()
 
 
 async def until(condition):
@@ -53,6 +54,9 @@ def test_a_reader_that_leaves_or_lags_frees_its_sequence_and_disturbs_no_one():
             leaving = engine.submit(request("leaving", "[long]"))
             lagging = engine.submit(request("lagging", "[long]"), max_backlog=20)
             await leaving.admitted()
+            assert psutil.Process(engine.pid).environ().get("GOMP_SPINCOUNT") == child_environment().get(
+                "GOMP_SPINCOUNT"
+            )
             leaving.cancel()
             assert await read(engine.submit(request("other"))) == "Hello."
             await until(lambda: stats[-1].waiting == stats[-1].running == stats[-1].kv_cache_usage == 0)
@@ -84,6 +88,20 @@ def test_a_crash_or_a_stall_fails_requests_in_flight_and_is_restarted_until_it_i
                 await read(engine.submit(request("hang", "[hang]")))
             await until(given_up.is_set)
             assert engine.given_up and not psutil.pid_exists(stalled)
+
+    asyncio.run(scenario())
+
+
+def test_an_engine_that_hangs_in_its_restart_is_given_up(monkeypatch):
+    monkeypatch.setattr("thinkgate.engine.async_engine._RESTART_SLACK", 0)
+
+    async def scenario():
+        given_up = asyncio.Event()
+        async with running(given_up.set, stall_seconds=1, max_restarts=1) as engine:
+            monkeypatch.setattr("thinkgate.engine.async_engine.child_command", lambda *_: ["sleep", "600"])
+            os.kill(engine.pid, signal.SIGKILL)
+            await until(given_up.is_set)
+            assert engine.restarts == 1 and not psutil.pid_exists(engine.pid)
 
     asyncio.run(scenario())
 
@@ -140,8 +158,4 @@ def test_the_engines_threads_spin_briefly_unless_the_user_chose(monkeypatch, giv
     for name, value in given.items():
         monkeypatch.setenv(name, value)
 
-    async def scenario():
-        async with running() as engine:
-            return psutil.Process(engine.pid).environ()
-
-    assert asyncio.run(scenario()).get("GOMP_SPINCOUNT") == spins
+    assert child_environment().get("GOMP_SPINCOUNT") == spins

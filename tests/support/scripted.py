@@ -1,7 +1,7 @@
 """A model that writes what a test tells it to, and a way to run requests through a core.
 
 The scripted model keeps its tokens in a paged cache of its own and reads each context back through the block
-table, so a fault in slots, prefix sharing or rollback shows as wrong text.
+table, so an error in slots, prefix sharing or rollback shows as wrong text.
 """
 
 import functools
@@ -57,11 +57,11 @@ class ScriptedModel:
                 continue
             blocks = batch.block_table[req_index, : positions[end - 1] // self.cache.shape[1] + 1].numpy()
             context = self.cache[blocks].reshape(-1).tolist()
-            # Only the last places of a row are ever sampled.
-            for line in range(max(first, end - 24), end):
-                wanted = self.script(context[: positions[line] + 1])
+            # Only the last tokens of a request are ever sampled.
+            for index in range(max(first, end - 24), end):
+                wanted = self.script(context[: positions[index] + 1])
                 wanted = [wanted] if isinstance(wanted, int) else wanted[:CHOICES]
-                hidden[line, : len(wanted)] = wanted
+                hidden[index, : len(wanted)] = wanted
         return torch.from_numpy(hidden)
 
     def logits(self, hidden):
@@ -78,8 +78,8 @@ def reciting(prompt, tokens, then):
     """A script that writes `tokens` after `prompt` by position, whatever was sampled, and then `then`."""
 
     def script(context):
-        place = len(context) - len(prompt)
-        return tokens[place] if 0 <= place < len(tokens) else then
+        position = len(context) - len(prompt)
+        return tokens[position] if 0 <= position < len(tokens) else then
 
     return script
 
@@ -167,8 +167,8 @@ class Recital:
                 start = context.index(newline, len(context) - context[::-1].index(turn_start)) + 1
             except ValueError:
                 return stop
-            reply, place = reply_to(tuple(context[:start])), len(context) - start
-            return reply[place] if place < len(reply) else stop
+            reply, position = reply_to(tuple(context[:start])), len(context) - start
+            return reply[position] if position < len(reply) else stop
 
         return script
 

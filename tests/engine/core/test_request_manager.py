@@ -1,4 +1,5 @@
 import json
+import threading
 from concurrent.futures import Future
 
 import pytest
@@ -6,8 +7,9 @@ import pytest
 from tests.support.scripted import ScriptedModel, generate, reciting, scripted_core, shared_compiler
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import SpeculativeConfig
+from thinkgate.engine.core.sequence import SequenceStatus
 from thinkgate.engine.protocol import EngineCoreRequest, ErrorCode, SamplingParams
-from thinkgate.grammar.constraints import ConstraintError, JsonSchema, Regex, Tool, ToolUse
+from thinkgate.grammar.constraints import ConstraintError, JsonSchema, Regex, Tool, ToolUse, Violation
 from thinkgate.reasoning.formats import Phase, find_format
 
 VOCABULARY = build_vocabulary()
@@ -24,11 +26,13 @@ def done(value):
 
 
 class Stub:
-    """A compiler and its one grammar, whose timing and verdicts are in the test's hands."""
+    """A compiler and its one grammar, whose timing and validation results are in the test's hands."""
 
-    def __init__(self, constraint=DIGITS, verdicts=(), checked_afterwards=False, compiled=True):
+    slow = False
+
+    def __init__(self, constraint=DIGITS, problems=(), checked_afterwards=False, compiled=True):
         self.matcher = shared_compiler(VOCABULARY).compile(constraint).result().matcher
-        self.checked_afterwards, self.verdicts, self.answers = checked_afterwards, list(verdicts), []
+        self.checked_afterwards, self.problems, self.answers = checked_afterwards, list(problems), []
         self.future = done(self) if compiled else Future()
 
     def compile(self, constraint):
@@ -36,7 +40,7 @@ class Stub:
 
     def check(self, answer):
         self.answers.append(answer.decode())
-        return done(self.verdicts.pop(0) if self.verdicts else None)
+        return done(Violation(self.problems.pop(0)) if self.problems else None)
 
 
 def core_for(text, speculative=None, **settings):
@@ -61,10 +65,10 @@ def run_until_idle(core):
 
 @with_and_without_drafts
 @pytest.mark.parametrize("holding", [{"checked_afterwards": True}, {"streamed": False}])
-def test_an_answer_that_fails_its_check_is_held_back_and_drawn_again_after_the_same_reasoning(
+def test_an_answer_that_fails_validation_is_held_back_and_resampled_after_the_same_reasoning(
     speculative, holding
 ):
-    stub = Stub(verdicts=["no", "no"], checked_afterwards="checked_afterwards" in holding)
+    stub = Stub(problems=["no", "no"], checked_afterwards="checked_afterwards" in holding)
     core = core_for("Some long thought</think>xxx", speculative, compiler=stub)
     (reply,) = generate(core, [request(streamed=holding.get("streamed", True))])
     assert len(set(stub.answers)) == 3
@@ -73,15 +77,15 @@ def test_an_answer_that_fails_its_check_is_held_back_and_drawn_again_after_the_s
     assert core.scheduler.pool.num_free == core.scheduler.pool.capacity
 
 
-def test_redraws_are_bounded_and_nothing_invalid_is_sent():
-    stub = Stub(verdicts=["too odd"] * 9, checked_afterwards=True)
+def test_resamples_are_bounded_and_nothing_invalid_is_sent():
+    stub = Stub(problems=["too odd"] * 9, checked_afterwards=True)
     (reply,) = generate(core_for("a</think>123", compiler=stub, max_redraws=2), [request()])
     assert (reply.error.code, reply.answer, len(stub.answers)) == (ErrorCode.INVALID_ANSWER, "", 3)
     assert "3 attempts: too odd" in reply.error.message
 
 
-def test_a_streamed_answer_that_fails_its_check_is_an_error_and_never_a_stop():
-    (reply,) = generate(core_for("a</think>123", compiler=Stub(verdicts=["no"])), [request()])
+def test_a_streamed_answer_that_fails_validation_is_an_error_and_never_a_stop():
+    (reply,) = generate(core_for("a</think>123", compiler=Stub(problems=["no"])), [request()])
     assert (reply.finish, reply.error.code) == (None, ErrorCode.INVALID_ANSWER)
 
 
@@ -121,7 +125,7 @@ def test_a_constraint_that_fails_to_compile_is_refused_even_if_the_reply_was_alr
 
 @with_and_without_drafts
 @pytest.mark.parametrize("verb", ["accept", "fill_mask", "commit"])
-def test_a_fault_in_one_matcher_fails_that_request_alone(speculative, verb):
+def test_an_error_in_one_matcher_fails_that_request_alone(speculative, verb):
     stub = Stub()
     sound = stub.matcher
 
@@ -150,7 +154,7 @@ def test_logits_that_are_not_finite_fail_a_constrained_request_and_not_the_engin
 
 
 @with_and_without_drafts
-def test_the_token_limit_is_exact_at_every_place_of_a_window(speculative):
+def test_the_token_limit_is_exact_at_every_slot_of_a_window(speculative):
     core = core_for("abcdefghijklmnop", speculative)
     replies = generate(core, [request(str(limit), None, limit) for limit in range(1, 12)])
     assert [(len(reply.ids), reply.finish) for reply in replies] == [
@@ -179,3 +183,109 @@ def test_an_answer_that_loops_is_cut_only_when_that_is_asked_for(speculative):
         for on in (True, False)
     )
     assert (cut.finish, len(cut.ids), len(whole.ids)) == ("length", 2 + 288, 400)
+
+
+def test_resampling_never_writes_into_a_block_that_another_request_reads():
+    stub, thought = Stub(), VOCABULARY.encode("abcdef</think>")
+    first_check, check = Future(), stub.check
+    stub.check = lambda answer: check(answer) if first_check.done() else first_check
+    core = core_for("abcdef</think>123", compiler=stub)
+    core.requests.add(request(streamed=False))
+    run_until_idle(core)
+    refused = list(core.requests.sequences["r"].tokens)
+    core.target.model.script = reciting(PROMPT, thought + VOCABULARY.encode("456"), STOP)
+    first_check.set_result(Violation("no"))
+    assert run_until_idle(core)[-1].finish == "stop"
+
+    core.target.model.script = lambda context: 1 + (context[: len(refused)] == refused)
+    (reader,) = generate(core, [EngineCoreRequest("reader", refused, 1, SamplingParams(temperature=0))])
+    assert (reader.ids, reader.last.cached_tokens) == ([2], 12)
+
+
+def test_an_answer_that_is_preempted_during_validation_can_still_be_resampled():
+    stub = Stub()
+    first_check, check = Future(), stub.check
+    stub.check = lambda answer: check(answer) if first_check.done() else first_check
+    core = core_for("abcdef</think>123", compiler=stub, max_model_len=40, kv_cache_memory_bytes=4 * 48)
+    core.requests.add(EngineCoreRequest("long", [9], 39, SamplingParams(temperature=0), ignore_eos=True))
+    core.requests.add(request(limit=30, streamed=False))
+    run_until_idle(core)
+    assert core.requests.sequences["r"].status is SequenceStatus.VALIDATING_PREEMPTED
+    first_check.set_result(Violation("no"))
+    assert run_until_idle(core)[-1].finish == "stop" and stub.answers == ["123"]
+    assert core.scheduler.pool.num_free == core.scheduler.pool.capacity
+
+
+def test_choices_whose_grammar_is_compiling_leave_room_for_a_plain_request():
+    stub = Stub(compiled=False)
+    core = core_for("a</think>123", compiler=stub)
+    for choice in range(20):
+        core.requests.add(request(str(choice)))
+    core.requests.add(request("plain", None))
+    assert [output.request_id for output in run_until_idle(core) if output.finish] == ["plain"]
+    stub.future.set_result(stub)
+    assert sum(output.finish == "stop" for output in run_until_idle(core)) == 20
+
+
+class LateMatcher:
+    """Each of its masks waits for a permit. Like a library's, all matchers of one grammar share a lock."""
+
+    def __init__(self, inner, permits, lock):
+        self._inner, self._permits, self._lock = inner, permits, lock
+
+    def fill_mask(self, mask):
+        assert threading.current_thread() is not threading.main_thread()
+        with self._lock:
+            assert self._permits.acquire(timeout=60)
+            self._inner.fill_mask(mask)
+
+    def __getattr__(self, name):
+        assert threading.current_thread() is not threading.main_thread() or not self._lock.locked()
+        return getattr(self._inner, name)
+
+
+def slow_stub(constraint, permits):
+    stub, lock = Stub(constraint), threading.Lock()
+    quick = stub.matcher
+    stub.slow, stub.matcher = True, lambda: LateMatcher(quick(), permits, lock)
+    return stub
+
+
+@with_and_without_drafts
+def test_a_sequence_whose_mask_is_late_sits_out_while_the_others_finish(speculative):
+    permits = threading.Semaphore(2)
+    core = core_for("a</think>123" + "b" * 40, speculative, compiler=slow_stub(DIGITS, permits))
+    core.requests.add(request("late"))
+    (other,) = generate(core, [request("other", None)])
+    assert (other.answer, other.finish) == ("123" + "b" * 40, "stop")
+    late = core.requests.sequences["late"]
+    assert late.is_running and len(late.answer) <= 2
+    permits.release(99)
+    generate(core, [request("second")])
+    assert late.answer == b"123"
+
+
+@with_and_without_drafts
+def test_a_slow_grammar_gives_the_tokens_of_a_quick_one(speculative):
+    use = ToolUse("hermes", (Tool("f", json.dumps({"type": "object"})),), "required")
+    text = 'So on<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    requests = [request(str(n), use, thinking_budget=n or None) for n in range(3)]
+    quick, slow = (
+        generate(core_for(text, speculative, compiler=stub), requests)
+        for stub in (Stub(use), slow_stub(use, threading.Semaphore(9999)))
+    )
+    assert [(reply.ids, reply.finish) for reply in slow] == [(reply.ids, reply.finish) for reply in quick]
+
+
+def test_an_error_in_a_late_mask_fails_that_request_alone():
+    core = core_for("a</think>123", compiler=slow_stub(DIGITS, permits=None))
+    broken, other = generate(core, [request(), request("other", None)])
+    assert (broken.error.code, other.finish) == (ErrorCode.INTERNAL, "stop")
+
+
+def test_accepted_drafts_are_counted_in_discarded_answers_too():
+    core, stats = core_for("a</think>123", DRAFTING, compiler=Stub(problems=["no"])), []
+    (reply,) = generate(core, [request(streamed=False)], stats)
+    windows = [window for report in stats for window in report.windows.elements()]
+    assert reply.last.drafted_tokens == sum(drafts for _, drafts, _ in windows)
+    assert reply.last.accepted_tokens == sum(accepted for _, _, accepted in windows) > 0

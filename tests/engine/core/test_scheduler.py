@@ -94,3 +94,41 @@ def test_choices_of_one_prompt_share_its_prefill_within_a_step():
     )
     assert [reply.last.cached_tokens for reply in replies] == [0, 48, 48]
     assert replies[0].ids == replies[1].ids == replies[2].ids
+
+
+def test_a_block_is_found_only_behind_its_whole_prefix_and_salt():
+    core = scripted_core(VOCABULARY, checksum, block_size=4)
+    a, b, c, d = ([token] * 4 for token in range(1, 5))
+
+    def cached_tokens(prompt, salt=""):
+        request = EngineCoreRequest("r", [*prompt, 9], 1, SamplingParams(temperature=0), cache_salt=salt)
+        (reply,) = generate(core, [request])
+        assert reply.ids == [checksum([*prompt, 9])]
+        return reply.last.cached_tokens
+
+    assert [cached_tokens(prompt) for prompt in (a + b, c + d, a + d, b, a + b)] == [0, 0, 4, 0, 8]
+    assert [cached_tokens(a + b, salt) for salt in ("x", "y", "x")] == [0, 0, 8]
+
+
+def test_a_long_prompt_runs_in_chunks_beside_every_decoding_sequence():
+    core = scripted_core(VOCABULARY, checksum, max_num_batched_tokens=20, async_scheduling=False)
+    batches, forward = [], core.target.forward
+    core.target.forward = lambda requests: (
+        batches.append([r.num_tokens for r in requests]),
+        forward(requests),
+    )[1]
+    greedy = SamplingParams(temperature=0)
+    generate(core, [EngineCoreRequest("a", [1, 2], 4, greedy), EngineCoreRequest("b", [3] * 50, 2, greedy)])
+    assert batches[:4] == [[2, 18], [1, 19], [1, 13], [1, 1]]
+
+
+def test_the_youngest_is_preempted_and_is_the_first_to_come_back():
+    core = scripted_core(
+        VOCABULARY, checksum, max_model_len=24, max_num_seqs=2, block_size=4, kv_cache_memory_bytes=4 * 32
+    )
+    finished = []
+    for number in range(3):
+        core.requests.add(EngineCoreRequest(str(number), [number], 22, SamplingParams(temperature=0)))
+    while core.step(lambda outputs, _: finished.extend(o.request_id for o in outputs if o.finish)):
+        assert [sequence.request.id for sequence in core.scheduler.waiting] in ([], ["2"], ["1", "2"])
+    assert finished == ["0", "1", "2"]

@@ -26,7 +26,7 @@ def logits(seed):
     return 2 * torch.randn(len(VOCABULARY), generator=torch.Generator().manual_seed(seed))
 
 
-def draw(count, length, drafting=True, **options):
+def sample(count, length, drafting=True, **options):
     speculative = (
         SpeculativeConfig("draft_model", num_speculative_tokens=3, adaptive=False) if drafting else None
     )
@@ -52,7 +52,7 @@ def test_speculative_samples_fit_the_exact_distribution(options, warpers):
     scores = logits(0)[None] / options["temperature"]
     for warper in warpers:
         scores = warper(None, scores)
-    counts = Counter(token for reply in draw(64, 100, **options) for token in reply)
+    counts = Counter(token for reply in sample(64, 100, **options) for token in reply)
     observed = torch.tensor([counts[token] for token in range(len(VOCABULARY))], dtype=torch.float64)
     wanted = scores[0].double().softmax(-1) * observed.sum()
     assert observed[wanted == 0].sum() == 0
@@ -64,7 +64,7 @@ def test_speculative_samples_fit_the_exact_distribution(options, warpers):
 
 
 def test_neighbouring_positions_and_seeds_are_independent():
-    replies = torch.tensor(draw(64, 100, drafting=False, temperature=3.0, top_k=4))
+    replies = torch.tensor(sample(64, 100, drafting=False, temperature=3.0, top_k=4))
     for first, second in ((replies[:, :-1], replies[:, 1:]), (replies[:-1], replies[1:])):
         pairs = Counter(zip(first.flatten().tolist(), second.flatten().tolist(), strict=True))
         tokens = replies.unique().tolist()
@@ -72,7 +72,9 @@ def test_neighbouring_positions_and_seeds_are_independent():
 
 
 def test_presence_and_frequency_penalties_follow_their_formula_inside_windows():
-    (reply,) = draw(1, 60, temperature=0, presence_penalty=0.7, frequency_penalty=0.3, logit_bias=((9, 4.0),))
+    (reply,) = sample(
+        1, 60, temperature=0, presence_penalty=0.7, frequency_penalty=0.3, logit_bias=((9, 4.0),)
+    )
     counts, scores = torch.zeros(len(VOCABULARY)), logits(0)
     scores[9] += 4
     for token in reply:
@@ -80,7 +82,44 @@ def test_presence_and_frequency_penalties_follow_their_formula_inside_windows():
         counts[token] += 1
 
 
-def test_a_batch_larger_than_one_launch_is_drawn_in_parts(monkeypatch):
-    whole = draw(9, 12, frequency_penalty=0.5)
+def test_a_batch_larger_than_one_launch_is_sampled_in_parts(monkeypatch):
+    whole = sample(9, 12, frequency_penalty=0.5)
     monkeypatch.setattr(sampler, "MAX_SAMPLES", 5)
-    assert draw(9, 12, frequency_penalty=0.5) == whole
+    assert sample(9, 12, frequency_penalty=0.5) == whole
+
+
+def test_each_choice_of_a_request_has_its_own_noise():
+    core = scripted_core(VOCABULARY, FixedModel(logits(0)))
+    requests = [
+        EngineCoreRequest(str(n), [1], 12, SamplingParams(choice=choice), ignore_eos=True)
+        for n, choice in enumerate((0, 1, 0))
+    ]
+    first, second, again = (reply.ids for reply in generate(core, requests))
+    assert first == again != second
+
+
+def test_a_request_id_that_is_used_again_starts_with_no_penalties():
+    core = scripted_core(VOCABULARY, FixedModel(logits(0)))
+    request = EngineCoreRequest(
+        "r", [1], 12, SamplingParams(temperature=0, frequency_penalty=2), ignore_eos=True
+    )
+    assert generate(core, [request])[0].ids == generate(core, [request])[0].ids
+
+
+def test_a_prompts_logprobs_are_the_models_in_chunks_and_past_the_prefix_cache(monkeypatch):
+    monkeypatch.setattr(sampler, "MAX_LOGPROB_SAMPLES", 7)
+    model, prompt = ScriptedModel(VOCABULARY, lambda context: sum(context) % 50, 1), list(range(45))
+    core, found = scripted_core(VOCABULARY, model, max_num_batched_tokens=16), []
+    for name in "ab":
+        core.requests.add(EngineCoreRequest(name, prompt, 1, SamplingParams(prompt_logprobs=2)))
+        while core.step(
+            lambda outputs, _: found.extend(o.prompt_logprobs for o in outputs if o.prompt_logprobs)
+        ):
+            pass
+    hidden = torch.tensor([[sum(prompt[:end]) % 50, -1, -1, -1] for end in range(1, 45)])
+    wanted = model.logits(hidden).log_softmax(-1)
+    assert found[0] == found[1]
+    assert [each.chosen for each in found[0]] == pytest.approx(wanted[range(44), prompt[1:]].tolist())
+    assert [value for each in found[0] for _, value in each.top] == pytest.approx(
+        wanted.topk(2).values.flatten()
+    )

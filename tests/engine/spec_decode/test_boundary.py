@@ -23,7 +23,7 @@ PROMPT = [1, 2, 3]
 class Spy:
     """Stands for the compiler, its grammar and the matcher, and keeps the tokens that the matcher holds."""
 
-    checked_afterwards = False
+    checked_afterwards = slow = False
 
     def __init__(self, vocabulary):
         self.grammar = shared_compiler(vocabulary).compile(SCHEMA).result()
@@ -52,10 +52,10 @@ class Spy:
 
 
 class Writer:
-    """A script that would rather write `wishes[n]` as its n-th token, and otherwise goes on with the answer."""
+    """A script that would rather write `preferred[n]` as its n-th token, and otherwise goes on with the answer."""
 
     def __init__(self, vocabulary):
-        self.vocabulary, self.tokens, self.wishes = vocabulary, [], {}
+        self.vocabulary, self.tokens, self.preferred = vocabulary, [], {}
 
     def __call__(self, context):
         reply = context[len(PROMPT) :]
@@ -65,7 +65,7 @@ class Writer:
         else:
             rest = ANSWER.removeprefix(text.partition("</think>")[2].lstrip()) if "</think>" in text else ""
             usual = self.vocabulary.encode(rest or "<|im_end|>")[0]
-        return [self.wishes.get(len(reply), usual), usual]
+        return [self.preferred.get(len(reply), usual), usual]
 
 
 def engine(vocabulary, length, overlap=True, **speculation):
@@ -102,22 +102,22 @@ def ask(core, **fields):
 def test_the_grammar_holds_exactly_the_answer_wherever_the_marker_falls(kind, length, masked, overlap):
     vocabulary, rng = VOCABULARIES[kind], random.Random(0)
     core, target, draft, spy = engine(vocabulary, length, overlap, mask_drafts=masked, forced_tokens=masked)
-    for slot, gap, habit in itertools.product(
+    for slot, gap, stray in itertools.product(
         range(length + 2), ["", "\n\n"], ["", "```", "{{", ">`", ">{{"]
     ):
         thought = "a" * slot + rng.choice(["", " </thin", "</"])
         target.tokens = draft.tokens = spell(vocabulary, f"{thought}</think>{gap}{ANSWER}", rng)
         texts = itertools.accumulate(vocabulary.pieces[token] for token in target.tokens)
-        last = next(place for place, text in enumerate(texts) if b"</think>" in text)
-        target.wishes = draft.wishes = {}
+        last = next(index for index, text in enumerate(texts) if b"</think>" in text)
+        target.preferred = draft.preferred = {}
         if (
-            habit.startswith(">")
+            stray.startswith(">")
             and kind == "text"
             and vocabulary.pieces[target.tokens[last]].startswith(b">")
         ):
-            target.wishes = draft.wishes = {last: vocabulary.encode(habit)[0]}
-        elif habit:
-            target.wishes = draft.wishes = {last + 1: vocabulary.encode(habit)[0]}
+            target.preferred = draft.preferred = {last: vocabulary.encode(stray)[0]}
+        elif stray:
+            target.preferred = draft.preferred = {last + 1: vocabulary.encode(stray)[0]}
 
         reply = ask(core)
 
