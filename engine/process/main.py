@@ -73,7 +73,7 @@ class EngineCoreProc:
             if not core.step(self._send):
                 with suppress(Empty):
                     core.requests.inbox.get(timeout=self._heartbeat_seconds)()
-            core.requests.drain_inbox(max(_INBOX_SHARE * (time.perf_counter() - started), _MIN_INBOX_SECONDS))
+            self._drain_inbox(max(_INBOX_SHARE * (time.perf_counter() - started), _MIN_INBOX_SECONDS))
 
     def _drain_inbox(self, max_seconds: float) -> None:
         """What is left after `max_seconds` waits for the next step, so that no burst holds up the streams."""
