@@ -56,7 +56,7 @@ class EngineCoreRequest:
     turn_start_token_ids: tuple[int, ...] = ()
     """In a conversation, control tokens that open another turn, and so end this one."""
     early_exit: bool = False
-    """Under a constraint, stop thinking once trial answers agree."""
+    """Under a constraint, stop thinking once the model is sure of a trial answer."""
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False

@@ -148,8 +148,6 @@ class Gate:
                 previous = state
         if self.last.feed and self._matcher is not None:
             self._matcher.commit()
-        if self.early_exit is not None:
-            self.early_exit.observe(states)
         return states
 
     def fill_mask(self, mask: Mask) -> None:

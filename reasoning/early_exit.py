@@ -1,49 +1,66 @@
 """Ends a thought once its answer is settled: when to try an answer, and whether to keep it.
 
-A trial closes the thought at a paragraph's end and decodes the answer. If that equals the answers of the trials
-before it, it is the reply's answer. Otherwise it is dropped, and the thought goes on from where it was closed.
+A trial closes the thought at a paragraph's end and decodes the answer. If the model is sure of all of it, that is
+the reply's answer. At the first real doubt the trial is dropped, and the thought goes on from where it was closed.
 Only committed tokens count here, so drafts cannot move a trial.
 """
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
+
 from thinkgate.reasoning.tracker import DONE, THINKING, ReasoningEnd, TokenState
 
-AGREEING_TRIALS = 3
+MIN_CONFIDENCE = 0.95
+"""The probability of the whole answer, among those that the grammar allows, whatever its layout."""
 MIN_SPACING = 48
 """Tokens of thought before the first trial, and between two."""
 MAX_SHARE = 0.25
 """Tokens of dropped trials, for each token of thought."""
-_SHORTEST_TRIAL = 12
+_MIN_TRIAL = 16  # Tokens.
+_ATOM = re.compile(rb"\w+|\S")
+
+Candidates = Iterable[tuple[int, float]]
+"""The likeliest tokens at one position, with their probabilities under the mask."""
 
 
 class EarlyExit:
-    def __init__(self, max_tokens: int) -> None:
+    def __init__(self, pieces: tuple[bytes, ...], max_tokens: int) -> None:
         self.fork: TokenState | None = None
         """The thought's state where the open trial, or the one that was kept, began."""
         self.settled = self.failed = False
         """How that trial has ended."""
         self.num_dropped_tokens = 0
-        self._max_tokens = max_tokens
-        self._next_start = MIN_SPACING
+        self._pieces, self._max_tokens = pieces, max_tokens
+        self._next_start = max(MIN_SPACING, int(_MIN_TRIAL / MAX_SHARE))
         self._max_length = 0
-        self._answer = self._last_answer = b""
-        self._agreeing = 0
+        self._confidence, self._last_byte = 1.0, b""
 
     def is_due(self, length: int) -> bool:
-        return self._next_start <= length < self._max_tokens - _SHORTEST_TRIAL
+        return self._next_start <= length < self._max_tokens - _MIN_TRIAL
 
-    def observe(self, states: list[TokenState]) -> None:
-        """These have been committed."""
-        for state in states:
-            if state.ending is ReasoningEnd.EARLY_EXIT:
-                self.fork, self._answer = state._replace(stage=THINKING, forced=(), ending=None), b""
-                allowance = int(state.length * MAX_SHARE) - self.num_dropped_tokens
-                self._max_length = min(state.length + allowance, self._max_tokens)
-            elif self.fork is not None and not self.settled and not self.failed:
-                self._answer += state.answer
-                if state.stage is DONE or state.length >= self._max_length:
-                    self._judge(state, self.fork.length)
+    def observe(self, state: TokenState, candidates: Candidates) -> None:
+        """This token has been committed."""
+        if state.ending is ReasoningEnd.EARLY_EXIT:
+            self.fork = state._replace(stage=THINKING, forced=(), ending=None)
+            allowance = int(state.length * MAX_SHARE) - self.num_dropped_tokens
+            self._max_length = min(state.length + allowance, self._max_tokens)
+            self._confidence, self._last_byte = 1.0, b""
+        elif self.fork is not None and not self.settled and not self.failed:
+            written = self._last_byte + self._pieces[state.token]
+            self._confidence *= sum(
+                probability
+                for token, probability in candidates
+                if _says_the_same(written, self._last_byte + self._pieces[token])
+            )
+            self._last_byte = state.answer[-1:]
+            if self._confidence < MIN_CONFIDENCE:
+                self._fail(self.fork.length, state.length - self.fork.length, 1.5)
+            elif state.stage is DONE:
+                self.settled = True
+            elif state.length >= self._max_length:
+                self._fail(self.fork.length, state.length - self.fork.length, 2)
 
     def drop_trial(self) -> TokenState:
         """Returns the state to go on from."""
@@ -51,15 +68,17 @@ class EarlyExit:
         fork, self.fork, self.failed = self.fork, None, False
         return fork
 
-    def _judge(self, last: TokenState, start: int) -> None:
-        cost, complete = last.length - start, last.stage is DONE
-        answer = b"".join(self._answer.split())  # The layout is no part of an answer.
-        agrees = self._agreeing if answer == self._last_answer else 0
-        self._agreeing, self._last_answer = agrees + 1 if complete else 0, answer
-        self.settled = self._agreeing >= AGREEING_TRIALS
-        if not self.settled:
-            self.failed = True
-            self.num_dropped_tokens += cost
-            # Wait until the share would pay for a whole trial.
-            expected = max(cost + cost // 4 if complete else 2 * cost, _SHORTEST_TRIAL)
-            self._next_start = max(start + MIN_SPACING, int((self.num_dropped_tokens + expected) / MAX_SHARE))
+    def _fail(self, start: int, cost: int, growth: float) -> None:
+        """The next trial waits until the share would pay for one `growth` times as long."""
+        self.failed = True
+        self.num_dropped_tokens += cost
+        affordable = (self.num_dropped_tokens + max(growth * cost, _MIN_TRIAL)) / MAX_SHARE
+        self._next_start = max(start + MIN_SPACING, int(affordable))
+
+
+def _says_the_same(first: bytes, second: bytes) -> bool:
+    """They differ only in whitespace, or in how far they have got. No number begins another."""
+    return all(
+        a == b or (not a[-1:].isdigit() and not b[-1:].isdigit() and (a.startswith(b) or b.startswith(a)))
+        for a, b in zip(_ATOM.findall(first), _ATOM.findall(second), strict=False)
+    )

@@ -102,7 +102,7 @@ class EngineCore:
                 token_ids = request.prompt_token_ids[scored + 1 : start + num_tokens + 1]
                 alternatives = request.sampling.prompt_logprobs or 0
                 scores = self.sampler.score(hidden_index + scored - start, token_ids, alternatives)
-                self.requests.add_prompt_logprobs(sequence, list(scores.wait_logprobs().values()))
+                self.requests.add_prompt_logprobs(sequence, scores)
 
     def _launch_ahead(self, windows: list[SampleRequest]) -> LaunchedBatch:
         """With no drafts each sample is sure to stand, so the next forward can be launched before it arrives."""
@@ -122,11 +122,7 @@ class EngineCore:
             if sequence.window is not window:  # Launching ahead preempted it.
                 continue
             phase = Phase.ANSWER if sequence.gate.answering else Phase.REASONING
-            own = (
-                [logprobs[index] for index in range(first, end)]
-                if first < end and first in logprobs
-                else None
-            )
+            own = [logprobs.get(index) for index in range(first, end)] if logprobs else []
             count = self.requests.commit(sequence, token_ids[first:end], own)
             if window.num_drafts:
                 self.requests.stats.windows[phase, window.num_drafts, len(window.origins)] += 1

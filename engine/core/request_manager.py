@@ -18,6 +18,7 @@ from thinkgate.engine.core.scheduler import Scheduler
 from thinkgate.engine.core.sequence import Sequence, SequenceStatus
 from thinkgate.engine.core.sequence_factory import SequenceFactory
 from thinkgate.engine.core.slow_masks import SlowMasks
+from thinkgate.engine.execution.logprobs import SampleLogprobs
 from thinkgate.engine.protocol import (
     EngineCoreOutput,
     EngineCoreRequest,
@@ -93,13 +94,16 @@ class RequestManager:
         stats.compile_seconds = [self._compile_seconds.get() for _ in range(self._compile_seconds.qsize())]
         return outputs, stats
 
-    def commit(self, sequence: Sequence, samples: list[int], logprobs: list[Logprobs] | None) -> int:
+    def commit(self, sequence: Sequence, samples: list[int], logprobs: list[SampleLogprobs | None]) -> int:
         """Commit the window against the target's samples, up to the first stop or limit. Says how many."""
         window, gate = sequence.window, sequence.gate
         states = window.commit(samples)
         if window.error is not None:
             self._fail(sequence, window.error)
             return 0
+        if gate.early_exit is not None:
+            for state, each in zip(states, logprobs or repeat(None), strict=False):
+                gate.early_exit.observe(state, each.allowed if each else ())
         looped = self._config.stop_loops and not gate.in_trial and _cut_at_loop(sequence, states)
         sequence.append([state.token for state in states])
         self._scheduler.update_after_commit(sequence)
@@ -239,10 +243,15 @@ class RequestManager:
 
 
 def _tokens(
-    states: list[TokenState], origins: list[Origin], logprobs: list[Logprobs] | None, alternatives: int | None
+    states: list[TokenState],
+    origins: list[Origin],
+    logprobs: list[SampleLogprobs | None],
+    alternatives: int | None,
 ) -> list[Token]:
     """`origins` are those of the accepted drafts. Any token after them is the target's own."""
-    reports = [Logprobs(chosen, top[:alternatives]) for chosen, top in logprobs] if logprobs else repeat(None)
+    reports = (
+        repeat(None) if alternatives is None else [each and each.report(alternatives) for each in logprobs]
+    )
     return [
         Token(state.token, state.phase, state.reasoning, state.answer, origin, report)
         for state, origin, report in zip(states, [*origins, _TARGET], reports, strict=False)

@@ -38,7 +38,8 @@ class SequenceFactory:
             opener = find_call_format(use.call_format).opener
             if use.choice == "none":
                 opener, banned = "", self._own_tokens(opener)
-        early_exit = EarlyExit(request.max_tokens) if request.early_exit and use is not None else None
+        tries = request.early_exit and use is not None
+        early_exit = EarlyExit(self._vocabulary.pieces, request.max_tokens) if tries else None
         tracker = self._tracker(request, opener, early_exit)
         first = tracker.begin(request.first_phase, request.continues_text)
         gate = Gate(tracker, self.boundary, first, request.min_tokens, early_exit)

@@ -22,6 +22,7 @@ from thinkgate.engine.core.draft_window import DraftWindow
 from thinkgate.engine.core.sequence import PACKED_PARAMS, Sequence
 from thinkgate.engine.execution.buffers import NO_MASK, DeviceBuffers
 from thinkgate.engine.execution.cuda_graphs import CudaGraphRunner, GraphConfig
+from thinkgate.engine.execution.logprobs import LogprobBatch, SampleLogprobs
 from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.penalties import Penalties
 from thinkgate.engine.execution.transfer import Download, to_device
@@ -35,7 +36,6 @@ MAX_SAMPLES = 256
 """In one launch. Logits are the largest temporary, and this bounds them."""
 MAX_LOGPROB_SAMPLES = 64
 """Of those, how many may ask for log-probabilities. Their logits outlive the graph."""
-_MIN_LOGPROB = -9999.0
 
 # The fields of a launch's upload, each with a value for every sample. Then come its params, and earlier drafts.
 _HIDDEN, _POSITION, _SAMPLE_INDEX, _MASK, _PENALTY_INDEX, _RAW_INDEX, _PARAMS = range(7)
@@ -56,31 +56,23 @@ class SampleRequest(NamedTuple):
     """One for each sample."""
 
 
-class _LogprobBatch(NamedTuple):
-    indices: list[int]
-    values: Download
-    """[samples, 1 + alternatives]: the sampled token's, then the highest."""
-    ids: Download
-    """[samples, alternatives]"""
-
-
 @dataclass(frozen=True)
 class Samples:
     """The results of one call of `sample`, on their way to the host."""
 
     _token_ids: Download | None
-    _logprobs: list[_LogprobBatch]
+    _logprobs: list[tuple[list[int], LogprobBatch]]
 
     def wait(self) -> list[int]:
         """In the order of the requests, end to end."""
         return self._token_ids.wait() if self._token_ids else []
 
-    def wait_logprobs(self) -> dict[int, Logprobs]:
-        """By index into those, for the sequences that asked."""
+    def wait_logprobs(self) -> dict[int, SampleLogprobs]:
+        """By index into those, for the samples that asked."""
         return {
-            index: Logprobs(values[0], list(zip(ids, values[1:], strict=True)))
-            for indices, all_values, all_ids in self._logprobs
-            for index, values, ids in zip(indices, all_values.wait(), all_ids.wait(), strict=True)
+            index: each
+            for indices, batch in self._logprobs
+            for index, each in zip(indices, batch.wait(), strict=True)
         }
 
 
@@ -114,8 +106,8 @@ class Sampler:
             return Samples(None, [])
         self._buffers.masks.flush()
         self._penalties.update([each.sequence for each in requests if each.sequence.adjusts_logits])
-        fields, parts, logprobs = self._pack(requests), [], list[_LogprobBatch]()
-        asking, alternatives = self._asking_logprobs(requests)
+        fields, parts, logprobs = self._pack(requests), [], []
+        asking, alternatives, judged = self._asking_logprobs(requests)
         first, count = 0, fields.shape[1]
         while first < count:
             end = min([first + MAX_SAMPLES, count, *asking[MAX_LOGPROB_SAMPLES : MAX_LOGPROB_SAMPLES + 1]])
@@ -123,16 +115,15 @@ class Sampler:
             fields[_RAW_INDEX, own] = range(len(own))
             sampled = self._launch(fields[:, first:end])
             if own:
-                chosen = sampled.index_select(
-                    0, to_device([at - first for at in own], np.int64, self._platform)
-                )
-                logprobs.append(self._logprobs(own, chosen, alternatives))
+                chosen = self._select(sampled, [at - first for at in own])
+                masks = fields[_MASK, own].clip(0).tolist() if judged else None
+                logprobs.append((own, self._logprobs(chosen, alternatives, masks)))
             parts.append(sampled.clone() if end < count else sampled)
             first = end
         return Samples(Download(torch.cat(parts) if parts[1:] else parts[0], self._platform), logprobs)
 
-    def score(self, hidden_index: int, token_ids: list[int], alternatives: int) -> Samples:
-        """The log-probabilities of given tokens, which the hidden states from `hidden_index` on predict."""
+    def score(self, hidden_index: int, token_ids: list[int], alternatives: int) -> list[Logprobs]:
+        """Wait for the log-probabilities of given tokens, which the hidden states from `hidden_index` on predict."""
         batches = []
         for first in range(0, len(token_ids), MAX_LOGPROB_SAMPLES):
             chosen = token_ids[first : first + MAX_LOGPROB_SAMPLES]
@@ -140,9 +131,8 @@ class Sampler:
             fields[_RAW_INDEX] = np.arange(len(chosen))
             fields[_HIDDEN] = hidden_index + first + fields[_RAW_INDEX]
             self._launch(fields)
-            indices = list(range(first, first + len(chosen)))
-            batches.append(self._logprobs(indices, to_device(chosen, np.int32, self._platform), alternatives))
-        return Samples(None, batches)
+            batches.append(self._logprobs(to_device(chosen, np.int32, self._platform), alternatives))
+        return [each.report(alternatives) for batch in batches for each in batch.wait()]
 
     def dummy_run(self, count: int, *, eager: bool = False) -> Tensor:
         """For start-up: a token from each of the first `count` hidden states, at temperature 1."""
@@ -154,10 +144,8 @@ class Sampler:
 
     def warm_up_logprobs(self) -> None:
         self._raw_logits.zero_()
-        indices = list(range(len(self._raw_logits)))
-        self._logprobs(
-            indices, self._sampled.index_select(0, to_device(indices, np.int64, self._platform)), 20
-        )
+        zeros = [0] * len(self._raw_logits)
+        self._logprobs(self._select(self._sampled, zeros), 20, zeros)
 
     def _pack(self, requests: list[SampleRequest]) -> NDArray[np.int32]:
         """[fields, samples]"""
@@ -186,16 +174,17 @@ class Sampler:
                 fields[_DRAFTS + index, start + max(index + 1 - at, 0) : start + len(masks)] = token
         return fields
 
-    def _asking_logprobs(self, requests: list[SampleRequest]) -> tuple[list[int], int]:
-        """The samples that want log-probabilities, and the most alternatives that one wants."""
+    def _asking_logprobs(self, requests: list[SampleRequest]) -> tuple[list[int], int, bool]:
+        """The samples that want log-probabilities, how many alternatives, and whether an early exit is among them."""
         indices: list[int] = []
-        first = alternatives = 0
+        first, alternatives, judged = 0, 0, False
         for sequence, _, _, _, masks in requests if self._reports_logprobs else ():
-            if sequence.logprobs is not None:
+            in_answer = sequence.gate.early_exit is not None and max(masks, default=NO_MASK) != NO_MASK
+            if in_answer or sequence.logprobs is not None:
                 indices += range(first, first + len(masks))
-                alternatives = max(alternatives, sequence.logprobs)
+                alternatives, judged = max(alternatives, sequence.logprobs or 0), judged or in_answer
             first += len(masks)
-        return indices, alternatives
+        return indices, alternatives, judged
 
     def _launch(self, fields: NDArray[np.int32], eager: bool = False) -> Tensor:
         count = fields.shape[1]
@@ -205,14 +194,15 @@ class Sampler:
         self.graphs.run(packed, size, eager)
         return self._sampled[:count]
 
-    def _logprobs(self, indices: list[int], chosen: Tensor, alternatives: int) -> _LogprobBatch:
+    def _logprobs(
+        self, chosen: Tensor, alternatives: int, mask_indices: list[int] | None = None
+    ) -> LogprobBatch:
         """From the raw logits of the launch just made. `chosen` is [samples]."""
-        platform = self._platform
-        values = self._raw_logits[: len(indices)].log_softmax(-1)
-        values = values.nan_to_num_(_MIN_LOGPROB).clamp_(min=_MIN_LOGPROB)
-        top = values.topk(min(alternatives, values.shape[1]))
-        both = torch.cat((values.gather(1, chosen.long()[:, None]), top.values), dim=1)
-        return _LogprobBatch(indices, Download(both, platform), Download(top.indices, platform))
+        masks = None if mask_indices is None else self._select(self._buffers.masks.device, mask_indices)
+        return LogprobBatch(self._raw_logits[: len(chosen)], chosen, alternatives, masks, self._platform)
+
+    def _select(self, tensor: Tensor, indices: list[int]) -> Tensor:
+        return tensor.index_select(0, to_device(indices, np.int64, self._platform))
 
     def _run(self, inputs: Tensor, size: int) -> None:
         """What a graph holds."""

@@ -23,7 +23,7 @@ from thinkgate.reasoning.formats import Phase, find_format
 
 FIELDS = {"name": {"type": "string", "maxLength": 3}, "character_age": {"enum": [7, 19, None]}}
 OBJECT = JsonSchema(json.dumps({"type": "object", "properties": FIELDS, "required": list(FIELDS)}), False)
-# No mask can keep items apart, so most first answers are drawn again.
+# No mask can keep items apart, so most first answers are resampled.
 DISTINCT = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 3}, "uniqueItems": True}
 DISTINCT = JsonSchema(json.dumps(DISTINCT | {"minItems": 4, "maxItems": 4}), False)
 PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.4}

@@ -7,13 +7,15 @@ from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import SpeculativeConfig
 from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
 from thinkgate.grammar.constraints import Regex
-from thinkgate.reasoning.early_exit import AGREEING_TRIALS, MAX_SHARE
+from thinkgate.reasoning.early_exit import MAX_SHARE
 from thinkgate.reasoning.formats import Phase, find_format
 from thinkgate.reasoning.tracker import ReasoningEnd
 
 VOCABULARIES = {"special": build_vocabulary(), "text": build_vocabulary(added=())}
 DIGITS = Regex("[0-9]+")
 SLOTS = range(5)
+UNSURE = None
+"""An answer of which every allowed token is as likely as any other."""
 
 
 class Thinker:
@@ -38,7 +40,10 @@ class Thinker:
         if reply == self.thought[: len(reply)] and len(reply) < len(self.thought):
             return self.thought[len(reply)]
         thought, _, answer = self.spell(reply).partition("</think>")
-        return self.vocabulary.encode(self.answer(thought).removeprefix(answer.lstrip()) or "<|im_end|>")[0]
+        wanted, written = self.answer(thought), answer.lstrip()
+        if wanted is UNSURE:
+            return -1
+        return self.vocabulary.encode(wanted.removeprefix(written) or "<|im_end|>")[0]
 
     def draft(self, context):
         return 0 if len(context) == self.wrong_draft_at else self(context)
@@ -145,28 +150,26 @@ def test_a_loop_is_closed_on_the_same_token_in_any_slot(thinker):
 
 
 def paragraphs(slot):
-    return "z" * slot + "".join(letter * 50 + "\n\n" for letter in "abcdefgh") + "</think>"
+    return "z" * slot + "".join(letter * 50 + "\n\n" for letter in "abcdefgh") + "end</think>"
 
 
-def test_thinking_stops_once_trial_answers_agree(thinker):
-    thinker.answer = lambda thought: "7" if "b" in thought else "1"
+def test_thinking_stops_at_the_first_trial_that_the_model_is_sure_of(thinker):
+    thinker.answer = lambda thought: "7" if "d" in thought else UNSURE
     for slot in SLOTS:
         reply = thinker.ask(paragraphs(slot), early_exit=True)
-        assert reply.reasoning.count("\n\n") == 1 + AGREEING_TRIALS and paragraphs(slot).startswith(
-            reply.reasoning
-        )
+        assert reply.reasoning == paragraphs(slot).partition("e")[0]
         assert (reply.answer, reply.finish, reply.last.reasoning_end) == (
             "7",
             "stop",
             ReasoningEnd.EARLY_EXIT,
         )
-        trial = len(reply.ids) - len(thinker.vocabulary.encode(reply.reasoning))
-        assert reply.last.trial_tokens == AGREEING_TRIALS * trial
+        # Each of the two before it ended at its first digit.
+        assert reply.last.trial_tokens == 2 * len(thinker.vocabulary.encode("</think>\n\n7"))
 
 
-@pytest.mark.parametrize("digits", [1, 40], ids=["short answers", "answers too long to try"])
-def test_trials_that_disagree_leave_no_trace_and_keep_to_their_share(thinker, digits):
-    thinker.answer = lambda thought: str(thought.count("\n\n")) * digits
+@pytest.mark.parametrize("answer", [UNSURE, "1" * 200], ids=["unsure", "too long to try"])
+def test_trials_that_are_dropped_leave_no_trace_and_keep_to_their_share(thinker, answer):
+    thinker.answer = lambda thought: "7" if thought.endswith("end") else answer
     for slot in range(2):
         plain, tried = (thinker.ask(paragraphs(slot), early_exit=on) for on in (False, True))
         assert (tried.ids, tried.last.reasoning_end) == (plain.ids, ReasoningEnd.MARKER)
