@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.hf_overrides import apply_overrides
+from thinkgate.engine.checkpoint.overrides import apply_overrides
 from thinkgate.reasoning.formats import ReasoningFormat
 from thinkgate.reasoning.vocabulary import Vocabulary
 
