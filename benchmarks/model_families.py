@@ -18,8 +18,7 @@ from transformers.utils import logging
 
 from tests.support.decoders import load, random_texts, reference_logits, served_logits
 from tests.support.families import FAMILIES, LATENT, RECURRENT, ROUTED, tiny_config, unsettle
-from thinkgate.engine.checkpoint import first_line
-from thinkgate.engine.config import StartupError
+from thinkgate.engine.config import StartupError, first_line
 
 MAX_PARAMETERS = 10_000_000
 TEXTS = random_texts([30, 9])

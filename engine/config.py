@@ -15,6 +15,10 @@ class StartupError(Exception):
     """Start-up cannot go on. The message is one sentence for the operator."""
 
 
+def first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 @dataclass(frozen=True)
 class SpeculativeConfig:
     method: str

@@ -8,18 +8,22 @@ from __future__ import annotations
 import filecmp
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from thinkgate.engine.config import StartupError
+from thinkgate.engine.checkpoint.files import INDEX, StoredTensor, read_headers, refuse_other_kinds
+from thinkgate.engine.checkpoint.hub import HubModel
 from thinkgate.engine.checkpoint.overrides import apply_overrides
+from thinkgate.engine.checkpoint.tokenizer import TOKENIZER_FILES, check_round_trip, load_tokenizer
+from thinkgate.engine.config import StartupError, first_line
 from thinkgate.reasoning.formats import ReasoningFormat
 from thinkgate.reasoning.vocabulary import Vocabulary
 
-_DOCUMENTS = ["*.json", "*.jinja", "*.txt", "*.model"]
+__all__ = ["Checkpoint", "first_line"]
+
 # Families that ship their own code for what transformers has under another name.
 _SAME_ARCHITECTURE = {"mimo": "qwen2", "kimi_k2": "deepseek_v3"}
 
@@ -29,6 +33,8 @@ class Checkpoint:
     name: str
     folder: Path
     hf_overrides: Mapping[str, Any] | None = field(default=None, hash=False)
+    hub: HubModel | None = None
+    """Where the files that `folder` still lacks come from."""
 
     @classmethod
     def find(
@@ -41,14 +47,38 @@ class Checkpoint:
         hf_overrides: Mapping[str, Any] | None = None,
     ) -> Checkpoint:
         """Take a folder as it is, or download a hub model, with progress bars."""
-        folder = Path(name).expanduser()
+        folder, hub = Path(name).expanduser(), None
         if not folder.is_dir():
+            if folder.is_file() or folder.suffix == ".gguf":
+                refuse_other_kinds(name, [folder.name])
             if name.startswith(("/", ".", "~")) or folder.exists():
                 raise StartupError(f"The model path {name!r} is not a folder.")
-            folder = _download(name, revision, download_dir, _DOCUMENTS + ["*.safetensors"] * weights)
-        if weights and not any(folder.glob("*.safetensors")):
-            raise StartupError(f"The model {name!r} has no .safetensors files, and no other format is read.")
-        return cls(name, folder, hf_overrides)
+            hub = HubModel(name, revision, download_dir)
+            folder = hub.download(weights=weights)
+            # The folder is named after the commit, and later downloads must not come from a newer one.
+            hub = replace(hub, revision=folder.name)
+        checkpoint = cls(name, folder, hf_overrides, hub)
+        if weights and not checkpoint._has_weights():
+            raise checkpoint._lacks(".safetensors files")
+        return checkpoint
+
+    def fetch_weights(self) -> None:
+        """For a checkpoint that was found without them."""
+        if self.hub:
+            self.hub.download(weights=True)
+            vars(self).pop("tensors", None)  # The hub's headers leave out files that the index does not list.
+        if not self._has_weights():
+            raise self._lacks(".safetensors files")
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """By name. Before a download they come from the hub, where it gives them."""
+        listed = self._listed_files()
+        if not all((self.folder / file).exists() for file in listed):
+            if self.hub and (headers := self.hub.headers(self.folder)):
+                return headers
+            self.fetch_weights()
+        return read_headers(self.folder, listed)
 
     def document(self, file: str) -> dict[str, Any]:
         """One of the checkpoint's JSON files, or nothing if it has no such file."""
@@ -76,7 +106,9 @@ class Checkpoint:
 
         stored = self.document("config.json")
         if not stored:
-            raise StartupError(f"The model {self.name!r} has no config.json.")
+            raise self._lacks(
+                "config.json" if self._has_weights() else ".safetensors files and no config.json"
+            )
         fields = self.config_fields
         try:
             if fields == stored:
@@ -93,14 +125,12 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Any:
         """The transformers tokenizer."""
-        from transformers import AutoTokenizer
-
-        if not any((self.folder / file).exists() for file in ("tokenizer.json", "tokenizer_config.json")):
-            raise StartupError(f"The model {self.name!r} has no tokenizer files.")
+        if not any((self.folder / file).exists() for file in TOKENIZER_FILES):
+            raise self._lacks("tokenizer files")
         renamed = self.config_fields.get("model_type") != self.document("config.json").get("model_type")
         config = self.config if renamed else None
         try:
-            return AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=False)
+            return load_tokenizer(self, config)
         except Exception as error:
             raise StartupError(f"Cannot load the tokenizer of {self.name!r}: {first_line(error)}") from error
 
@@ -125,28 +155,22 @@ class Checkpoint:
         # A second end marker, inside the answer, is only text.
         as_text = (reasoning.start, reasoning.end) if reasoning else ()
         size = config.get("vocab_size", 0)
-        return Vocabulary.from_tokenizer(self.tokenizer.backend_tokenizer, stops, size, as_text)
+        tokenizer = self.tokenizer.backend_tokenizer
+        # Some checkpoints are saved with the settings of their training run.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        vocabulary = Vocabulary.from_tokenizer(tokenizer, stops, size, as_text)
+        check_round_trip(self.name, vocabulary)
+        return vocabulary
 
+    def _listed_files(self) -> set[str]:
+        return set(self.document(INDEX).get("weight_map", {}).values()) or {"model.safetensors"}
 
-def first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    def _has_weights(self) -> bool:
+        return any(self.folder.glob("*.safetensors"))
 
-
-def _download(name: str, revision: str | None, download_dir: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    cache = Path(download_dir).expanduser() if download_dir else None
-    if cache and cache.exists() and not cache.is_dir():
-        raise StartupError(f"--download-dir {download_dir!r} is not a folder.")
-    try:
-        skipped = ["*/*", "consolidated*"]
-        return Path(
-            snapshot_download(
-                name, revision=revision, cache_dir=cache, allow_patterns=patterns, ignore_patterns=skipped
-            )
-        )
-    except Exception as error:
-        raise StartupError(
-            f"The model {name!r} is not a folder here and could not be fetched from the Hugging Face hub "
-            f"({first_line(error).rstrip('.')})."
-        ) from error
+    def _lacks(self, what: str) -> StartupError:
+        """The error to raise, unless the files turn out to be of another kind, which is then what is said."""
+        listed = self.hub.files() if self.hub else []
+        refuse_other_kinds(self.name, listed or [path.name for path in self.folder.glob("*")])
+        return StartupError(f"The model {self.name!r} has no {what}.")

@@ -14,8 +14,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor, distributed
 
-from thinkgate.engine.checkpoint import first_line
-from thinkgate.engine.config import StartupError
+from thinkgate.engine.config import StartupError, first_line
 from thinkgate.engine.distributed.commands import (
     Apply,
     Capture,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinkgate.engine.checkpoint import first_line
+from thinkgate.engine.config import first_line
 from thinkgate.engine.kernels.reference import attention as reference_attention
 from thinkgate.engine.kernels.types import LayerCache
 

@@ -14,8 +14,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from thinkgate.engine.checkpoint import Checkpoint, first_line
-from thinkgate.engine.config import StartupError
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import StartupError, first_line
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.kernels.types import Matrix, RMSNorm
 from thinkgate.engine.layers.quantization import fp8_format

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import torch
 
-from thinkgate.engine.checkpoint import first_line
-from thinkgate.engine.config import StartupError
+from thinkgate.engine.config import StartupError, first_line
 from thinkgate.engine.kernels.gpu.cards import MIN_CAPABILITY, Card
 
 logger = logging.getLogger(__name__)

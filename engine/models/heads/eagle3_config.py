@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from thinkgate.engine.checkpoint import Checkpoint, first_line
-from thinkgate.engine.config import StartupError
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import StartupError, first_line
 from thinkgate.engine.models.config import FAMILIES, unsupported
 from thinkgate.engine.models.heads.target import Target
 

@@ -16,8 +16,7 @@ from torch import Tensor
 from transformers.distributed import DistributedConfig
 from transformers.utils import logging
 
-from thinkgate.engine.checkpoint import first_line
-from thinkgate.engine.config import StartupError
+from thinkgate.engine.config import StartupError, first_line
 from thinkgate.engine.models.base import LoadOptions
 
 _WIDENED = ("fp8", "mxfp4")
