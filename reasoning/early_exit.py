@@ -1,7 +1,7 @@
 """Ends a thought once its answer is settled: when to try an answer, and whether to keep it.
 
-A trial closes the thought at a paragraph's end and decodes the answer. If the model is sure of all of it, that is
-the reply's answer. At the first real doubt the trial is dropped, and the thought goes on from where it was closed.
+A trial closes the thought at a paragraph's end and decodes the answer. If little doubt is left, that is the reply's
+answer. Otherwise the trial is dropped, as early as possible, and the thought goes on from where it was closed.
 Only committed tokens count here, so drafts cannot move a trial.
 """
 
@@ -12,8 +12,10 @@ from collections.abc import Iterable
 
 from thinkgate.reasoning.tracker import DONE, THINKING, ReasoningEnd, TokenState
 
-MIN_CONFIDENCE = 0.95
-"""The probability of the whole answer, among those that the grammar allows, whatever its layout."""
+MIN_CONFIDENCE = 0.7
+"""The probability of the whole answer among those that the grammar allows, whatever its layout."""
+MAX_DOUBT = 0.03
+"""One minus that, multiplied over the trials in a row that gave this answer."""
 MIN_SPACING = 48
 """Tokens of thought before the first trial, and between two."""
 MAX_SHARE = 0.25
@@ -35,7 +37,8 @@ class EarlyExit:
         self._pieces, self._max_tokens = pieces, max_tokens
         self._next_start = max(MIN_SPACING, int(_MIN_TRIAL / MAX_SHARE))
         self._max_length = 0
-        self._confidence, self._last_byte = 1.0, b""
+        self._confidence, self._answer = 1.0, b""
+        self._doubt, self._last_answer = 1.0, b""
 
     def is_due(self, length: int) -> bool:
         return self._next_start <= length < self._max_tokens - _MIN_TRIAL
@@ -46,21 +49,21 @@ class EarlyExit:
             self.fork = state._replace(stage=THINKING, forced=(), ending=None)
             allowance = int(state.length * MAX_SHARE) - self.num_dropped_tokens
             self._max_length = min(state.length + allowance, self._max_tokens)
-            self._confidence, self._last_byte = 1.0, b""
+            self._confidence, self._answer = 1.0, b""
         elif self.fork is not None and not self.settled and not self.failed:
-            written = self._last_byte + self._pieces[state.token]
+            before = self._answer[-1:]
+            self._answer += state.answer
             self._confidence *= sum(
                 probability
                 for token, probability in candidates
-                if _says_the_same(written, self._last_byte + self._pieces[token])
+                if _says_the_same(before + self._pieces[state.token], before + self._pieces[token])
             )
-            self._last_byte = state.answer[-1:]
-            if self._confidence < MIN_CONFIDENCE:
-                self._fail(self.fork.length, state.length - self.fork.length, 1.5)
-            elif state.stage is DONE:
-                self.settled = True
-            elif state.length >= self._max_length:
-                self._fail(self.fork.length, state.length - self.fork.length, 2)
+            start, cost = self.fork.length, state.length - self.fork.length
+            if self._confidence >= MIN_CONFIDENCE and state.stage is DONE:
+                self._judge(start, cost)
+            elif self._confidence < MIN_CONFIDENCE or state.length >= self._max_length:
+                self._doubt = 1.0
+                self._fail(start, cost, 2 * cost)
 
     def drop_trial(self) -> TokenState:
         """Returns the state to go on from."""
@@ -68,11 +71,19 @@ class EarlyExit:
         fork, self.fork, self.failed = self.fork, None, False
         return fork
 
-    def _fail(self, start: int, cost: int, growth: float) -> None:
-        """The next trial waits until the share would pay for one `growth` times as long."""
+    def _judge(self, start: int, cost: int) -> None:
+        answer = b"".join(self._answer.split())
+        self._doubt = (1 - self._confidence) * (self._doubt if answer == self._last_answer else 1)
+        self._last_answer = answer
+        self.settled = self._doubt <= MAX_DOUBT
+        if not self.settled:
+            self._fail(start, cost, cost + cost // 4)
+
+    def _fail(self, start: int, cost: int, next_cost: int) -> None:
+        """The next trial waits until the share would pay for it."""
         self.failed = True
         self.num_dropped_tokens += cost
-        affordable = (self.num_dropped_tokens + max(growth * cost, _MIN_TRIAL)) / MAX_SHARE
+        affordable = (self.num_dropped_tokens + max(next_cost, _MIN_TRIAL)) / MAX_SHARE
         self._next_start = max(start + MIN_SPACING, int(affordable))
 
 

@@ -30,3 +30,14 @@ def test_another_layout_or_tokenization_is_no_doubt(written, rival):
 )
 def test_another_value_is_a_doubt_unless_it_is_unlikely(written, rival):
     assert not settles(written, rival, 0.1) and settles(written, rival, 0.01)
+
+
+def test_trials_that_agree_multiply_their_doubts():
+    trials, outcomes = EarlyExit((b"1", b"2", b"<|end|>"), 9999), []
+    for start, (token, confidence) in enumerate([(0, 0.9), (1, 0.9), (1, 0.5), (1, 0.9), (1, 0.9)], 1):
+        trials.observe(TokenState(CLOSING, 100 * start, ending=ReasoningEnd.EARLY_EXIT), ())
+        state = TokenState(ANSWERING, 100 * start + 1, token=token, answer=b"12"[token : token + 1])
+        trials.observe(state, [(token, confidence), (1 - token, 1 - confidence)])
+        trials.observe(TokenState(DONE, 100 * start + 2, token=2), [(2, 1.0)])
+        outcomes.append(trials.settled or trials.drop_trial().length)
+    assert outcomes == [100, 200, 300, 400, True]
