@@ -5,7 +5,8 @@ from __future__ import annotations
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,9 @@ class Journal:
         """Every record starts with `first_key`, which tells a torn record from somebody else's text."""
         self.path = path
         self._opening = f'{{"{first_key}":'.encode()
+        self._offsets: list[int] = []
+        if path.exists() and not path.is_file():
+            raise FileError(f"{path} is not a regular file, so a run could not be resumed from it.")
         self._file = path.open("a+b")
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -77,6 +81,7 @@ class Journal:
                     raise self.foreign(f"line {number}") from None
                 self._file.truncate(self._file.tell() - len(line))
                 return
+            self._offsets.append(self._file.tell() - len(line))
             yield record
         if not line.endswith(b"\n"):
             self._file.write(b"\n")
@@ -87,10 +92,28 @@ class Journal:
         )
 
     def append(self, record: dict[str, Any]) -> None:
+        self._offsets.append(self._file.seek(0, os.SEEK_END))
         # ASCII, since some readers of JSON Lines also split at U+2028 and the like.
         self._file.write(json.dumps(record).encode() + b"\n")
         self._file.flush()
-        os.fsync(self._file.fileno())
+
+    def keep(self, indices: Iterable[int]) -> None:
+        """Replace the file, in one step, by these of its records in this order."""
+        target = self.path.resolve()
+        temporary = target.with_name(f".{target.name}.new")
+        temporary.unlink(missing_ok=True)
+        new, offsets = temporary.open("a+b"), []
+        fcntl.flock(new, fcntl.LOCK_EX)
+        shutil.copymode(target, temporary)
+        for index in indices:
+            self._file.seek(self._offsets[index])
+            offsets.append(new.tell())
+            new.write(self._file.readline())
+        new.flush()
+        os.fsync(new.fileno())
+        temporary.replace(target)
+        self._file.close()
+        self._file, self._offsets = new, offsets
 
     def close(self) -> None:
         self._file.close()

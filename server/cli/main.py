@@ -9,6 +9,7 @@ from importlib import metadata
 
 from thinkgate.engine.config import StartupError
 from thinkgate.server import bench
+from thinkgate.server.batch import command as batch
 from thinkgate.server.cli import check, flags
 from thinkgate.server.cli.parser import Parser, normalize_flags
 
@@ -16,7 +17,7 @@ from thinkgate.server.cli.parser import Parser, normalize_flags
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        if words[:1] == ["serve"]:
+        if words[:1] in (["serve"], ["run-batch"]):
             words[1:] = normalize_flags(words[1:])
         args = _parser().parse_args(words)
         return int(args.run(args) or 0)
@@ -36,6 +37,7 @@ def _parser() -> Parser:
     )
     flags.add_flags(serve)
     serve.set_defaults(run=_serve)
+    batch.add_parser(subparsers)
     check.add_parser(subparsers)
     bench.add_parser(subparsers)
     return parser
