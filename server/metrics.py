@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
 
 _SHORT = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _LONG = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+_TOKENS = tuple(first * 10**power for power in range(6) for first in (1, 2, 5))
 _DRAFT_LENGTHS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 16, 32)
 
 
@@ -60,7 +64,16 @@ class Metrics:
         self.forced_tokens = self._one(Counter, "forced_tokens", "Accepted drafts that a grammar forced.")
 
     def _declare_requests(self) -> None:
-        self.prompt_tokens = self._one(Counter, "prompt_tokens", "Tokens of prompts.")
+        self.prompt_tokens = _PromptTokens(
+            self._one(Counter, "prompt_tokens", "Tokens of prompts."),
+            self._histogram("request_prompt_tokens", "A request's prompt.", _TOKENS),
+        )
+        self.choice_tokens = self._histogram("request_generation_tokens", "A finished choice.", _TOKENS)
+        self.longest_choice = self._histogram(
+            "request_max_num_generation_tokens", "A request's longest choice.", _TOKENS
+        )
+        self.open_requests: WeakValueDictionary[float, _Choices] = WeakValueDictionary()
+        """By their time of arrival."""
         self.generation_tokens = self._one(Counter, "generation_tokens", "Tokens of replies.")
         self.reasoning_tokens = self._one(Counter, "reasoning_tokens", "Tokens of reasoning, with markers.")
         self.reasoning_cuts = self._one(Counter, "reasoning_cuts", "Reasoning ended by a budget or reserve.")
@@ -71,6 +84,10 @@ class Metrics:
         self.between_steps = self._histogram("inter_token_latency_seconds", "Between outputs.", _SHORT)
         self.per_token = self._histogram("request_time_per_output_token_seconds", "A choice's mean.", _SHORT)
         self.latency = self._histogram("e2e_request_latency_seconds", "Arrival to last token.", _LONG)
+        self.prefill_time = self._histogram(
+            "request_prefill_time_seconds", "Admission to first token.", _LONG
+        )
+        self.decode_time = self._histogram("request_decode_time_seconds", "First token to last.", _LONG)
 
     def _one(self, kind: Any, name: str, text: str, **options: Any) -> Any:
         family = kind(f"thinkgate:{name}", text, ["model_name"], registry=self.registry, **options)
@@ -128,8 +145,36 @@ class _Counters(dict[str, Any]):
         return self.setdefault(value, self._family.labels(self._model, value))
 
 
+class _PromptTokens:
+    """Counted once for each request, so the same call gives the total and the distribution."""
+
+    def __init__(self, total: Counter, sizes: Histogram) -> None:
+        self._total, self._sizes = total, sizes
+
+    def inc(self, tokens: int) -> None:
+        self._total.inc(tokens)
+        self._sizes.observe(tokens)
+
+
+class _Choices:
+    """One request's choices. The longest is recorded once all have finished."""
+
+    def __init__(self, histogram: Histogram) -> None:
+        self._histogram = histogram
+        self._longest = 0
+        # They all start in one turn of the event loop, and the first may finish before the last has started.
+        self.unfinished = 1
+        asyncio.get_running_loop().call_soon(self.finish, 0)
+
+    def finish(self, tokens: int) -> None:
+        self._longest = max(self._longest, tokens)
+        self.unfinished -= 1
+        if not self.unfinished:
+            self._histogram.observe(self._longest)
+
+
 class Stopwatch:
-    """Follows one choice, and records its latencies and tokens."""
+    """Follows one choice from its admission, and records its latencies and tokens."""
 
     def __init__(self, metrics: Metrics, arrival: float) -> None:
         self._metrics = metrics
@@ -137,6 +182,10 @@ class Stopwatch:
         self._first: float | None = None
         self._last = arrival
         self._tokens = 0
+        self._admitted = time.monotonic()
+        self._choices = metrics.open_requests.get(arrival) or _Choices(metrics.longest_choice)
+        metrics.open_requests[arrival] = self._choices
+        self._choices.unfinished += 1
 
     def record(self, delta: Delta, now: float) -> None:
         metrics = self._metrics
@@ -144,6 +193,7 @@ class Stopwatch:
             if self._first is None:
                 self._first = now
                 metrics.first_token.observe(now - self._arrival)
+                metrics.prefill_time.observe(now - self._admitted)
             else:
                 metrics.between_steps.observe(now - self._last)
             self._last = now
@@ -153,5 +203,8 @@ class Stopwatch:
             metrics.successes[delta.finish].inc()
             metrics.latency.observe(now - self._arrival)
             metrics.reasoning_cuts.inc(delta.reasoning_cut)
+            metrics.choice_tokens.observe(self._tokens)
+            metrics.decode_time.observe(now - (self._first or now))
+            self._choices.finish(self._tokens)
             if self._first is not None and self._tokens > 1:
                 metrics.per_token.observe((now - self._first) / (self._tokens - 1))
