@@ -16,6 +16,7 @@ class Limits:
 
     max_body_bytes: int = 16 << 20
     max_json_depth: int = 256
+    max_json_values: int = 1 << 20
     max_n: int = 16
     max_logprobs: int = 20
     max_queued_requests: int = 1024

@@ -192,6 +192,7 @@ def _network(add: Any) -> None:
 def _limits(add: Any) -> None:
     add("--max-body-bytes", "of a request", default=Limits.max_body_bytes, **_COUNT)
     add("--max-json-depth", "of a request", default=Limits.max_json_depth, type=whole(8, 800), metavar="N")
+    add("--max-json-values", "of a request", default=Limits.max_json_values, **_COUNT)
     add("--max-n", "choices in a request", default=Limits.max_n, **_COUNT)
     add("--max-logprobs", "alternatives for each token", default=Limits.max_logprobs, **_COUNT_OR_ZERO)
     add(
@@ -203,7 +204,7 @@ def _limits(add: Any) -> None:
     add("--max-stream-backlog", "tokens kept for a slow reader", default=Limits.max_stream_backlog, **_COUNT)
     add(
         "--client-timeout",
-        "how long an upload or a write may take",
+        "how long headers, an upload or a write may take",
         default=Limits.client_timeout,
         **_SECONDS,
     )

@@ -12,6 +12,7 @@ import logging
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -19,6 +20,7 @@ import uvicorn
 from thinkgate.engine.async_engine import AsyncEngine
 from thinkgate.engine.config import StartupError
 from thinkgate.server.cli.configure import settings_from, start_logging
+from thinkgate.server.http.connections import BoundedProtocol, Uploads
 from thinkgate.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -81,12 +83,16 @@ async def _serve(service: Service, listener: socket.socket, drain_seconds: float
         await _first_of(_start(service), signalled.wait())
         if signalled.is_set():
             return
-        server = _listen(service, listener)
+        from thinkgate.server.http.app import create_app
+
+        app = Uploads(create_app(service))
+        server = _listen(service, app, listener)
         serving = asyncio.create_task(server.serve([listener]))
         await _first_of(asyncio.shield(serving), signalled.wait(), service.given_up.wait())
         logger.info("Stopping: open requests have %g s to finish.", drain_seconds)
         signalled.clear()
         await _first_of(service.drain(drain_seconds), signalled.wait())
+        app.interrupt()
         await service.stop()
         server.should_exit = True
         await serving
@@ -103,11 +109,12 @@ async def _start(service: Service) -> None:
     gc.freeze()
 
 
-def _listen(service: Service, listener: socket.socket) -> uvicorn.Server:
-    from thinkgate.server.http.app import create_app
-
+def _listen(service: Service, app: Uploads, listener: socket.socket) -> uvicorn.Server:
+    settings = service.settings
+    protocol: Any = partial(BoundedProtocol, header_timeout=settings.limits.client_timeout)
     config = uvicorn.Config(
-        create_app(service),
+        app,
+        http=protocol,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -122,7 +129,6 @@ def _listen(service: Service, listener: socket.socket) -> uvicorn.Server:
         listener.listen(_BACKLOG)
     except OSError as error:
         raise _cannot_listen(host, port, error) from None
-    settings = service.settings
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Closing a connection waits for its last bytes to be taken. This makes the kernel give up on them.
         milliseconds = min(int(2000 * settings.limits.client_timeout), 1 << 30)
