@@ -1,29 +1,16 @@
 """`thinkgate serve` as an operator sees it: signals, restarts and the exit status."""
 
-import json
 import signal
-import socket
 
 import httpx
 import psutil
 
 from tests.support.canned import Canned
 from tests.support.serving import chat, eventually, metric, serve_in_process, write_model
+from tests.support.sockets import connect, last_response
 
 PATH = "/v1/chat/completions"
 ENDLESS = chat(ignore_eos=True, stream=True)
-
-
-def connect(url, data):
-    connection = socket.create_connection(("127.0.0.1", httpx.URL(url).port), 60)
-    connection.sendall(data)
-    return connection
-
-
-def last_response(connection):
-    """The status and the error code of what the server sent last before it closed the connection."""
-    head, _, body = connection.makefile("rb").read().rpartition(b"HTTP/1.1 ")[2].partition(b"\r\n\r\n")
-    return (int(head[:3]), json.loads(body).get("error", {}).get("code")) if head else None
 
 
 def test_sigterm_finishes_what_it_can_by_the_deadline_and_leaves_no_child(tmp_path):
@@ -68,22 +55,3 @@ def test_a_dead_engine_fails_open_requests_restarts_and_is_given_up_in_the_end(t
         assert metric(client.get("/metrics").text, "engine_restarts_total") == 1
         assert client.post(PATH, json=chat("[crash]")).status_code == 503
         assert process.wait(60) == 1
-
-
-def test_a_connection_that_never_finishes_its_headers_is_closed_and_a_longer_stream_is_not(tmp_path):
-    flags = ("--client-timeout=1", "--max-model-len=1M")
-    health = b"GET /health HTTP/1.1\r\n\r\n"
-    with (
-        serve_in_process(write_model(tmp_path), Canned(step_seconds=0.05), *flags) as (_, url),
-        httpx.stream("POST", url + PATH, json=ENDLESS | {"max_tokens": 50}, trust_env=False) as stream,
-        connect(url, b"") as silent,
-        connect(url, b"GET /health HTTP/1.1\r\nHost: ") as unfinished,
-        connect(url, health) as second,
-        connect(url, health) as blank,
-    ):
-        for connection, more in ((second, b"GET /hea"), (blank, b"\r\n")):
-            assert connection.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200"
-            connection.sendall(more)
-        assert last_response(unfinished) == last_response(second) == (408, "upload_timeout")
-        assert (last_response(silent), last_response(blank)) == (None, (200, None))
-        assert b'"finish_reason":"length"' in stream.read()
