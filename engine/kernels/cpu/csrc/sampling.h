@@ -125,7 +125,7 @@ static int gumbel_argmax(const Scores *scores, float floor, const SamplingRows *
     return winner;
 }
 
-static int sample_row(const SamplingJob *job, int64_t row, Scores *scores) {
+static int sample_token(const SamplingJob *job, int64_t row, Scores *scores) {
     const SamplingRows *rows = job->rows;
     float temperature = rows->temperature[row], floor = -FLT_MAX;
     if (!fill_scores(job, row, temperature ? temperature : 1, scores))
@@ -146,7 +146,7 @@ static void sample_row(void *context, int64_t row) {
     size_t size = job->padded_size;
     float *memory = allocate((size + size / RUN_TOKENS) * sizeof(float));
     if (memory)
-        job->tokens[row] = sample_row(job, row, &(Scores){memory, memory + size, size, 0});
+        job->tokens[row] = sample_token(job, row, &(Scores){memory, memory + size, size, 0});
     else
         job->failed = true;
     free(memory);
