@@ -29,7 +29,12 @@ class Line:
         except UnicodeError:
             raise ValueError("is not UTF-8; save the file as UTF-8") from None
         except json.JSONDecodeError as error:
-            advice = "write one JSON object on each line"
+            is_array = self.text.startswith("[")
+            advice = (
+                "turn an array into lines with jq -c '.[]'"
+                if is_array
+                else "write one JSON object on each line"
+            )
             raise ValueError(f"is not JSON ({error.msg}, column {error.colno}); {advice}") from None
         except (ValueError, RecursionError):
             raise ValueError("is nested too deep, or has too long a number") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,6 +54,8 @@ def _question(line: Line, instruction: str) -> Question:
     for key in ("schema", "extra_body"):
         if not isinstance(row.get(key), dict | None):
             raise ValueError(f"has a {key!r} that is not a JSON object")
+    if isinstance(expected, float) and not math.isfinite(expected):
+        raise ValueError(f"expects {expected}, which no answer can match; correct or remove it")
     if isinstance(expected, str):
         # GSM8K as published has the working first.
         expected = f"\n{expected}".rpartition("\n#### ")[2].strip()

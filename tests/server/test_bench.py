@@ -186,6 +186,8 @@ def test_the_figures_follow_from_the_samples():
         (["URL", "--questions", "bad.json"], "Line 1 of bad.json has no prompt"),
         (["URL", "--questions", "bad.json", "--output", "bad.json"], "would overwrite"),
         (["URL", "--questions", "bad.json", "--prompt", "a"], "does not go with"),
+        (["URL", "--questions", "nan.jsonl"], "Line 2 of nan.jsonl expects nan"),
+        (["URL", "--questions", "array.json"], "turn an array into lines"),
         (["URL", "--limit", "3"], "needs --questions"),
         (["URL"], "Cannot list the models"),
     ],
@@ -193,5 +195,7 @@ def test_the_figures_follow_from_the_samples():
 def test_bad_input_is_one_clear_sentence(other, tmp_path, monkeypatch, capsys, words, cause):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bad.json").write_text('{"type": 7}')
+    (tmp_path / "nan.jsonl").write_text('\n{"prompt": "a", "answer": NaN}')
+    (tmp_path / "array.json").write_text('[\n{"prompt": "a", "answer": 1}\n]')
     assert run(*(other if word == "URL" else word for word in words)) == 2
     assert cause in capsys.readouterr().err
