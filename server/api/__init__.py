@@ -1,1 +1,1 @@
-"""The OpenAI routes: what each accepts, and how it writes the shared events."""
+"""The wire protocols: what each route accepts, and how it writes the shared events."""

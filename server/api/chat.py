@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -10,15 +10,16 @@ from pydantic import Field
 
 from thinkgate.engine.protocol import Token
 from thinkgate.server.api.chat_messages import Message
-from thinkgate.server.api.protocol import ConversationRequest, Effort
+from thinkgate.server.api.conversation import ConversationRequest
+from thinkgate.server.api.protocol import TokenLimit
 from thinkgate.server.api.structured_outputs import read_answer_format
 from thinkgate.server.api.tools import read_tool_choice, read_tools
 from thinkgate.server.api.writer import ChoicesWriter, logprob_entries, to_json
 from thinkgate.server.errors import ApiError, Json, unsupported
 from thinkgate.server.inputs.processor import process_conversation
-from thinkgate.server.inputs.request import Conversation
+from thinkgate.server.inputs.request import Conversation, RequestOptions
 from thinkgate.server.inputs.served_model import ServedModel
-from thinkgate.server.outputs.events import Delta, ToolCall
+from thinkgate.server.outputs.events import Delta, ToolCall, Usage
 
 
 class ChatCompletionRequest(ConversationRequest):
@@ -33,21 +34,23 @@ class ChatCompletionRequest(ConversationRequest):
         "echo": "leave it out",
     }
 
-    messages: list[Message] = Field(min_length=1)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    max_tokens: TokenLimit = None
+    max_completion_tokens: TokenLimit = None
     response_format: Json | None = None
-    reasoning_effort: Effort | None = None
     logprobs: bool = False
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    modalities: list[str] = Field(default_factory=list)
+    modalities: list[str] = Field(default_factory=list, fail_fast=True)
     web_search_options: Json | None = None
 
 
 def prepare(data: Json, model: ServedModel) -> ChatWriter:
-    model.check_turns(data.get("messages"), "messages")
-    body = ChatCompletionRequest.read(data)
+    body = ChatCompletionRequest.read_for(model, data)
+    return ChatWriter(model, body, process_conversation(model, *read_chat(body, model)))
+
+
+def read_chat(body: ChatCompletionRequest, model: ServedModel) -> tuple[Conversation, RequestOptions]:
     if set(body.modalities) - {"text"}:
         raise unsupported("modalities", "this server writes text alone")
     if body.web_search_options is not None:
@@ -57,23 +60,21 @@ def prepare(data: Json, model: ServedModel) -> ChatWriter:
     if body.continue_final_message and body.add_generation_prompt:
         message = "continue_final_message and add_generation_prompt cannot both be true."
         raise ApiError(message, "continue_final_message")
-    conversation = Conversation(
-        messages=[message.plain(f"messages[{index}]") for index, message in enumerate(body.messages)],
-        tools=read_tools(body.tools),
-        variables=body.chat_template_kwargs,
-        effort=body.reasoning_effort,
+    messages = [message.plain(f"messages[{index}]") for index, message in enumerate(body.messages)]
+    conversation = replace(
+        body.conversation(messages, read_tools(body.tools)),
         add_generation_prompt=body.add_generation_prompt is not False,
         continue_final_message=body.continue_final_message,
     )
     options = replace(
-        body.options(),
-        answer=read_answer_format(body.response_format, "response_format", body.structured_outputs),
+        body.conversation_options(model),
+        answer=read_answer_format(body, body.response_format, "response_format"),
         tool_choice=read_tool_choice(body.tool_choice, body.parallel_tool_calls),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         max_tokens_param="max_completion_tokens" if body.max_completion_tokens else "max_tokens",
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
     )
-    return ChatWriter(model, body, process_conversation(model, conversation, options))
+    return conversation, options
 
 
 class ChatWriter(ChoicesWriter):
@@ -84,9 +85,18 @@ class ChatWriter(ChoicesWriter):
     def stream_start(self) -> str:
         """Clients need the role once: never sent, they fail, and sent again, they concatenate it."""
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return "".join(
-            self._chunk({"index": index, **first}) for index in range(len(self.processed.requests))
-        )
+        chunks = [self._chunk({"index": index, **first}) for index in range(len(self.processed.requests))]
+        if prompt := self._prompt_field():
+            chunks[0] = chunks[0].removesuffix("}\n\n") + f",{to_json(prompt)[1:]}\n\n"
+        return "".join(chunks)
+
+    def full_response(self, choices: Sequence[Delta], usage: Usage) -> Json:
+        return super().full_response(choices, usage) | self._prompt_field()
+
+    def _prompt_field(self) -> Json:
+        """vLLM has the prompt's ids beside `choices`, and in a stream's first chunk."""
+        ids = self.processed.requests[0].prompt_token_ids
+        return {"prompt_token_ids": ids} if self._body.return_token_ids else {}
 
     def stream_delta(self, delta: Delta) -> str:
         if delta.calls or delta.finish or self._per_token or bool(delta.reasoning) == bool(delta.content):
@@ -112,12 +122,19 @@ class ChatWriter(ChoicesWriter):
         if delta.content:
             change["content"] = delta.content
         if delta.calls:
-            change["tool_calls"] = [{"index": call.index, **_call(call)} for call in delta.calls]
+            change["tool_calls"] = [_call_piece(call) for call in delta.calls]
         return {"delta": change}
 
-    def _logprobs_of(self, index: int, tokens: list[Token]) -> Json:
+    def _logprobs_of(self, delta: Delta, tokens: list[Token]) -> Json:
         return {"content": logprob_entries(tokens, self._model.vocabulary.pieces), "refusal": None}
 
 
 def _call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _call_piece(call: ToolCall) -> Json:
+    """Clients concatenate whatever is repeated, so the id and the name come once."""
+    return {"index": call.index} | (
+        _call(call) if call.starts else {"function": {"arguments": call.arguments}}
+    )

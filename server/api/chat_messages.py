@@ -19,6 +19,18 @@ _TEXT_KEYS = {
     "summary_text": "text",
     "refusal": "refusal",
 }
+_THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+_MEDIA_PARTS = (
+    "image",
+    "image_url",
+    "input_image",
+    "input_audio",
+    "audio_url",
+    "video_url",
+    "file",
+    "input_file",
+)
+_MEDIA_PAYLOADS = (*_MEDIA_PARTS, "source", "data", "file_id", "file_data", "file_url")
 
 
 class CalledFunction(RequestModel):
@@ -26,8 +38,7 @@ class CalledFunction(RequestModel):
     arguments: Any = None
 
     def as_call(self, call_id: str) -> Json:
-        arguments = self.arguments or "{}"
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        text = as_text(self.arguments or "{}")
         return {"id": call_id, "type": "function", "function": {"name": self.name, "arguments": text}}
 
 
@@ -43,7 +54,8 @@ class Message(RequestModel):
     refusal: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
-    tool_calls: list[_Call] = Field(default_factory=list)
+    thinking: Any = None
+    tool_calls: list[_Call] = Field(default_factory=list, fail_fast=True)
     tool_call_id: str = ""
 
     def plain(self, where: str) -> Json:
@@ -52,24 +64,67 @@ class Message(RequestModel):
                 f"{where}.content is required.", f"{where}.content", code="missing_required_parameter"
             )
         role = "system" if self.role == "developer" else self.role
-        message: Json = {"role": role, "content": text_of(self.content, f"{where}.content") or self.refusal}
+        read = result_text if role == "tool" else text_of
+        message: Json = {"role": role, "content": read(self.content, f"{where}.content") or self.refusal}
         if self.name:
             message["name"] = self.name
         if role == "tool":
             message["tool_call_id"] = self.tool_call_id
-        if role == "assistant" and (reasoning := self.reasoning or self.reasoning_content):
+        if role == "assistant" and (reasoning := self._reasoning(where)):
             message["reasoning"] = reasoning
         if role == "assistant" and self.tool_calls:
             message["tool_calls"] = [call.function.as_call(call.id) for call in self.tool_calls]
         return message
 
+    def _reasoning(self, where: str) -> str:
+        if (
+            given := self.reasoning
+            or self.reasoning_content
+            or (isinstance(self.thinking, str) and self.thinking)
+        ):
+            return given
+        parts = enumerate(self.content if isinstance(self.content, list) else ())
+        texts = (
+            text_of(part.get(part["type"]) or part.get("text"), f"{where}.content[{index}]")
+            for index, part in parts
+            if _is_thinking(part)
+        )
+        return "\n".join(filter(None, texts))
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def result_text(content: Any, where: str) -> str:
+    """A tool's result: text, parts, or any other JSON, which is shown as it is."""
+    parts = content if isinstance(content, list) else [content]
+    if content is None or all(map(_is_part, parts)):
+        return text_of(content and parts, where)
+    return as_text(content)
+
 
 def text_of(content: Any, where: str) -> str:
+    """Without the parts that hold earlier reasoning."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
         raise ApiError(f"{where} must be a string or a list of parts, got {content!r:.100}.", where)
-    return "\n".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
+    parts = ((index, part) for index, part in enumerate(content) if not _is_thinking(part))
+    return "\n".join(_part_text(part, f"{where}[{index}]") for index, part in parts)
+
+
+def _is_thinking(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _THINKING_PARTS
+
+
+def _is_part(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return isinstance(value, str)
+    kind = str(value.get("type", "text" if value.keys() <= {"text", "cache_control"} else ""))
+    # A listing of files has entries of the type "file" too, but none of a part's payloads.
+    is_media = kind in _MEDIA_PARTS and not value.keys().isdisjoint(_MEDIA_PAYLOADS)
+    return is_media or isinstance(value.get(_TEXT_KEYS.get(kind)), str)
 
 
 def _part_text(part: Any, where: str) -> str:

@@ -6,25 +6,27 @@ the gate, and then the reasoning is returned apart, so that `text` is the answer
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field
 
-from thinkgate.engine.protocol import Token
+from thinkgate.engine.protocol import Logprobs, Token
 from thinkgate.reasoning.formats import Phase, first_phase
 from thinkgate.server.api.protocol import GenerationRequest
 from thinkgate.server.api.structured_outputs import read_answer_format
-from thinkgate.server.api.writer import ChoicesWriter, logprob_entries
+from thinkgate.server.api.writer import ChoicesWriter, finite
 from thinkgate.server.errors import ApiError, Json, too_long, unsupported
 from thinkgate.server.inputs.processor import Prompt, check_options, check_token_ids, process_prompts
+from thinkgate.server.inputs.request import RequestOptions
 from thinkgate.server.inputs.served_model import ServedModel
+from thinkgate.server.outputs.detokenizer import Utf8Decoder
 from thinkgate.server.outputs.events import Delta
 from thinkgate.server.outputs.processor import ProcessedRequest
 
 _DEFAULT_MAX_TOKENS = 16
+_MAX_ECHOED_LOGPROBS = 1 << 20
 
 
 class CompletionRequest(GenerationRequest):
@@ -35,7 +37,7 @@ class CompletionRequest(GenerationRequest):
     }
 
     prompt: Any
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=-1)
     response_format: Json | None = None
     logprobs: int | None = Field(None, ge=0)
     echo: bool = False
@@ -47,25 +49,56 @@ def prepare(data: Json, model: ServedModel) -> CompletionWriter:
     body = CompletionRequest.read(data)
     if body.best_of not in (None, 1, body.n):
         raise unsupported("best_of", "ask for n choices and pick one")
-    if body.echo and body.logprobs is not None:
-        raise ApiError("echo cannot be used with logprobs: the prompt's are not computed.", "echo")
+    prompt_only = body.max_tokens == 0
+    if prompt_only and not body.echo:
+        raise ApiError("max_tokens is 0, which returns nothing without echo.", "max_tokens")
     given = _listed(body.prompt)
-    answer = read_answer_format(body.response_format, "response_format", body.structured_outputs)
-    options = replace(body.options(), answer=answer, logprobs=body.logprobs, logprobs_param="logprobs")
+    options = replace(
+        body.options(),
+        answer=read_answer_format(body, body.response_format, "response_format"),
+        logprobs=body.logprobs,
+        prompt_logprobs=body.logprobs if body.echo else None,
+        logprobs_param="logprobs",
+    )
     check_options(model, options, len(given))
-    gated = answer.constraint is not None or body.thinking_token_budget is not None
+    gated = options.answer.constraint is not None or body.thinking_token_budget not in (None, -1)
     texts, prompts = [], []
     for entry in given:
         text, tokens = _text_and_tokens(model, entry, body.add_special_tokens)
         phase = first_phase(model.settings.engine.reasoning, text) if gated else Phase.ANSWER
         texts.append(text)
         prompts.append(Prompt(tokens, phase, not gated, "prompt"))
+    _check_echo_size(model, options, prompts)
+    options = replace(
+        options,
+        max_tokens=_max_tokens(model, body, prompts, gated),
+        output=replace(options.output, prompt_only=prompt_only),
+    )
+    echoes = {index: texts[index // body.n] for index in range(len(texts) * body.n) if body.echo}
+    return CompletionWriter(
+        model, body, process_prompts(model, prompts, options, options.answer.constraint), echoes
+    )
+
+
+def _max_tokens(
+    model: ServedModel, body: CompletionRequest, prompts: list[Prompt], gated: bool
+) -> int | None:
+    if body.max_tokens is not None:
+        return None if body.max_tokens == -1 else max(body.max_tokens, 1)
     # OpenAI's default is kept for plain text, but it would cut nearly every constrained answer.
     room = model.max_model_len - max(len(prompt.token_ids) for prompt in prompts)
-    short = None if gated else min(room, max(body.min_tokens, _DEFAULT_MAX_TOKENS))
-    options = replace(options, max_tokens=body.max_tokens or short)
-    echoes = {index: texts[index // body.n] for index in range(len(texts) * body.n) if body.echo}
-    return CompletionWriter(model, body, process_prompts(model, prompts, options, answer.constraint), echoes)
+    return None if gated else min(room, max(body.min_tokens, _DEFAULT_MAX_TOKENS))
+
+
+def _check_echo_size(model: ServedModel, options: RequestOptions, prompts: list[Prompt]) -> None:
+    """A prompt's logprobs arrive as fast as it is prefilled. One prompt of any length is always served."""
+    if options.prompt_logprobs is not None:
+        limit = max(model.max_model_len, _MAX_ECHOED_LOGPROBS // (options.prompt_logprobs + 1))
+        if (count := options.n * sum(len(prompt.token_ids) for prompt in prompts)) > limit:
+            message = (
+                f"echo with logprobs covers {count} tokens, and the most is {limit}; send smaller batches."
+            )
+            raise ApiError(message, "echo")
 
 
 def _listed(prompt: Any) -> list[Any]:
@@ -103,25 +136,57 @@ class CompletionWriter(ChoicesWriter):
     ) -> None:
         super().__init__(model, body, processed)
         self._echoes = echoes
-        self._offsets: Counter[int] = Counter()
+        self._started: set[int] = set()
+        self._offsets: dict[int, _TextOffsets] = {}
 
     def _text(self, delta: Delta, streamed: bool) -> Json:
         names = self._model.settings.reasoning_fields if delta.reasoning else ()
+        fields: Json = {"text": delta.content, **dict.fromkeys(names, delta.reasoning)}
+        if delta.index not in self._started:
+            self._started.add(delta.index)
+            fields["text"] = self._echoes.get(delta.index, "") + delta.content
+            if self._body.return_token_ids:
+                fields["prompt_token_ids"] = self.processed.requests[delta.index].prompt_token_ids
+        return fields
+
+    def _logprobs_of(self, delta: Delta, tokens: list[Token]) -> Json:
+        pieces = self._model.vocabulary.pieces
+        scored: list[tuple[int, Logprobs | None]] = [
+            (token.id, token.logprobs) for token in tokens if token.logprobs
+        ]
+        if delta.index not in self._offsets:
+            self._offsets[delta.index] = _TextOffsets()
+            if delta.index in self._echoes:
+                prompt = self.processed.requests[delta.index].prompt_token_ids
+                scored[:0] = zip(prompt, [None, *(delta.prompt_logprobs or ())], strict=True)
+                # The tokenizer may have put a token or a space before the text.
+                decoded = b"".join(pieces[token] for token in prompt).decode(errors="replace")
+                self._offsets[delta.index] = _TextOffsets(len(self._echoes[delta.index]) - len(decoded))
+        offsets = self._offsets[delta.index]
         return {
-            "text": self._echoes.pop(delta.index, "") + delta.content,
-            **dict.fromkeys(names, delta.reasoning),
+            "tokens": [pieces[token].decode(errors="replace") for token, _ in scored],
+            "token_logprobs": [logprobs and finite(logprobs.chosen) for _, logprobs in scored],
+            "top_logprobs": [logprobs and _by_text(token, logprobs, pieces) for token, logprobs in scored],
+            "text_offset": [offsets.advance(pieces[token]) for token, _ in scored],
         }
 
-    def _logprobs_of(self, index: int, tokens: list[Token]) -> Json:
-        entries, offsets = logprob_entries(tokens, self._model.vocabulary.pieces), []
-        for entry in entries:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(entry["token"])
-        return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {top["token"]: top["logprob"] for top in (*entry["top_logprobs"], entry)} for entry in entries
-            ],
-            "text_offset": offsets,
-        }
+
+class _TextOffsets:
+    """Where each token starts, in characters. A character may span tokens."""
+
+    def __init__(self, start: int = 0) -> None:
+        self._length = start
+        self._decoder = Utf8Decoder("replace")
+
+    def advance(self, piece: bytes) -> int:
+        offset = max(self._length, 0)
+        self._length += len(self._decoder.decode(piece))
+        return offset
+
+
+def _by_text(token: int, logprobs: Logprobs, pieces: Sequence[bytes]) -> dict[str, float]:
+    """Of tokens that decode alike, as parts of characters do, the likeliest stands for all."""
+    top: dict[str, float] = {}
+    for each, value in (*logprobs.top, (token, logprobs.chosen)):
+        top.setdefault(pieces[each].decode(errors="replace"), finite(value))
+    return top

@@ -6,10 +6,18 @@ Null is unset and an unknown key is ignored. A known option that we cannot honou
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from thinkgate.server.errors import ApiError, Json, unsupported
 from thinkgate.server.inputs.request import RequestOptions
@@ -17,6 +25,7 @@ from thinkgate.server.outputs.detokenizer import OutputOptions
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
+_SLICE = 4096
 _MAX_STOPS = 64
 _MAX_STOP_LENGTH = 1024
 _SAMPLING = (
@@ -62,6 +71,34 @@ def _one_or_many(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _minus_one_is_unset(value: Any) -> Any:
+    return None if value == -1 else value
+
+
+def checked_in_slices(mapping_type: Any) -> BeforeValidator:
+    """Pydantic holds the GIL while it reports every bad entry of a mapping, so this stops at the first few."""
+    adapter = TypeAdapter(mapping_type)
+
+    def check(value: Any) -> Any:
+        items = iter(value.items() if isinstance(value, dict) else ())
+        while entries := dict(islice(items, _SLICE)):
+            adapter.validate_python(entries)
+        return value
+
+    return BeforeValidator(check)
+
+
+TokenLimit = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_minus_one_is_unset)]
+"""-1 is llama.cpp's and Ollama's "no limit"."""
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]],
+    Field(max_length=_MAX_STOPS, fail_fast=True),
+    BeforeValidator(_one_or_many),
+]
+Budget = Annotated[int, Field(ge=-1)]
+_LogitBias = dict[int, Annotated[float, Field(ge=-100, le=100, allow_inf_nan=False)]]
+
+
 class StreamOptions(RequestModel):
     include_usage: bool = False
 
@@ -69,7 +106,7 @@ class StreamOptions(RequestModel):
 class StructuredOutputs(RequestModel):
     schema_: Any = Field(None, alias="json")
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1)
+    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
     grammar: str | None = None
     json_object: bool = False
     structural_tag: Any = None
@@ -90,6 +127,7 @@ class GenerationRequest(RequestModel):
         "guided_regex": "send structured_outputs.regex",
         "guided_choice": "send structured_outputs.choice",
         "guided_grammar": "send structured_outputs.grammar",
+        "grammar_lazy": "send a structural tag",
         "structural_tag": "send structured_outputs.structural_tag",
     }
     """Options that must be absent or empty, each with what to do instead."""
@@ -106,17 +144,23 @@ class GenerationRequest(RequestModel):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    logit_bias: Annotated[_LogitBias, checked_in_slices(_LogitBias)] = Field(default_factory=dict)
     min_tokens: int = Field(0, ge=0)
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]], BeforeValidator(_one_or_many)
-    ] = Field(default_factory=list, max_length=_MAX_STOPS)
-    stop_token_ids: list[int] = Field(default_factory=list, max_length=1024)
+    stop: Stops = Field(default_factory=list)
+    stop_token_ids: list[int] = Field(default_factory=list, max_length=1024, fail_fast=True)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
-    thinking_token_budget: int | None = Field(None, ge=0)
+    json_schema: Any = None
+    """This and the next four are llama.cpp's, SGLang's and Ollama's ways to set a constraint."""
+    grammar: str = ""
+    ebnf: str = ""
+    regex: str = ""
+    format: Any = None
+    thinking_token_budget: Budget | None = None
+    reasoning_budget_message: str | None = Field(None, max_length=1024)
+    thinking_early_exit: bool | None = None
     include_reasoning: bool = True
     cache_salt: str = Field("", max_length=1024)
     return_token_ids: bool = False
@@ -128,7 +172,9 @@ class GenerationRequest(RequestModel):
             if data.get(name) not in _EMPTY:
                 raise unsupported(name, advice)
         if data.get("prompt_logprobs") is not None:
-            raise unsupported("prompt_logprobs")
+            raise unsupported("prompt_logprobs", "send echo and logprobs to /v1/completions")
+        if isinstance(nested := data.get("nvext"), dict) and any(key.startswith("guided_") for key in nested):
+            raise unsupported("nvext", "send its constraint in structured_outputs")
         return super().read(data, where)
 
     def options(self) -> RequestOptions:
@@ -144,6 +190,8 @@ class GenerationRequest(RequestModel):
             stop_token_ids=tuple(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
             thinking_budget=self.thinking_token_budget,
+            budget_message=self.reasoning_budget_message,
+            early_exit=self.thinking_early_exit,
             cache_salt=self.cache_salt,
             output=OutputOptions(
                 stops=tuple(filter(None, self.stop)),
@@ -152,17 +200,3 @@ class GenerationRequest(RequestModel):
                 show_control_tokens=not self.skip_special_tokens,
             ),
         )
-
-
-class ConversationRequest(GenerationRequest):
-    """Chat and Responses."""
-
-    tools: list[Json] = Field(default_factory=list)
-    tool_choice: Any = None
-    parallel_tool_calls: bool = True
-    top_logprobs: int | None = Field(None, ge=0)
-    chat_template_kwargs: Json = Field(default_factory=dict)
-    show_schema: bool | None = None
-
-    def options(self) -> RequestOptions:
-        return replace(super().options(), show_schema=self.show_schema)

@@ -1,4 +1,4 @@
-"""Reads what a request asks of its answer: a response format or `structured_outputs`.
+"""Reads what a request asks of its answer: a response format, `structured_outputs`, or another server's field.
 
 Only the envelope is checked here. Whether a schema, regex or grammar can be enforced is the compiler's call.
 """
@@ -18,7 +18,7 @@ from thinkgate.grammar.constraints import (
     Regex,
     StructuralTag,
 )
-from thinkgate.server.api.protocol import RequestModel, StructuredOutputs
+from thinkgate.server.api.protocol import GenerationRequest, RequestModel, StructuredOutputs
 from thinkgate.server.errors import ApiError, Json, unsupported
 from thinkgate.server.inputs.request import AnswerFormat
 
@@ -34,14 +34,19 @@ class _Schema(RequestModel):
     description: str = ""
 
 
-def read_answer_format(form: Json | None, param: str, structured: StructuredOutputs) -> AnswerFormat:
-    """`form` is chat's `response_format`, or the flat `text.format` of Responses."""
+def read_answer_format(body: GenerationRequest, form: Json | None, param: str) -> AnswerFormat:
+    """`form` is the route's own field, `param`: chat's `response_format`, or a flat one like `text.format`."""
+    structured = body.structured_outputs
     for option in ("disable_additional_properties", "whitespace_pattern"):
         if getattr(structured, option):
             raise unsupported(f"structured_outputs.{option}")
+    any_whitespace = not structured.disable_any_whitespace
     answers = _structured_answers(structured)
-    if form and (kind := _Format.read(form, param).type) != "text":
-        answers.append(_format_answer(kind, form, param, not structured.disable_any_whitespace))
+    # Beside llama.cpp's `json_schema`, a bare `json_object` adds nothing.
+    is_redundant = form == {"type": "json_object"} and bool(body.json_schema)
+    if form and not is_redundant and (kind := _Format.read(form, param).type) != "text":
+        answers.append(_format_answer(kind, form, param, any_whitespace))
+    answers += _top_level_answers(body, any_whitespace)
     if len(answers) > 1:
         first, second = answers[0].param, answers[1].param
         raise ApiError(f"An answer can have one constraint, but both {first} and {second} are set.", first)
@@ -52,16 +57,36 @@ def _format_answer(kind: str, form: Json, param: str, any_whitespace: bool) -> A
     if kind == "structural_tag":
         return AnswerFormat(StructuralTag(json_text(form, param)), param)
     if kind == "json_object":
-        return AnswerFormat(JsonSchema(json_text(_ANY_OBJECT, param), any_whitespace), param)
+        schema = form.get("schema") or _unwrapped(form.get("json_schema")) or _ANY_OBJECT
+        return AnswerFormat(JsonSchema(json_text(schema, param), any_whitespace), param)
     flat = "schema" in form or param != "response_format"
-    schema = (
+    named = (
         _Schema.read(form, param)
         if flat
         else _Schema.read(form.get("json_schema") or {}, f"{param}.json_schema")
     )
-    return AnswerFormat(
-        JsonSchema(json_text(schema.schema_, param), any_whitespace), param, schema.description
-    )
+    return AnswerFormat(JsonSchema(json_text(named.schema_, param), any_whitespace), param, named.description)
+
+
+def _top_level_answers(body: GenerationRequest, any_whitespace: bool) -> list[AnswerFormat]:
+    found: dict[str, AnswerConstraint] = {}
+    if body.json_schema not in (None, ""):
+        found["json_schema"] = JsonSchema(
+            json_text(_unwrapped(body.json_schema), "json_schema"), any_whitespace
+        )
+    if body.format not in (None, "", "text"):
+        schema = _ANY_OBJECT if body.format == "json" else body.format
+        found["format"] = JsonSchema(json_text(schema, "format"), any_whitespace)
+    found |= {name: Ebnf(text) for name, text in (("grammar", body.grammar), ("ebnf", body.ebnf)) if text}
+    if body.regex:
+        found["regex"] = Regex(body.regex)
+    return [AnswerFormat(constraint, key) for key, constraint in found.items()]
+
+
+def _unwrapped(schema: Any) -> Any:
+    """OpenAI's `{"name", "schema"}`, read as a schema, would constrain nothing."""
+    is_wrapper = isinstance(schema, dict) and schema.keys() <= {"name", "description", "strict", "schema"}
+    return schema.get("schema", schema) if is_wrapper else schema
 
 
 def _structured_answers(given: StructuredOutputs) -> list[AnswerFormat]:

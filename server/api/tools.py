@@ -2,61 +2,121 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from thinkgate.grammar.constraints import Tool
+from thinkgate.grammar.json_schema.repair import repair_schema
+from thinkgate.server.api.chat_messages import as_text
 from thinkgate.server.api.protocol import RequestModel
 from thinkgate.server.api.structured_outputs import json_text
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.inputs.request import ToolChoice, ToolDefinition
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_HOSTED = (
+    "advisor",
+    "bash_code_execution",
+    "code_execution",
+    "code_interpreter",
+    "file_search",
+    "image_generation",
+    "mcp",
+    "server_tool_use",
+    "text_editor_code_execution",
+    "tool_search",
+    "web_fetch",
+    "web_search",
+)
 
 
-class _Function(RequestModel):
+class _Named(RequestModel):
     name: str = Field(min_length=1, max_length=256)
-    description: str | None = None
-    parameters: Json | None = None
+
+
+class Function(_Named):
+    description: Any = None
+    parameters: Any = Field(None, validation_alias=AliasChoices("parameters", "input_schema", "inputSchema"))
+    strict: bool = False
+
+    def definition(self, where: str) -> ToolDefinition:
+        """The prompt shows the schema as the grammar reads it, which for an imperfect tool is a repaired one."""
+        schema = self.parameters or _NO_ARGUMENTS
+        if self.strict and not isinstance(schema, dict):
+            raise ApiError(
+                f"{where}.parameters must be an object, got {schema!r:.100}.", f"{where}.parameters"
+            )
+        schema = schema if self.strict else repair_schema(schema)[0]
+        shown = schema if isinstance(schema, dict) else {"type": "object"}
+        description = None if self.description is None else as_text(self.description)
+        return ToolDefinition(Tool(self.name, json_text(schema, "tools"), self.strict), shown, description)
 
 
 class _AllowedTools(RequestModel):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Json] = Field(min_length=1)
+    tools: list[Json] = Field(min_length=1, max_length=10_000, fail_fast=True)
 
 
 def read_tools(given: list[Json]) -> tuple[ToolDefinition, ...]:
-    tools: dict[str, ToolDefinition] = {}
-    for index, tool in enumerate(given):
-        where = f"tools[{index}]"
-        if tool.get("type") not in (None, "function"):
-            message = f"{where} has the type {tool['type']!r}; only function tools are supported."
-            raise ApiError(message, f"{where}.type", code="unsupported_parameter")
-        nested = "function" in tool
-        function = (
-            _Function.read(tool["function"], f"{where}.function") if nested else _Function.read(tool, where)
-        )
-        if function.name in tools:
-            raise ApiError(f"Two tools are named {function.name!r}; give each a name of its own.", where)
-        parameters = function.parameters or _NO_ARGUMENTS
-        enforced = Tool(function.name, json_text(parameters, "tools"))
-        tools[function.name] = ToolDefinition(enforced, parameters, function.description)
-    return tuple(tools.values())
+    return distinct(read_function(tool, f"tools[{index}]") for index, tool in enumerate(given))
+
+
+def read_function(tool: Json, where: str, prefix: str = "") -> ToolDefinition:
+    if tool.get("type") not in (None, "function"):
+        raise unsupported_tool(tool, where)
+    fields, where = (tool["function"], f"{where}.function") if "function" in tool else (tool, where)
+    function = Function.read(fields, where)
+    function.name, function.strict = prefix + function.name, function.strict or tool.get("strict") is True
+    return function.definition(where)
+
+
+def unsupported_tool(tool: Json, where: str) -> ApiError:
+    message = (
+        f"{where} has the type {tool['type']!r:.100}, which is not supported; describe it as a function."
+    )
+    return ApiError(message, f"{where}.type", code="unsupported_parameter")
+
+
+def distinct(definitions: Iterable[ToolDefinition]) -> tuple[ToolDefinition, ...]:
+    """A tool that is sent twice counts once. With two schemas under one name, a call could fit the wrong one."""
+    by_name: dict[str, ToolDefinition] = {}
+    for each in definitions:
+        first = by_name.setdefault(each.tool.name, each)
+        if (first.parameters, first.tool.input_grammar) != (each.parameters, each.tool.input_grammar):
+            message = f"Two tools with different parameters are named {each.tool.name!r}; rename one."
+            raise ApiError(message, "tools")
+    return tuple(by_name.values())
 
 
 def read_tool_choice(choice: Any, parallel: bool) -> ToolChoice:
     if choice is None or choice in ("none", "auto", "required"):
         return ToolChoice(choice or "auto", (), parallel)
     kind = choice.get("type", "function") if isinstance(choice, dict) else None
-    if kind == "function":
+    if kind in ("function", "custom"):
         return ToolChoice("required", (_name(choice),), parallel=False)
     if kind == "allowed_tools":
         allowed = _AllowedTools.read(choice.get("allowed_tools", choice), "tool_choice")
-        return ToolChoice(allowed.mode, tuple(map(_name, allowed.tools)), parallel)
+        names = tuple(_name(tool) for tool in allowed.tools if not is_hosted(tool.get("type")))
+        if not names and allowed.mode == "required":
+            raise ApiError("tool_choice allows hosted tools alone, and this server runs none.", "tool_choice")
+        return ToolChoice(allowed.mode if names else "none", names, parallel)
     message = f"tool_choice must be none, auto, required, a function or allowed_tools, got {choice!r:.100}."
     raise ApiError(message, "tool_choice")
 
 
+def is_hosted(kind: Any) -> bool:
+    """Whether a tool, or an item of history, has the type of one that OpenAI or Anthropic runs itself."""
+    return isinstance(kind, str) and kind.startswith(_HOSTED)
+
+
+def namespace_prefix(namespace: Any) -> str:
+    """The model sees a namespace's tools as plain ones, with this before their names."""
+    return f"{namespace.removesuffix('__')}__" if namespace and isinstance(namespace, str) else ""
+
+
 def _name(tool: Json) -> str:
-    return _Function.read(tool.get("function", tool), "tool_choice").name
+    return (
+        namespace_prefix(tool.get("namespace")) + _Named.read(tool.get("function", tool), "tool_choice").name
+    )

@@ -21,6 +21,27 @@ from thinkgate.server.outputs.processor import ProcessedRequest
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 _MIN_LOGPROB = -9999.0
+_SLICE = 256
+# Lists nested this deep in a reply have an entry for each token, and each entry is small.
+_PER_TOKEN_DEPTH = 4
+
+
+def to_json_in_slices(value: Any, depth: int = 0) -> str:
+    """The same text as `to_json`, for a large reply: the encoder holds the GIL for as long as one call takes."""
+    if isinstance(value, dict):
+        members = (f"{to_json(key)}:{to_json_in_slices(inner, depth + 1)}" for key, inner in value.items())
+        return "{" + ",".join(members) + "}"
+    if not (isinstance(value, list) and value):
+        return to_json(value)
+    if depth < _PER_TOKEN_DEPTH and isinstance(value[0], dict):
+        items = (to_json_in_slices(item, depth + 1) for item in value)
+    else:
+        items = (to_json(value[start : start + _SLICE])[1:-1] for start in range(0, len(value), _SLICE))
+    return "[" + ",".join(items) + "]"
+
+
+def named_event(event: Json) -> str:
+    return f"event: {event['type']}\ndata: {to_json(event)}\n\n"
 
 
 class Writer(Protocol):
@@ -67,7 +88,10 @@ class ChoicesWriter:
     def stream_delta(self, delta: Delta) -> str:
         if not (delta.reasoning or delta.content or delta.calls or delta.finish or self._per_token):
             return ""
-        return self._chunk(self._choice(delta, streamed=True))
+        choice = self._choice(delta, streamed=True)
+        if delta.prompt_logprobs:
+            return f"{self._chunk_start}{to_json_in_slices(choice, 2)}]}}\n\n"
+        return self._chunk(choice)
 
     def stream_end(self, usage: Usage) -> str:
         asked = self._body.stream_options.include_usage
@@ -88,7 +112,7 @@ class ChoicesWriter:
     def _text(self, delta: Delta, streamed: bool) -> Json:
         raise NotImplementedError
 
-    def _logprobs_of(self, index: int, tokens: list[Token]) -> Json:
+    def _logprobs_of(self, delta: Delta, tokens: list[Token]) -> Json:
         raise NotImplementedError
 
     def _chunk(self, choice: Json) -> str:
@@ -99,16 +123,17 @@ class ChoicesWriter:
         choice["finish_reason"] = delta.finish
         if delta.finish:
             choice["reasoning_cut"] = delta.reasoning_cut
+            choice["reasoning_end_reason"] = delta.reasoning_end
         if self._per_token:
             choice |= self._token_fields(delta)
         return choice
 
     def _token_fields(self, delta: Delta) -> Json:
         # Hidden reasoning must not come back as tokens.
-        tokens = delta.tokens if self._body.include_reasoning else answer_tokens(delta.tokens)
+        tokens = delta.tokens if self.processed.output_options.show_reasoning else answer_tokens(delta.tokens)
         fields: Json = {}
         if self._logprobs:
-            fields["logprobs"] = self._logprobs_of(delta.index, tokens)
+            fields["logprobs"] = self._logprobs_of(delta, tokens)
         if self._body.return_token_ids:
             fields["token_ids"] = [token.id for token in tokens]
             if delta.finish:
@@ -130,12 +155,8 @@ def answer_tokens(tokens: list[Token]) -> list[Token]:
 
 def logprob_entries(tokens: list[Token], pieces: Sequence[bytes]) -> list[Json]:
     def entry(token: int, value: float) -> Json:
-        finite = value if value > _MIN_LOGPROB else _MIN_LOGPROB
-        return {
-            "token": pieces[token].decode(errors="replace"),
-            "logprob": finite,
-            "bytes": list(pieces[token]),
-        }
+        piece = pieces[token]
+        return {"token": piece.decode(errors="replace"), "logprob": finite(value), "bytes": list(piece)}
 
     return [
         entry(token.id, token.logprobs.chosen) | {"top_logprobs": [entry(*top) for top in token.logprobs.top]}
@@ -144,11 +165,16 @@ def logprob_entries(tokens: list[Token], pieces: Sequence[bytes]) -> list[Json]:
     ]
 
 
+def finite(logprob: float) -> float:
+    """JSON has no infinity."""
+    return logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB
+
+
 def _usage(usage: Usage) -> Json:
     return {
         "prompt_tokens": usage.prompt,
         "completion_tokens": usage.completion,
         "total_tokens": usage.prompt + usage.completion,
         "prompt_tokens_details": {"cached_tokens": usage.cached},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning, "trial_tokens": usage.trial},
     }

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from sse_starlette.event import ServerSentEvent
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from thinkgate.server import playground
-from thinkgate.server.api import chat, completions
+from thinkgate.server.api import chat, completions, tokenize
+from thinkgate.server.api.anthropic import request as anthropic
 from thinkgate.server.api.responses import request as responses
+from thinkgate.server.api.writer import to_json_in_slices
 from thinkgate.server.errors import ApiError, Json
-from thinkgate.server.http.body import parse_json, read_body
+from thinkgate.server.http.body import parse_json, parse_object, read_body
 from thinkgate.server.http.handler import Endpoint
 from thinkgate.server.http.middleware import CLIENT_LEFT, RequestLog, RequireKey, record_of
+from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.service import Service
+from thinkgate.server.version import installed_version
 
 
 def create_app(service: Service) -> FastAPI:
@@ -35,9 +40,17 @@ def create_app(service: Service) -> FastAPI:
 
     # FastAPI's documentation pages load scripts from a CDN, so they are off.
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
-    app.add_route("/v1/chat/completions", Endpoint(service, chat.prepare), ["POST"])  # type: ignore[arg-type]
-    app.add_route("/v1/completions", Endpoint(service, completions.prepare), ["POST"])  # type: ignore[arg-type]
-    app.add_route("/v1/responses", Endpoint(service, responses.prepare), ["POST"])  # type: ignore[arg-type]
+    endpoints = {
+        "/v1/chat/completions": Endpoint(service, chat.prepare),
+        "/v1/completions": Endpoint(service, completions.prepare),
+        "/v1/responses": Endpoint(service, responses.prepare),
+        "/v1/messages": Endpoint(
+            service, anthropic.prepare, ServerSentEvent('{"type":"ping"}', event="ping", sep="\n")
+        ),
+    }
+    for path, endpoint in endpoints.items():
+        app.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]
+    app.include_router(_tokenizer_routes(service))
     app.include_router(_model_routes(service))
     app.include_router(_operator_routes(service))
     app.include_router(playground.router)
@@ -53,7 +66,7 @@ def create_app(service: Service) -> FastAPI:
             allow_origins=settings.allowed_origins,
             allow_methods=("GET", "POST"),
             allow_headers=("*",),
-            expose_headers=("x-request-id", "retry-after"),
+            expose_headers=("x-request-id", "request-id", "retry-after"),
         )
     app.add_middleware(RequestLog, enabled=settings.log_requests)
     return app
@@ -96,6 +109,26 @@ def _model_routes(service: Service) -> APIRouter:
     return router
 
 
+def _tokenizer_routes(service: Service) -> APIRouter:
+    router, limits = APIRouter(), service.settings.limits
+
+    def add(path: str, work: Callable[[Json, ServedModel], Json]) -> None:
+        def respond(body: bytes) -> str:
+            return to_json_in_slices(work(parse_object(body, limits), service.model))
+
+        @router.post(path)
+        async def route(request: Request) -> Response:
+            with service.places(1):
+                body = await read_body(request, limits)
+                text = await service.off_loop(len(body), lambda: respond(body))
+            return Response(text, media_type="application/json")
+
+    add("/tokenize", tokenize.tokenize)
+    add("/detokenize", tokenize.detokenize)
+    add("/v1/messages/count_tokens", anthropic.count_tokens)
+    return router
+
+
 def _operator_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
@@ -110,6 +143,10 @@ def _operator_routes(service: Service) -> APIRouter:
         if not service.alive:
             raise ApiError("The engine kept failing and was given up.", status=503, code="unavailable")
         return JSONResponse({"status": "alive"})
+
+    @router.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": installed_version()})
 
     @router.get("/metrics")
     async def metrics() -> Response:
@@ -131,6 +168,6 @@ async def _error_response(request: Request, error: Exception) -> Response:
     elif not isinstance(error, ApiError):
         error = ApiError("The server failed; its log has the cause.", None, 500, "internal_error")
     record_of(request.scope).notes["error"] = error.code
-    response = error.response()
+    response = error.response(request.scope["path"])
     response.headers.update(headers)
     return response

@@ -13,15 +13,17 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import aclosing, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
+from sse_starlette.event import ServerSentEvent
 from sse_starlette.sse import EventSourceResponse
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from thinkgate.engine.protocol import RequestError
-from thinkgate.server.api.writer import Writer, to_json
+from thinkgate.server.api.writer import Writer, to_json, to_json_in_slices
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.http.body import parse_object, read_body
 from thinkgate.server.http.middleware import record_of
@@ -37,6 +39,7 @@ Prepare = Callable[[Json, ServedModel], Writer]
 
 # Proxies cut a silent stream, and hidden reasoning or a held-back answer is silent for long.
 _PING_SECONDS = 15
+_MAX_TOKENS_ON_LOOP = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +48,11 @@ class Endpoint:
 
     service: Service
     prepare: Prepare
+    ping: ServerSentEvent | None = None
+    """What keeps a silent stream open. None is a comment."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _RequestHandler(self.service, Request(scope, receive), send).run(self.prepare)
+        await _RequestHandler(self, Request(scope, receive), send).run()
 
 
 async def _unless(lost: Coroutine[Any, Any, None], work: Coroutine[Any, Any, T]) -> T:
@@ -85,9 +90,10 @@ class _WriteWatchdog:
 
 
 class _RequestHandler:
-    def __init__(self, service: Service, request: Request, send: Send) -> None:
-        self._service = service
-        self._limits = service.settings.limits
+    def __init__(self, endpoint: Endpoint, request: Request, send: Send) -> None:
+        self._endpoint = endpoint
+        self._service = endpoint.service
+        self._limits = endpoint.service.settings.limits
         self._request = request
         self._send = send
         self._record = record_of(request.scope)
@@ -95,34 +101,37 @@ class _RequestHandler:
         self._processed: ProcessedRequest | None = None
         self._stream_ended = False
 
-    async def run(self, prepare: Prepare) -> None:
+    async def run(self) -> None:
         try:
             with self._service.places(1):
-                writer = await self._prepare(prepare)
+                body = await read_body(self._request, self._limits)
+                preparing = self._service.off_loop(len(body), partial(self._prepare, body))
+                writer, outputs = await _unless(self._until_disconnect(), preparing)
+            del body
             processed = self._processed = writer.processed
-            outputs = OutputProcessor(self._service, processed, self._arrival)
+            respond = self._stream if processed.requests[0].streamed else self._respond_in_full
             with self._service.places(len(processed.requests)), closing(outputs):
                 try:
-                    await (self._stream if processed.requests[0].streamed else self._respond_in_full)(
-                        outputs, writer
-                    )
+                    await respond(outputs, writer)
                 finally:
                     self._note(outputs, writer)
         except ClientDisconnect:
             self._count_failure("client_left")
         except Exception as error:
-            await self._respond(self._as_api_error(error).response())
+            await self._respond(self._as_api_error(error).response(self._request.scope["path"]))
 
-    async def _prepare(self, prepare: Prepare) -> Writer:
-        limits, model = self._limits, self._service.model
-        body = await read_body(self._request, limits)
-        return await self._service.off_loop(len(body), lambda: prepare(parse_object(body, limits), model))
+    def _prepare(self, body: bytes) -> tuple[Writer, OutputProcessor]:
+        """All the work whose cost the request decides. It runs off the event loop."""
+        writer = self._endpoint.prepare(parse_object(body, self._limits), self._service.model)
+        return writer, OutputProcessor(self._service, writer.processed, self._arrival)
 
     async def _stream(self, outputs: OutputProcessor, writer: Writer) -> None:
         await _unless(self._until_disconnect(), outputs.admit())
+        ping = self._endpoint.ping
         response = EventSourceResponse(
             self._events(outputs, writer),
             ping=_PING_SECONDS,
+            ping_message_factory=(lambda: ping) if ping else None,
             sep="\n",
             # At SIGTERM it would end the stream without a word. Stopping the service ends it with an error.
             shutdown_grace_period=math.inf,
@@ -141,7 +150,9 @@ class _RequestHandler:
                 yield opening.encode()
             async with aclosing(outputs.deltas()) as deltas:
                 async for delta in deltas:
-                    if events := writer.stream_delta(delta):
+                    if delta.prompt_logprobs:
+                        yield (await asyncio.to_thread(writer.stream_delta, delta)).encode()
+                    elif events := writer.stream_delta(delta):
                         yield events.encode()
             last = writer.stream_end(outputs.usage())
         except Exception as error:
@@ -154,12 +165,15 @@ class _RequestHandler:
             self._until_disconnect(), self._collect(outputs, len(writer.processed.requests))
         )
 
-        def encode() -> str:
-            return to_json(writer.full_response([Delta.join(choice) for choice in choices], outputs.usage()))
+        usage = outputs.usage()
 
-        # With logprobs a reply can run to many megabytes.
-        is_large = writer.processed.requests[0].sampling.logprobs is not None
-        text = await asyncio.to_thread(encode) if is_large else encode()
+        def encode(serialize: Callable[[Json], str]) -> str:
+            return serialize(writer.full_response([Delta.join(choice) for choice in choices], usage))
+
+        # With logprobs or token ids a reply can run to many megabytes.
+        has_logprobs = writer.processed.requests[0].sampling.logprobs is not None
+        is_large = has_logprobs or usage.prompt * len(choices) + usage.completion > _MAX_TOKENS_ON_LOOP
+        text = await asyncio.to_thread(encode, to_json_in_slices) if is_large else encode(to_json)
         await self._respond(Response(text, media_type="application/json"))
 
     async def _collect(self, outputs: OutputProcessor, count: int) -> list[list[Delta]]:
@@ -182,7 +196,7 @@ class _RequestHandler:
         if isinstance(error, ApiError):
             reported = error
         elif isinstance(error, RequestError) and self._processed:
-            reported = ApiError.from_engine(error, self._processed.blame(error.message))
+            reported = ApiError.from_engine(error, self._processed.constraint_param)
         else:
             logger.error("id=%s failed", self._record.id, exc_info=error)
             message = f"The server failed; its log has the cause, under {self._record.id}."

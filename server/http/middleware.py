@@ -18,7 +18,7 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from thinkgate.server.errors import ApiError
+from thinkgate.server.errors import ApiError, is_anthropic
 
 logger = logging.getLogger("thinkgate.server.requests")
 
@@ -61,7 +61,8 @@ class RequestLog:
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 record.status = message["status"]
-                message["headers"] = [*message.get("headers", ()), (b"x-request-id", record.id.encode())]
+                names = [b"x-request-id", *([b"request-id"] if is_anthropic(scope["path"]) else [])]
+                message["headers"] = [*message.get("headers", ()), *((n, record.id.encode()) for n in names)]
             await send(message)
 
         try:
@@ -91,11 +92,16 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or _route(scope) in ("/", *_HEALTH) or self._holds_key(scope):
             return await self.app(scope, receive, send)
-        message = "The API key is missing or wrong; send it as 'Authorization: Bearer KEY'."
-        await ApiError(message, status=401, code="invalid_api_key").response()(scope, receive, send)
+        message = (
+            "The API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+        )
+        await ApiError(message, status=401, code="invalid_api_key").response(scope["path"])(
+            scope, receive, send
+        )
 
     def _holds_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").encode("latin-1").partition(b" ")
-        digest = hashlib.sha256(key.strip()).digest()
-        matches = sum(hmac.compare_digest(digest, known) for known in self.digests)
-        return scheme.lower() == b"bearer" and matches > 0
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        digests = [hashlib.sha256(key.encode("latin-1").strip()).digest() for key in keys]
+        return sum(hmac.compare_digest(digest, known) for digest in digests for known in self.digests) > 0

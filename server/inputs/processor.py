@@ -5,15 +5,19 @@ from __future__ import annotations
 import secrets
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from typing import TypeVar
 
 from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.grammar.constraints import Constraint, JsonSchema, ToolUse
-from thinkgate.reasoning.budget import EFFORT_BUDGETS, answer_reserve
+from thinkgate.reasoning.budget import DEFAULT_BUDGET_MESSAGE, EFFORT_BUDGETS, answer_reserve, needs_reserve
 from thinkgate.reasoning.formats import Phase
 from thinkgate.server.errors import ApiError, Json, too_long
+from thinkgate.server.inputs.chat_template import RenderedPrompt
 from thinkgate.server.inputs.request import AnswerFormat, Conversation, RequestOptions
 from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.outputs.processor import ProcessedRequest
+
+T = TypeVar("T")
 
 # Below this, dividing by the temperature overflows, and the sample is the likeliest token anyway.
 _MIN_TEMPERATURE = 1e-5
@@ -26,6 +30,7 @@ class Prompt:
     phase: Phase
     continues_text: bool
     param: str
+    is_conversation: bool = False
     default_budget: int | None = None
     """The thinking budget of the conversation's effort."""
     thinking_off: bool = False
@@ -46,6 +51,10 @@ def check_options(model: ServedModel, options: RequestOptions, num_prompts: int 
         raise ApiError(message, param)
     check_token_ids(model, (token for token, _ in options.logit_bias), "logit_bias")
     check_token_ids(model, options.stop_token_ids, "stop_token_ids")
+    form = model.settings.engine.reasoning
+    if form and form.end in (options.budget_message or ""):
+        message = f"reasoning_budget_message holds {form.end!r}; leave that out, since the server writes it."
+        raise ApiError(message, "reasoning_budget_message")
 
 
 def check_token_ids(model: ServedModel, ids: Iterable[int], param: str) -> None:
@@ -59,25 +68,37 @@ def process_conversation(
     model: ServedModel, conversation: Conversation, options: RequestOptions
 ) -> ProcessedRequest:
     check_options(model, options)
-    constraint = _tool_use(model, conversation, options) or options.answer.constraint
-    if model.settings.show_schema if options.show_schema is None else options.show_schema:
-        conversation = replace(conversation, messages=_with_schema(conversation.messages, options.answer))
-    rendered = model.render(conversation)
-    if constraint and rendered.continues_text and rendered.phase is Phase.ANSWER:
+    use = _tool_use(model, conversation, options)
+    rendered = render_conversation(model, conversation, options)
+    must_call = use is not None and use.choice == "required"
+    if (
+        (options.answer.constraint or must_call)
+        and rendered.continues_text
+        and rendered.phase is Phase.ANSWER
+    ):
         message = (
-            "continue_final_message cannot continue an answer that has begun under a response format or "
-            "tools, since a constraint holds from the answer's first byte; send the reasoning alone."
+            "An answer that has begun cannot be continued under a response format or a required tool call, "
+            "since these hold from the answer's first byte; send the reasoning alone."
         )
         raise ApiError(message, "continue_final_message")
     prompt = Prompt(
-        model.encode(rendered.text, conversation.param),
+        model.encode_rendered(rendered, conversation.param),
         rendered.phase,
         rendered.continues_text,
         conversation.param,
-        EFFORT_BUDGETS[conversation.effort] or None if conversation.effort else None,
-        rendered.thinking_off,
+        is_conversation=True,
+        default_budget=EFFORT_BUDGETS[conversation.effort] or None if conversation.effort else None,
+        thinking_off=rendered.thinking_off,
     )
-    return process_prompts(model, [prompt], options, constraint)
+    return process_prompts(model, [prompt], options, use or options.answer.constraint)
+
+
+def render_conversation(
+    model: ServedModel, conversation: Conversation, options: RequestOptions
+) -> RenderedPrompt:
+    if _or_default(options.show_schema, model.settings.show_schema):
+        conversation = replace(conversation, messages=_with_schema(conversation.messages, options.answer))
+    return model.render(conversation)
 
 
 def _tool_use(model: ServedModel, conversation: Conversation, options: RequestOptions) -> ToolUse | None:
@@ -91,13 +112,11 @@ def _tool_use(model: ServedModel, conversation: Conversation, options: RequestOp
             message = f"tool_choice names {name!r}, which is not one of the tools ({', '.join(tools)})."
             raise ApiError(message, "tool_choice")
     allowed = tuple(tools[name] for name in dict.fromkeys(choice.names or tools))
-    return ToolUse(
-        model.settings.call_format, allowed, choice.mode, choice.parallel, options.answer.constraint
-    )
+    return ToolUse(model.call_format, allowed, choice.mode, choice.parallel, options.answer.constraint)
 
 
 def _with_schema(messages: list[Json], answer: AnswerFormat) -> list[Json]:
-    """The schema goes after the leading system messages, which keeps the prefix of a long chat cached."""
+    """In the last user turn: a system message would replace the template's own, which may make the model think."""
     if not isinstance(answer.constraint, JsonSchema):
         return messages
     lines = [
@@ -105,8 +124,16 @@ def _with_schema(messages: list[Json], answer: AnswerFormat) -> list[Json]:
         answer.description,
         answer.constraint.schema,
     ]
+    text = "\n".join(filter(None, lines))
+    for at, message in reversed(list(enumerate(messages))):
+        if message["role"] == "user":
+            return [
+                *messages[:at],
+                message | {"content": f"{message['content']}\n\n{text}"},
+                *messages[at + 1 :],
+            ]
     at = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    return [*messages[:at], {"role": "system", "content": "\n".join(filter(None, lines))}, *messages[at:]]
+    return [*messages[:at], {"role": "user", "content": text}, *messages[at:]]
 
 
 def process_prompts(
@@ -127,10 +154,12 @@ def process_prompts(
 def _engine_request(
     model: ServedModel, prompt: Prompt, options: RequestOptions, constraint: Constraint | None
 ) -> EngineCoreRequest:
-    limit, explicit = _token_limit(model, prompt, options), options.thinking_budget
+    settings, limit = model.settings, _token_limit(model, prompt, options)
+    explicit = limit if options.thinking_budget == -1 else options.thinking_budget
     # A template with no switch still opens its block. A budget of nothing closes it again.
     budget = 0 if prompt.thinking_off else prompt.default_budget if explicit is None else explicit
-    reserved = constraint is not None and explicit is None
+    reserved = constraint is not None and needs_reserve(limit, explicit, settings.answer_reserve)
+    default_message = _or_default(settings.reasoning_budget_message, DEFAULT_BUDGET_MESSAGE)
     return EngineCoreRequest(
         id="",
         prompt_token_ids=prompt.token_ids,
@@ -138,14 +167,29 @@ def _engine_request(
         constraint=constraint,
         first_phase=prompt.phase,
         continues_text=prompt.continues_text,
-        thinking_budget=None if budget is None else min(budget, limit),
-        answer_reserve=answer_reserve(limit, model.settings.answer_reserve) if reserved else 0,
+        thinking_budget=budget if budget is not None and budget < limit else None,
+        answer_reserve=answer_reserve(limit, settings.answer_reserve) if reserved else 0,
+        budget_message=_or_default(options.budget_message, default_message),
+        marker_padding=model.markup.marker_padding,
+        conversation=prompt.is_conversation,
+        turn_start_token_ids=model.markup.turn_start_token_ids if prompt.is_conversation else (),
+        early_exit=_exits_early(model, options, constraint),
         min_tokens=options.min_tokens,
         stop_token_ids=options.stop_token_ids,
         ignore_eos=options.ignore_eos,
         streamed=options.stream,
         cache_salt=options.cache_salt,
     )
+
+
+def _exits_early(model: ServedModel, options: RequestOptions, constraint: Constraint | None) -> bool:
+    has_trial_answer = options.answer.constraint is not None or (
+        isinstance(constraint, ToolUse) and constraint.choice != "none"
+    )
+    if options.early_exit and not has_trial_answer:
+        message = "thinking_early_exit compares trial answers, so it needs a response format or tools."
+        raise ApiError(message, "thinking_early_exit")
+    return has_trial_answer and _or_default(options.early_exit, model.settings.thinking_early_exit)
 
 
 def _token_limit(model: ServedModel, prompt: Prompt, options: RequestOptions) -> int:
@@ -156,11 +200,12 @@ def _token_limit(model: ServedModel, prompt: Prompt, options: RequestOptions) ->
         raise too_long(context, f"{length} tokens", prompt.param)
     room, name = context - length, options.max_tokens_param
     limit = options.max_tokens or min(room, model.settings.sampling.max_new_tokens or room)
-    if limit > room:
+    if limit > room and not options.clamp_max_tokens:
         detail = (
             f"{length} tokens leave {room} for the reply, and {name} is {limit}; lower it or leave it out"
         )
         raise too_long(context, detail, name)
+    limit = min(limit, room)
     if options.min_tokens > limit:
         message = f"min_tokens is {options.min_tokens}, above the reply's limit of {limit}."
         raise ApiError(message, "min_tokens")
@@ -175,4 +220,14 @@ def _sampling_params(model: ServedModel, options: RequestOptions) -> SamplingPar
     if values["temperature"] < _MIN_TEMPERATURE or values["top_p"] == 0:
         values |= {"temperature": 0.0, "top_p": 1.0}
     seed = model.seeds.getrandbits(_SEED_BITS) if options.seed is None else options.seed % (1 << _SEED_BITS)
-    return SamplingParams(seed=seed, logit_bias=options.logit_bias, logprobs=options.logprobs, **values)
+    return SamplingParams(
+        seed=seed,
+        logit_bias=options.logit_bias,
+        logprobs=options.logprobs,
+        prompt_logprobs=options.prompt_logprobs,
+        **values,
+    )
+
+
+def _or_default(value: T | None, default: T) -> T:
+    return default if value is None else value

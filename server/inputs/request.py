@@ -49,7 +49,11 @@ class Conversation:
     """As templates take them: the roles system, user, assistant and tool, text content, and `reasoning`."""
     tools: tuple[ToolDefinition, ...] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
+    thinking: bool | None = None
+    """Whether to think. A switch among `variables` wins over this, and this over `effort`."""
     effort: str | None = None
+    thinking_by_default: bool | None = None
+    """The protocol's default, for when neither the request nor the operator has said. None is the template's."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     param: str = "messages"
@@ -68,11 +72,17 @@ class RequestOptions:
     """Overrides of `SamplingDefaults`, by field."""
     logit_bias: tuple[tuple[int, float], ...] = ()
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     max_tokens: int | None = None
+    clamp_max_tokens: bool = False
+    """A limit that does not fit beside the prompt is lowered, and not refused."""
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     thinking_budget: int | None = None
+    """-1 is no budget, whatever the effort."""
+    budget_message: str | None = None
+    early_exit: bool | None = None
     answer: AnswerFormat = AnswerFormat()
     tool_choice: ToolChoice = ToolChoice()
     show_schema: bool | None = None

@@ -1,23 +1,27 @@
-"""Puts a conversation in the shape that one chat template wants.
+"""What one chat template can show, and in what shape it wants it.
 
-Templates differ, and the worst drop what they do not expect without a word. So each is asked, at start-up,
-to render a few small conversations, and its capabilities are read from what comes out.
+Templates differ, and the worst drop what they do not expect without a word. So each renders a few small
+conversations at start-up, and its capabilities are read from what comes out. Its source is never searched.
 """
 
 from __future__ import annotations
 
-import hashlib
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import groupby, takewhile
 from typing import Any
 
 from thinkgate.reasoning.budget import EFFORT_BUDGETS
 from thinkgate.server.errors import ApiError, Json
 
+Render = Callable[[list[Json], Mapping[str, Any]], str]
+"""From messages and variables to a prompt. Raises ApiError if the template refuses them."""
+
+SHORT_ID_LENGTH = 9
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+# Templates disagree on the name, so whichever a client sets, both are.
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+
 _EFFORTS = tuple(EFFORT_BUDGETS)
-_SHORT_ID_LENGTH = 9
 _USUAL_EFFORTS = ("low", "medium", "high")
 
 
@@ -25,48 +29,63 @@ _USUAL_EFFORTS = ("low", "medium", "high")
 class TemplateCaps:
     has_system: bool
     has_later_system: bool
+    """It shows one where it stands in the conversation."""
+    needs_user: bool
+    """Without a user's turn it fails, or drops the system message."""
+    shows_tools: bool
+    tools_need_user: bool
+    """It shows them with a user's turn."""
+    paraphrases_schemas: bool
+    """It reads a tool's schema keyword by keyword, and so follows no `$ref`."""
+    needs_text_defaults: bool
+    needs_descriptions: bool
+    shows_calls: bool
+    shows_results: bool
+    shows_lone_results: bool
+    """Those whose call was trimmed from the history."""
+    has_result_role: bool
+    """It shows a turn in the role under which the call format reports results."""
     arguments_as_text: bool
     several_calls: bool
     """In one message."""
+    content_beside_calls: bool
     reasoning_beside_content: bool
     """In a message that also has calls."""
-    needs_descriptions: bool
     needs_short_ids: bool
     """Of nine letters and digits, as Mistral's."""
     efforts: tuple[str, ...]
     """The values of `reasoning_effort` that it knows."""
 
     @classmethod
-    def probe(cls, render: Callable[..., str], source: str) -> TemplateCaps:
-        def shows(marks: str, *messages: Json, **variables: Any) -> bool:
-            try:
-                text = render(list(messages), **variables)
-            except ApiError:
-                return False
-            return all(mark in text for mark in marks.split())
-
-        user, answer = _turn("user", "Hello."), _turn("assistant", "Hello.")
-        first, later = _turn("system", "Zq1"), _turn("system", "Zq2")
-        as_text = not shows("Zq1", user, *_calling(["Zq1"], {"a": 1}))
-        arguments = '{"a": 1}' if as_text else {"a": 1}
-        beside = _calling(["Zq1"], arguments)
-        beside[0] |= dict.fromkeys(("content", "reasoning_content", "thinking"), "Hm.")
-        bare = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
-        named = [name for name in _EFFORTS if name in _USUAL_EFFORTS or _quoted(name, source)]
+    def probe(cls, render: Render, result_role: str = "user") -> TemplateCaps:
+        probe = Probe(render)
+        shows, user, answer = probe.shows, turn("user", "Hello."), turn("assistant", "Zq3")
+        system, later = turn("system", "Zq1"), turn("system", "Zq2")
+        plain = _tool({"properties": {"a": {"type": "string"}}})
+        referring = {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"enum": ["Zq1"]}}}
+        defaulted = {"properties": {"a": {"type": "integer", "enum": [1], "default": 1}}}
+        undescribed = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+        beside = {"content": "Zq4", **dict.fromkeys(REASONING_KEYS, "Hm.")}
         return cls(
-            has_system=shows("Zq1", first, user),
-            has_later_system=shows("Zq1 Zq2", first, user, answer, later, user),
-            arguments_as_text=as_text,
-            several_calls=shows("Zq1 Zq2", user, *_calling(["Zq1", "Zq2"], arguments)),
-            reasoning_beside_content=shows("Zq1", user, *beside),
-            needs_descriptions=not shows("", user, tools=[bare]),
-            needs_short_ids=shows("Zq1", user, *_calling(["Zq1"], arguments))
-            and not shows("Zq1", user, *_calling(["Zq1"], arguments, id_length=20)),
-            efforts=tuple(
-                name
-                for name in named
-                if "reasoning_effort" in source and shows("", user, reasoning_effort=name)
-            ),
+            has_system=shows("Zq1", system, user),
+            has_later_system=shows("Zq1 Zq3 Zq2", system, user, answer, later, user),
+            needs_user=not shows("Zq1", system),
+            shows_tools=shows("Zq0", user, tools=[plain]),
+            tools_need_user=not shows("Zq0", system, tools=[plain]),
+            paraphrases_schemas=not shows("#/$defs/A Zq1", user, tools=[_tool(referring)]),
+            needs_text_defaults=not shows("", user, tools=[_tool(defaulted)]),
+            needs_descriptions=not shows("", user, tools=[undescribed]),
+            shows_calls=shows("Zq1 Zq8", user, *probe.calling(["Zq1"])),
+            shows_results=shows("Zq9", user, *probe.calling(["Zq1"])),
+            shows_lone_results=shows("Zq9", user, probe.calling(["Zq1"])[1]),
+            has_result_role=shows("Zq1", user, answer, turn(result_role, "Zq1")),
+            arguments_as_text=probe.arguments_as_text,
+            several_calls=shows("Zq1 Zq2", user, *probe.calling(["Zq1", "Zq2"])),
+            content_beside_calls=shows("Zq4", user, *probe.calling(["Zq1"], {"content": "Zq4"})),
+            reasoning_beside_content=shows("Zq1", user, *probe.calling(["Zq1"], beside)),
+            needs_short_ids=shows("Zq1", user, *probe.calling(["Zq1"]))
+            and not shows("Zq1", user, *probe.calling(["Zq1"], id_length=20)),
+            efforts=_known_efforts(probe),
         )
 
     def nearest_effort(self, wanted: str) -> str | None:
@@ -74,102 +93,69 @@ class TemplateCaps:
         known = [name for name in self.efforts if name != "none" or wanted == "none"]
         return min(known, key=lambda name: abs(_EFFORTS.index(name) - _EFFORTS.index(wanted)), default=None)
 
-    def shape_system(self, messages: list[Json]) -> list[Json]:
-        """One system message at most stands first. Where no other may follow, it takes theirs too."""
-        if self.has_later_system:
-            system = list(takewhile(lambda message: message["role"] == "system", messages))
-            rest = messages[len(system) :]
-        else:
-            system = [message for message in messages if message["role"] == "system"]
-            rest = [message for message in messages if message["role"] != "system"]
-        if not system:
-            return messages
-        text = "\n\n".join(message["content"] for message in system if message["content"])
-        if self.has_system:
-            return [_turn("system", text), *rest]
-        if rest and rest[0]["role"] == "user":
-            return [rest[0] | {"content": f"{text}\n\n{rest[0]['content']}"}, *rest[1:]]
-        return [_turn("user", text), *rest]
 
-    def shape_calls(self, messages: list[Json]) -> list[Json]:
-        shaped = [self._shape_message(message) for message in messages]
-        return shaped if self.several_calls else list(_one_call_a_message(shaped))
+class Probe:
+    """Renders small conversations, whose texts are marks such as Zq1 that no template writes itself."""
 
-    def shape_tools(self, tools: list[Json] | None) -> list[Json] | None:
-        if not (tools and self.needs_descriptions):
-            return tools
-        return [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+    def __init__(self, render: Render) -> None:
+        self._render = render
+        self.arguments_as_text = False
+        self.arguments_as_text = not self.shows("Zq1 Zq8", turn("user", "Hello."), *self.calling(["Zq1"]))
 
-    def _shape_message(self, message: Json) -> Json:
-        message = dict(message)
-        reasoning = message.pop("reasoning", "")
-        if "tool_call_id" in message:
-            message["tool_call_id"] = self._shape_id(message["tool_call_id"])
-        if calls := message.get("tool_calls"):
-            message["tool_calls"] = [
-                call | {"id": self._shape_id(call["id"]), "function": self._shape_call(call["function"])}
-                for call in calls
-            ]
-            if reasoning and message["content"] and not self.reasoning_beside_content:
-                reasoning, message["content"] = f"{reasoning}\n\n{message['content']}", ""
-        if reasoning:
-            message |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning)
-        return message
-
-    def _shape_id(self, call_id: str) -> str:
-        return (
-            hashlib.sha256(call_id.encode()).hexdigest()[:_SHORT_ID_LENGTH]
-            if self.needs_short_ids
-            else call_id
-        )
-
-    def _shape_call(self, function: Json) -> Json:
-        text = function["arguments"]
-        if self.arguments_as_text:
-            return function
+    def text(self, *messages: Json, **variables: Any) -> str | None:
+        """None if the template refuses."""
         try:
-            value = json.loads(text)
-        except (ValueError, RecursionError):
-            value = None
-        # A client may send a broken call back to have it corrected, and templates insist on a mapping.
-        return function | {"arguments": value if isinstance(value, dict) else {"arguments": text}}
+            return self._render(list(messages), variables)
+        except ApiError:
+            return None
+
+    def shows(self, marks: str, *messages: Json, **variables: Any) -> bool:
+        """Whether the prompt has `marks`, in their order."""
+        rest = self.text(*messages, **variables)
+        for mark in marks.split():
+            rest = rest.partition(mark)[2] if rest and mark in rest else None
+        return rest is not None
+
+    def calling(
+        self, names: list[str], fields: Json | None = None, id_length: int = SHORT_ID_LENGTH
+    ) -> list[Json]:
+        """An assistant's calls, each with the argument Zq8, and their results, each Zq9."""
+        arguments = '{"a": "Zq8"}' if self.arguments_as_text else {"a": "Zq8"}
+        ids = [str(index).zfill(id_length) for index in range(len(names))]
+        calls = [
+            {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for call_id, name in zip(ids, names, strict=True)
+        ]
+        results = [turn("tool", "Zq9") | {"tool_call_id": call_id} for call_id in ids]
+        return [turn("assistant", "") | (fields or {}) | {"tool_calls": calls}, *results]
 
 
-def _one_call_a_message(messages: list[Json]) -> Iterator[Json]:
-    """Each call is followed by its own result."""
-    runs = [list(run) for _, run in groupby(messages, lambda message: message["role"] == "tool")]
-    for run, results in zip(runs, [*runs[1:], []], strict=True):
-        yield from run[:-1]
-        calls = run[-1].get("tool_calls", ()) if run else ()
-        if len(calls) < 2:
-            yield from run[-1:]
-            continue
-        indices = {call["id"]: index for index, call in enumerate(calls)}
-        answers: list[list[Json]] = [[] for _ in calls]
-        for index, result in enumerate(results):
-            answers[indices.get(result.get("tool_call_id"), min(index, len(calls) - 1))].append(result)
-        results.clear()
-        for index, call in enumerate(calls):
-            yield (_turn("assistant", "") if index else run[-1]) | {"tool_calls": [call]}
-            yield from answers[index]
-
-
-def _turn(role: str, content: str) -> Json:
+def turn(role: str, content: str) -> Json:
     return {"role": role, "content": content}
 
 
-def _calling(names: list[str], arguments: object, id_length: int = _SHORT_ID_LENGTH) -> list[Json]:
-    calls: list[Json] = [
-        {
-            "id": str(index).zfill(id_length),
-            "type": "function",
-            "function": {"name": name, "arguments": arguments},
-        }
-        for index, name in enumerate(names)
-    ]
-    results = [_turn("tool", "Done.") | {"tool_call_id": call["id"]} for call in calls]
-    return [_turn("assistant", "") | {"tool_calls": calls}, *results]
+def _tool(schema: Json) -> Json:
+    function = {"name": "Zq0", "description": "A tool.", "parameters": {"type": "object", **schema}}
+    return {"type": "function", "function": function}
 
 
-def _quoted(word: str, source: str) -> bool:
-    return f'"{word}"' in source or f"'{word}'" in source
+def _known_efforts(probe: Probe) -> tuple[str, ...]:
+    """An effort that no template knows tells those that check, those that echo and those that fall back."""
+
+    def text(effort: str) -> str | None:
+        switches = dict.fromkeys(THINKING_SWITCHES, True)
+        return probe.text(turn("user", "Hello."), reasoning_effort=effort, **switches)
+
+    unknown = text("Zq1")
+    accepted = {name: prompt for name in _EFFORTS if (prompt := text(name)) is not None}
+    if unknown is None:
+        return tuple(accepted)
+    if "zq1" in unknown.lower():
+        return _USUAL_EFFORTS
+    if set(accepted.values()) <= {unknown}:
+        return ()
+    return tuple(
+        name
+        for name, prompt in accepted.items()
+        if name in _USUAL_EFFORTS or prompt != unknown or name in prompt.lower()
+    )

@@ -1,21 +1,22 @@
 """Shows tools, earlier calls and their results to a model whose chat template cannot.
 
-Such a template drops them without a word, or raises. Here they become ordinary turns, with the calls
-written exactly as the grammar will ask for them.
+Such a template drops some or all of them without a word, or raises. What it drops becomes ordinary turns,
+with the calls written exactly as the grammar will ask for them.
 """
 
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
-from thinkgate.grammar.tools.formats import DESCRIBED, GEMMA_QUOTE, INDEX, MARKUPS, NAME, CallFormat, Markup
+from thinkgate.grammar.tools.formats import GEMMA_QUOTE, INDEX, MARKUPS, NAME, CallFormat, Markup
+from thinkgate.server.errors import Json
+from thinkgate.server.inputs.template_caps import TemplateCaps
+from thinkgate.server.inputs.tool_schemas import SchemaInliner
 
-Message = dict[str, Any]
-
-_TOOLS_VARIABLE = re.compile(r"""(?<!['"])\btools\b(?!['"])""")
+_RESULT = "<tool_response>\n{}\n</tool_response>"
 _INSTRUCTIONS = """\
 You can call tools. Each line below describes one, with the JSON schema of its arguments.
 
@@ -28,13 +29,28 @@ Its result comes in the next turn. If you need no tool, just answer."""
 
 
 def present_tools(
-    form: CallFormat, template: str, messages: Sequence[Message], tools: Sequence[dict[str, Any]] | None
-) -> tuple[list[Message], list[dict[str, Any]] | None]:
-    """The `messages` and `tools` to render `template` with. Both have OpenAI's shape, with text content."""
-    if form is not DESCRIBED and _TOOLS_VARIABLE.search(template):
-        return _with_call_ids(form, messages) if form.call_id else list(messages), list(tools or ()) or None
-    turns = _as_plain_turns(form, messages)
-    return _with_description(form, template, turns, tools) if tools else turns, None
+    caps: TemplateCaps, form: CallFormat, messages: list[Json], tools: list[Json]
+) -> tuple[list[Json], list[Json] | None]:
+    """The `messages` and `tools` to render with. Arguments are decoded, unless the template shows them as text."""
+    if not caps.shows_tools:
+        role = form.result_role if caps.has_result_role else "user"
+        turns = _with_plain_results([_with_calls_in_content(form, message) for message in messages], role)
+        return _with_description(form, turns, tools) if tools else turns, None
+    if not caps.shows_calls:
+        messages = [_with_calls_in_content(form, message) for message in messages]
+    if not caps.shows_results:
+        messages = _with_plain_results(messages, "user")
+    return _with_call_ids(form, messages) if form.call_id else messages, _shape_tools(caps, tools) or None
+
+
+def _shape_tools(caps: TemplateCaps, tools: list[Json]) -> list[Json]:
+    functions = [tool["function"] for tool in tools]
+    if caps.needs_descriptions:
+        functions = [{"description": ""} | function for function in functions]
+    if caps.paraphrases_schemas:
+        inliner = SchemaInliner(caps.needs_text_defaults)
+        functions = [each | {"parameters": inliner.inline(each["parameters"])} for each in functions]
+    return [{"type": "function", "function": function} for function in functions]
 
 
 def write_calls(form: CallFormat, calls: Iterable[tuple[str, Any]]) -> str:
@@ -48,7 +64,7 @@ def write_calls(form: CallFormat, calls: Iterable[tuple[str, Any]]) -> str:
     return form.begin + ("\n" if form.separator is None else form.separator).join(written) + form.end
 
 
-def _with_call_ids(form: CallFormat, messages: Sequence[Message]) -> list[Message]:
+def _with_call_ids(form: CallFormat, messages: list[Json]) -> list[Json]:
     ids: dict[Any, str] = {}
     turns, count = [], 0
     for message in messages:
@@ -65,53 +81,38 @@ def _with_call_ids(form: CallFormat, messages: Sequence[Message]) -> list[Messag
     return turns
 
 
-def _as_plain_turns(form: CallFormat, messages: Sequence[Message]) -> list[Message]:
-    turns: list[Message] = []
-    after_result = False
-    for message in messages:
-        turn = {key: value for key, value in message.items() if key != "tool_calls"}
-        text, is_result = message.get("content") or "", message["role"] == "tool"
-        if message.get("tool_calls"):
-            functions = (call["function"] for call in message["tool_calls"])
-            calls = write_calls(form, ((f["name"], _decoded(f.get("arguments"))) for f in functions))
-            turn["content"] = f"{text}\n{calls}" if text else calls
-        elif is_result and form.result_role == "user":
-            turn = {"role": "user", "content": f"<tool_response>\n{text}\n</tool_response>"}
-        elif is_result:
-            turn["role"] = form.result_role
-        # Many templates insist that the user and the assistant take turns.
-        if turns and (is_result or after_result) and turn["role"] == turns[-1]["role"] == "user":
-            turns[-1]["content"] += "\n" + turn["content"]
-        else:
-            turns.append(turn)
-        after_result = is_result
+def _with_calls_in_content(form: CallFormat, message: Json) -> Json:
+    turn = {key: value for key, value in message.items() if key != "tool_calls"}
+    if message.get("tool_calls"):
+        functions = (call["function"] for call in message["tool_calls"])
+        calls = write_calls(form, ((function["name"], function["arguments"]) for function in functions))
+        turn["content"] = f"{turn['content']}\n{calls}" if turn["content"] else calls
+    return turn
+
+
+def _with_plain_results(messages: list[Json], role: str) -> list[Json]:
+    if role != "user":
+        return [message | {"role": role} if message["role"] == "tool" else message for message in messages]
+    # Many templates insist that the user and the assistant take turns, so results join the turns around them.
+    turns: list[Json] = []
+    for from_user, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
+        run = list(group)
+        if from_user and any(message["role"] == "tool" for message in run):
+            texts = (_RESULT.format(m["content"]) if m["role"] == "tool" else m["content"] for m in run)
+            run = [{"role": "user", "content": "\n".join(texts)}]
+        turns += run
     return turns
 
 
-def _with_description(
-    form: CallFormat, template: str, turns: list[Message], tools: Sequence[dict[str, Any]]
-) -> list[Message]:
-    listing = "\n".join(_json(tool.get("function", tool)) for tool in tools)
+def _with_description(form: CallFormat, turns: list[Json], tools: list[Json]) -> list[Json]:
+    """As one more of the leading system messages."""
+    listing = "\n".join(_json(tool["function"]) for tool in tools)
     text = _INSTRUCTIONS.format(tools=listing, example=write_calls(form, [("tool_name", {"key": "value"})]))
-    has_system_role = "system" in template and "System role not supported" not in template
-    first, *rest = turns or [{"role": "system"}]
-    if first["role"] == "system":
-        first = {**first, "content": "\n\n".join(filter(None, [first.get("content"), text]))}
-    elif has_system_role:
-        first, rest = {"role": "system", "content": text}, turns
-    else:
-        first = {**first, "content": f"{text}\n\n{first.get('content') or ''}"}
-    if form.tools_key:
-        first[form.tools_key] = _json(list(tools))
-    return [first, *rest]
-
-
-def _decoded(arguments: Any) -> Any:
-    """A client may send back a call that is not JSON, to have it corrected. It is shown as it came."""
-    try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
-    except (ValueError, RecursionError):
-        return arguments
+    described = {"role": "system", "content": text} | (
+        {form.tools_key: _json(tools)} if form.tools_key else {}
+    )
+    at = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    return [*turns[:at], described, *turns[at:]]
 
 
 def _json(value: Any) -> str:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import codecs
 import secrets
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from thinkgate.engine.protocol import (
     EngineCoreOutput,
@@ -19,7 +20,15 @@ from thinkgate.engine.protocol import (
     Token,
 )
 from thinkgate.grammar.constraints import ToolUse
-from thinkgate.grammar.tools import Call, CallParser, Content
+from thinkgate.grammar.tools import (
+    ArgumentsDelta,
+    Call,
+    CallEvent,
+    CallParser,
+    CallStart,
+    Content,
+    IncrementalCallParser,
+)
 from thinkgate.reasoning.formats import Phase
 from thinkgate.reasoning.vocabulary import Vocabulary
 from thinkgate.server.outputs.events import Delta, ToolCall, Usage
@@ -27,7 +36,7 @@ from thinkgate.server.outputs.stop_strings import StopScanner
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
-_REASONING, _UNDECIDED, _TARGET = Phase.REASONING, Phase.UNDECIDED, Origin.TARGET
+_REASONING, _UNDECIDED, _FORCED = Phase.REASONING, Phase.UNDECIDED, Origin.FORCED
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,10 @@ class OutputOptions:
     keep_stop: bool = False
     show_reasoning: bool = True
     show_control_tokens: bool = False
+    stream_calls: bool = False
+    """Send a call's name, and then its arguments as they come."""
+    prompt_only: bool = False
+    """The request wants no tokens. The engine cannot finish without one, which is dropped."""
 
 
 class Detokenizer:
@@ -53,13 +66,17 @@ class Detokenizer:
         use = request.constraint if isinstance(request.constraint, ToolUse) else None
         free = (use.answer if use else request.constraint) is None
         self._stops = StopScanner(options.stops, options.keep_stop) if options.stops and free else None
-        self._parser = CallParser(use) if use else None
+        parser = IncrementalCallParser if options.stream_calls else CallParser
+        self._parser = parser(use) if use else None
+        self._open_call: ToolCall | None = None
         self._show_control = options.show_control_tokens and request.constraint is None
         self._reasoning, self._content = Utf8Decoder("replace"), Utf8Decoder("replace")
-        self._tokens = self._undecided = self._accepted = self._calls = 0
+        self._tokens = self._reasoning_tokens = self._undecided = self._calls = 0
 
     def read(self, output: EngineCoreOutput) -> Delta:
-        delta = Delta(self._index, output.tokens, reasoning_cut=output.reasoning_cut)
+        if self._options.prompt_only:
+            output = replace(output, tokens=[], finish="length" if output.finish else None)
+        delta = Delta(self._index, output.tokens, prompt_logprobs=output.prompt_logprobs)
         for count, token in enumerate(output.tokens, 1):
             self._count(token)
             if token.reasoning:
@@ -73,28 +90,32 @@ class Detokenizer:
             self._finish(delta, cut=output.finish == "length")
         if not self._options.show_reasoning:
             delta.reasoning = ""
-        delta.drafted, delta.accepted = output.drafted_tokens, self._accepted
-        self.usage.completion = self._tokens + output.discarded_tokens
-        self.usage.cached = output.cached_tokens
+        if output.reasoning_end:
+            delta.reasoning_end, delta.reasoning_cut = output.reasoning_end, output.reasoning_cut
+        delta.drafted, delta.accepted = output.drafted_tokens, output.accepted_tokens
+        usage = self.usage
+        usage.cached = delta.cached_tokens = output.cached_tokens
+        usage.trial = output.trial_tokens
+        usage.completion = self._tokens + output.discarded_tokens + usage.trial
+        usage.reasoning = self._reasoning_tokens + usage.trial
         return delta
 
     def _count(self, token: Token) -> None:
         self._tokens += 1
         if token.phase is _REASONING:
             # The undecided tokens before it were the start of the opening marker.
-            self.usage.reasoning += 1 + self._undecided
+            self._reasoning_tokens += 1 + self._undecided
             self._undecided = 0
         elif token.phase is _UNDECIDED:
             self._undecided += 1
-        if token.origin is not _TARGET:
-            self._accepted += 1
-            self.forced += token.origin is Origin.FORCED
+        if token.origin is _FORCED:
+            self.forced += 1
 
     def _control_text(self, token: Token) -> bytes:
         shown = token.phase is Phase.ANSWER and token.id in self._vocabulary.control
         return self._vocabulary.pieces[token.id] if shown else b""
 
-    def _take(self, delta: Delta, events: list[Content | Call]) -> None:
+    def _take(self, delta: Delta, events: Sequence[CallEvent]) -> None:
         for event in events:
             if self._stops and self._stops.found:
                 return
@@ -104,10 +125,25 @@ class Detokenizer:
                     self._stops.feed(text, self._tokens >= self._min_tokens) if self._stops else text
                 )
             else:
-                self._end_content(delta)
-                call_id = f"call_{secrets.token_hex(12)}"
-                delta.calls.append(ToolCall(self._calls, call_id, event.name, event.arguments))
-                self._calls += 1
+                self._take_call(delta, event)
+
+    def _take_call(self, delta: Delta, event: Call | CallStart | ArgumentsDelta) -> None:
+        """A delta has at most one piece of each call."""
+        if self._open_call is None:
+            assert not isinstance(event, ArgumentsDelta)
+            self._end_content(delta)
+            arguments = event.arguments if isinstance(event, Call) else ""
+            self._open_call = ToolCall(
+                self._calls, f"call_{secrets.token_hex(12)}", event.name, arguments, ends=False
+            )
+            delta.calls.append(self._open_call)
+        elif not delta.calls:
+            delta.calls.append(replace(self._open_call, arguments="", starts=False))
+        if isinstance(event, ArgumentsDelta):
+            delta.calls[-1].arguments += event.text
+        elif isinstance(event, Call):
+            delta.calls[-1].ends, self._open_call = True, None
+            self._calls += 1
 
     def _end_content(self, delta: Delta) -> None:
         delta.content += (self._stops.flush() if self._stops else "") + self._content.decode(b"", final=True)
@@ -117,11 +153,10 @@ class Detokenizer:
         if self._parser:
             self._take(delta, self._parser.finish(cut))
         if self._stops and self._stops.found:
-            delta.finish = "stop"
+            delta.finish, delta.stop_string = "stop", self._stops.found
             return
         if self._parser and self._parser.fault and not cut:
-            raise RequestError(
-                ErrorCode.INVALID_ANSWER, f"The model's tool call is malformed: {self._parser.fault}"
-            )
+            message = f"The model's tool call is malformed: {self._parser.fault}"
+            raise RequestError(ErrorCode.INVALID_ANSWER, message, in_tools=True)
         self._end_content(delta)
         delta.finish = "length" if cut else "tool_calls" if self._calls else "stop"

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from thinkgate.engine.protocol import Token
+from thinkgate.engine.protocol import Logprobs, Token
+from thinkgate.reasoning.tracker import ReasoningEnd
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(slots=True)
 class ToolCall:
+    """A whole call, or in a stream that asked for them, a piece of one. A call that is cut never `ends`."""
+
     index: int
     id: str
     name: str
     arguments: str
+    starts: bool = True
+    ends: bool = True
 
 
 @dataclass(slots=True)
@@ -28,25 +33,26 @@ class Delta:
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] | None = None
+    """In a choice's first delta, for every token of the prompt but the first."""
     finish: FinishReason | None = None
-    reasoning_cut: bool = False
+    stop_string: str | None = None
+    reasoning_end: ReasoningEnd | None = None
     """This and the fields below are running totals."""
+    reasoning_cut: bool = False
+    cached_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
 
     @classmethod
     def join(cls, deltas: Sequence[Delta]) -> Delta:
-        last = deltas[-1]
-        return cls(
-            last.index,
-            [token for delta in deltas for token in delta.tokens],
-            "".join(delta.reasoning for delta in deltas),
-            "".join(delta.content for delta in deltas),
-            [call for delta in deltas for call in delta.calls],
-            last.finish,
-            last.reasoning_cut,
-            last.drafted,
-            last.accepted,
+        return replace(
+            deltas[-1],
+            tokens=[token for delta in deltas for token in delta.tokens],
+            reasoning="".join(delta.reasoning for delta in deltas),
+            content="".join(delta.content for delta in deltas),
+            calls=[call for delta in deltas for call in delta.calls],
+            prompt_logprobs=deltas[0].prompt_logprobs,
         )
 
 
@@ -56,3 +62,5 @@ class Usage:
     cached: int = 0
     completion: int = 0
     reasoning: int = 0
+    trial: int = 0
+    """Tokens of early exit's dropped trial answers, which `completion` and `reasoning` include."""

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-import re
 import time
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import dataclass, replace
 
 from thinkgate.engine.async_engine import OutputStream
-from thinkgate.engine.protocol import EngineCoreRequest
-from thinkgate.grammar.constraints import ToolUse
+from thinkgate.engine.protocol import EngineCoreOutput, EngineCoreRequest
 from thinkgate.server.metrics import Stopwatch
 from thinkgate.server.outputs.detokenizer import Detokenizer, OutputOptions
 from thinkgate.server.outputs.events import Delta, Usage
 from thinkgate.server.service import Service
+
+# A withheld answer arrives all at once. It is read in slices, between which other streams have their turn.
+_SLICE = 256
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,12 @@ class ProcessedRequest:
     """One for each choice."""
     output_options: OutputOptions
     constraint_param: str | None
-
-    def blame(self, message: str) -> str | None:
-        """The field behind a constraint's failure. Tools and an answer compile as one, so `message` decides."""
-        has_tools = isinstance(self.requests[0].constraint, ToolUse)
-        return "tools" if has_tools and re.search(r"\btool\b", message) else self.constraint_param
+    """The request field that an error about the answer's constraint names."""
 
 
 class OutputProcessor:
+    """Make it off the event loop: each choice's parser takes time in the number of tools."""
+
     def __init__(self, service: Service, processed: ProcessedRequest, arrival: float) -> None:
         self.finishes: list[str] = []
         self._service = service
@@ -63,6 +62,7 @@ class OutputProcessor:
         for request, detokenizer in zip(self._processed.requests, self._detokenizers, strict=True):
             total.completion += detokenizer.usage.completion
             total.reasoning += detokenizer.usage.reasoning
+            total.trial += detokenizer.usage.trial
             if request.sampling.choice == 0:
                 total.prompt += detokenizer.usage.prompt
                 total.cached += detokenizer.usage.cached
@@ -78,16 +78,19 @@ class OutputProcessor:
         stream, detokenizer = self._streams[index], self._detokenizers[index]
         stopwatch = Stopwatch(self._service.metrics, self._arrival)
         async for output in stream:
-            delta = detokenizer.read(output)
-            stopwatch.record(delta, time.monotonic())
-            if delta.finish:
-                # After a stop string, the engine does not know that the choice is over.
-                stream.cancel()
-                self.finishes.append(delta.finish)
-                yield delta
-                return
-            if delta.tokens:
-                yield delta
+            for part in (output,) if len(output.tokens) <= _SLICE else _slices(output):
+                delta = detokenizer.read(part)
+                stopwatch.record(delta, time.monotonic())
+                if delta.finish:
+                    # After a stop string, the engine does not know that the choice is over.
+                    stream.cancel()
+                    self.finishes.append(delta.finish)
+                    yield delta
+                    return
+                if delta.tokens or delta.prompt_logprobs:
+                    yield delta
+                if part is not output:
+                    await asyncio.sleep(0)
 
     async def _interleaved(self) -> AsyncGenerator[Delta, None]:
         # The queue is short, so that what a slow reader has not taken stays where its size is limited.
@@ -112,3 +115,13 @@ class OutputProcessor:
         finally:
             for task in tasks:
                 task.cancel()
+
+
+def _slices(output: EngineCoreOutput) -> Iterator[EngineCoreOutput]:
+    for start in range(0, len(output.tokens), _SLICE):
+        yield replace(
+            output,
+            tokens=output.tokens[start : start + _SLICE],
+            finish=output.finish if start + _SLICE >= len(output.tokens) else None,
+            prompt_logprobs=None if start else output.prompt_logprobs,
+        )

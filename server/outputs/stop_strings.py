@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 class StopScanner:
     def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
-        self.found = False
+        self.found: str | None = None
         self._stops = stops
         self._keep_stop = keep_stop
         self._first_characters = {stop[0] for stop in stops}
@@ -21,7 +21,7 @@ class StopScanner:
         spans = [(start + len(stop), start) for start, stop in starts if start >= 0] if armed else []
         if spans:
             end, start = min(spans)
-            self.found, self._held = True, ""
+            self.found, self._held = text[start:end], ""
             return text[: end if self._keep_stop else start]
         near_the_end = range(max(0, len(text) - self._max_length + 1), len(text))
         cut = next((at for at in near_the_end if self._begins_a_stop(text, at)), len(text))

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.scripted import Recital
-from tests.support.serving import REPLIES, serve_in_thread, write_model
+from tests.support.serving import REPLIES, load_model, serve_in_thread, write_model
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +15,9 @@ def reciting(folder):
     flags = ("--max-model-len=600", "--draft=scripted", "--speculative-config.adaptive=false")
     with serve_in_thread(folder, Recital(REPLIES), *flags) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The text side alone, with no engine."""
+    return load_model(write_model(tmp_path_factory.mktemp("model"), generation={"top_k": 20, "top_p": 0.95}))

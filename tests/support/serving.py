@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,10 +19,12 @@ import uvicorn
 
 from tests.support.tokenizer import build_tokenizer, build_vocabulary
 from thinkgate.engine.async_engine import AsyncEngine
+from thinkgate.server.api import chat as chat_route
 from thinkgate.server.cli import serve
 from thinkgate.server.cli.configure import settings_from
 from thinkgate.server.cli.flags import parse_serve
 from thinkgate.server.http.app import create_app
+from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.service import Service
 
 ROOT = Path(__file__).parents[2]
@@ -49,6 +52,11 @@ REPLIES = (
     ("7 degrees", "<think>Done.</think>\n\nIt is cold."),
     ("Oslo", f"<think>Look it up.</think>\n\n{_CALL('Oslo')}\n{_CALL('Lima')}"),
     ("hero", '<think>A fox 🦊.</think>\n\n{"name": "Zoë 🦊", "age": 7}'),
+    (
+        "Patch",
+        '<think>Edit.</think><tool_call>\n{"name": "fs__patch", "arguments": {"input": "+é\\n\\"🦊\\""}}\n</tool_call>',
+    ),
+    ("Quit", "<think>Well.<|im_end|>\nDone."),
     ("ponder", "<think>" + "Step the " * 400),
     ("", "<think>Say two.</think>\n\nOne, two, three.\u2028Four."),
 )
@@ -72,6 +80,26 @@ def write_model(folder, template=TEMPLATE, generation=None):
     for name, content in documents.items():
         (folder / name).write_text(json.dumps(content))
     return folder
+
+
+def load_model(folder, *flags):
+    return replace(
+        ServedModel.load(settings_from(parse_serve([str(folder), "--served-model-name", "tiny", *flags]))),
+        max_model_len=1000,
+    )
+
+
+def with_settings(model, **settings):
+    return replace(model, settings=replace(model.settings, **settings))
+
+
+def engine_request(model, body, route=chat_route):
+    return route.prepare(body, model).processed.requests[0]
+
+
+def prompt_of(model, body, route=chat_route):
+    token_ids = engine_request(model, body, route).prompt_token_ids
+    return b"".join(model.vocabulary.pieces[token] for token in token_ids).decode()
 
 
 def chat(prompt="Count.", **fields):

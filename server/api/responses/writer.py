@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
-from thinkgate.server.api.writer import answer_tokens, logprob_entries, to_json
+from thinkgate.server.api.responses.tools import CustomInput, ToolSet
+from thinkgate.server.api.writer import answer_tokens, logprob_entries, named_event
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.outputs.events import Delta, ToolCall, Usage
@@ -18,9 +19,11 @@ Events = Iterator[Json]
 
 
 class ResponsesWriter:
-    def __init__(self, model: ServedModel, processed: ProcessedRequest, echoed: Json) -> None:
+    def __init__(self, model: ServedModel, processed: ProcessedRequest, echoed: Json, tools: ToolSet) -> None:
         self.processed = processed
         self.id = f"resp_{processed.id}"
+        self._tools = tools
+        self._custom_input = CustomInput()
         self._pieces = model.vocabulary.pieces
         self._common_fields = {
             "id": self.id,
@@ -69,7 +72,7 @@ class ResponsesWriter:
 
     def _frames(self, events: Iterable[Json]) -> str:
         numbered = (event | {"sequence_number": next(self._numbers)} for event in events)
-        return "".join(f"event: {event['type']}\ndata: {to_json(event)}\n\n" for event in numbered)
+        return "".join(map(named_event, numbered))
 
     def _response(self, status: str) -> Json:
         state = {
@@ -86,11 +89,12 @@ class ResponsesWriter:
         return self._response("incomplete" if cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "reasoning_cut": self._last.reasoning_cut,
+            "reasoning_end_reason": self._last.reasoning_end,
             "usage": {
                 "input_tokens": usage.prompt,
                 "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
                 "output_tokens": usage.completion,
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning, "trial_tokens": usage.trial},
                 "total_tokens": usage.prompt + usage.completion,
             },
         }
@@ -130,11 +134,22 @@ class ResponsesWriter:
         yield self._event("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
 
     def _call(self, call: ToolCall) -> Events:
-        item = {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": ""}
-        yield from self._begin("fc", item)
-        yield self._event("function_call_arguments.delta", delta=call.arguments)
-        yield self._event("function_call_arguments.done", name=call.name, arguments=call.arguments)
-        yield self._end({"arguments": call.arguments, "status": "completed"})
+        tool = self._tools.by_name[call.name]
+        if call.starts:
+            self._custom_input = CustomInput()
+            item = {"call_id": call.id, "name": tool.name} | (
+                {"namespace": tool.namespace} if tool.namespace else {}
+            )
+            if tool.is_custom:
+                yield from self._begin("ctc", {"type": "custom_tool_call", **item, "input": ""})
+            else:
+                yield from self._begin("fc", {"type": "function_call", **item, "arguments": ""})
+        if text := self._custom_input.feed(call.arguments) if tool.is_custom else call.arguments:
+            self._texts.append(text)
+            kind = "custom_tool_call_input" if tool.is_custom else "function_call_arguments"
+            yield self._event(f"{kind}.delta", delta=text)
+        if call.ends:
+            yield from self._close("completed")
 
     def _is_open(self, kind: str) -> bool:
         return self._open is not None and self._open["type"] == kind
@@ -158,6 +173,18 @@ class ResponsesWriter:
             yield self._event("output_text.done", content_index=0, text=text, logprobs=self._logprobs)
             yield self._event("content_part.done", content_index=0, part=output)
             yield self._end({"content": [output], "status": status})
+        elif self._open is not None:
+            yield from self._close_call(text, status)
+
+    def _close_call(self, text: str, status: str) -> Events:
+        """Clients run a call when its arguments are done, so a cut one has no such event."""
+        assert self._open is not None
+        is_custom = self._is_open("custom_tool_call")
+        if status == "completed" and is_custom:
+            yield self._event("custom_tool_call_input.done", input=text)
+        elif status == "completed":
+            yield self._event("function_call_arguments.done", name=self._open["name"], arguments=text)
+        yield self._end({"input" if is_custom else "arguments": text, "status": status})
 
     def _end(self, final: Json) -> Json:
         item, self._open = (self._open or {}) | final, None

@@ -3,40 +3,24 @@
 import copy
 import json
 import random
-from dataclasses import replace
 
 import pytest
 
-from tests.support.serving import HERO, HERO_FORMAT, WEATHER, chat, write_model
-from thinkgate.grammar.constraints import JsonSchema
+from tests.support.serving import HERO, HERO_FORMAT, WEATHER, chat, engine_request, prompt_of, with_settings
+from thinkgate.grammar.constraints import Ebnf, JsonSchema, Regex
+from thinkgate.reasoning.budget import DEFAULT_BUDGET_MESSAGE
 from thinkgate.reasoning.formats import Phase
 from thinkgate.server.api import chat as chat_route
 from thinkgate.server.api import completions
+from thinkgate.server.api.anthropic import request as anthropic
 from thinkgate.server.api.responses import request as responses
-from thinkgate.server.cli.configure import settings_from
-from thinkgate.server.cli.flags import parse_serve
 from thinkgate.server.errors import ApiError
 from thinkgate.server.http.body import parse_object
-from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.settings import Limits
 
 CLOCK = {"type": "function", "function": {"name": "clock"}}
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = write_model(tmp_path_factory.mktemp("model"), generation={"top_k": 20, "top_p": 0.95})
-    return replace(ServedModel.load(settings_from(parse_serve([str(folder)]))), max_model_len=1000)
-
-
-def engine_request(model, body, route=chat_route):
-    return route.prepare(body, model).processed.requests[0]
-
-
-def prompt_of(model, body, route=chat_route):
-    return b"".join(
-        model.vocabulary.pieces[token] for token in engine_request(model, body, route).prompt_token_ids
-    ).decode()
+BEGUN = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": '{"name"'}]
+CONVERSATIONS = [(chat_route, chat()), (responses, {"input": "Count."}), (anthropic, chat())]
 
 
 def test_defaults_come_from_the_generation_config_and_null_is_unset(model):
@@ -59,6 +43,26 @@ def test_a_seed_is_random_unless_sent_and_shared_by_the_choices(model):
         ({}, Phase.UNDECIDED, None, 0),
         ({"response_format": HERO_FORMAT}, Phase.UNDECIDED, None, 200),
         ({"tools": [WEATHER], "reasoning_effort": "minimal"}, Phase.UNDECIDED, 256, 200),
+        ({"tools": [WEATHER], "thinking_token_budget": 800}, Phase.UNDECIDED, None, 200),
+        (
+            {"tools": [WEATHER], "reasoning_effort": "minimal", "thinking_token_budget": -1},
+            Phase.UNDECIDED,
+            None,
+            200,
+        ),
+        ({"reasoning_effort": "high"}, Phase.UNDECIDED, None, 0),
+        ({"enable_thinking": False}, Phase.ANSWER, 0, 0),
+        ({"think": False}, Phase.ANSWER, 0, 0),
+        ({"think": "minimal"}, Phase.UNDECIDED, 256, 0),
+        ({"thinking": False}, Phase.ANSWER, 0, 0),
+        ({"thinking": {"type": "disabled"}}, Phase.ANSWER, 0, 0),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, Phase.UNDECIDED, 9, 0),
+        ({"reasoning": {"effort": "none"}}, Phase.ANSWER, 0, 0),
+        ({"reasoning": {"enabled": False}}, Phase.ANSWER, 0, 0),
+        ({"reasoning": {"max_tokens": 9}}, Phase.UNDECIDED, 9, 0),
+        ({"thinking_budget_tokens": 9}, Phase.UNDECIDED, 9, 0),
+        ({"reasoning_effort": "none", "enable_thinking": True}, Phase.UNDECIDED, None, 0),
+        ({"enable_thinking": True, "chat_template_kwargs": {"thinking": False}}, Phase.ANSWER, 0, 0),
         (
             {"tools": [WEATHER], "reasoning_effort": "minimal", "thinking_token_budget": 7},
             Phase.UNDECIDED,
@@ -90,7 +94,121 @@ def test_the_schema_is_shown_only_on_request(model):
     )
     assert "age" not in prompt_of(model, body)
     shown = prompt_of(model, body | {"show_schema": True})
-    assert json.dumps(HERO) in shown and shown.count("system") == 1
+    assert "system\nBe brief.<|im_end|>" in shown and "user\nCount.\n\nWrite your final" in shown
+    assert f"{json.dumps(HERO)}<|im_end|><|im_start|>assistant" in shown
+
+
+def test_a_shown_schema_leaves_the_templates_own_system_prompt_in_force(model):
+    assert "system" not in prompt_of(model, chat(response_format=HERO_FORMAT, show_schema=True))
+
+
+@pytest.mark.parametrize(("route", "body"), CONVERSATIONS)
+def test_how_a_thought_ends_follows_the_request_and_then_the_settings(model, route, body):
+    def ending(model, **fields):
+        request = engine_request(model, body | {"structured_outputs": {"regex": "a"}} | fields, route)
+        return request.budget_message, request.early_exit
+
+    configured = with_settings(model, reasoning_budget_message="Enough.", thinking_early_exit=True)
+    assert ending(model) == (DEFAULT_BUDGET_MESSAGE, False)
+    assert ending(configured) == ("Enough.", True)
+    assert ending(configured, reasoning_budget_message="", thinking_early_exit=False) == ("", False)
+    assert ending(configured, structured_outputs=None) == ("Enough.", False)
+
+
+def test_only_a_conversation_has_turns(model):
+    turn_start = model.vocabulary.added["<|im_start|>"]
+    request, raw = engine_request(model, chat()), engine_request(model, {"prompt": "a"}, completions)
+    assert (request.conversation, request.turn_start_token_ids) == (True, (turn_start,))
+    assert (raw.conversation, raw.turn_start_token_ids) == (False, ())
+
+
+def test_choices_share_what_is_large(model):
+    body = chat(n=3, logit_bias={"1": 1}, tools=[WEATHER])
+    first, *others = chat_route.prepare(body, model).processed.requests
+    for other in others:
+        assert other.prompt_token_ids is first.prompt_token_ids and other.constraint is first.constraint
+        assert other.sampling.logit_bias is first.sampling.logit_bias and other.id != first.id
+
+
+@pytest.mark.parametrize(
+    ("fields", "constraint"),
+    [
+        ({"response_format": {"type": "json_object", "schema": HERO}}, JsonSchema(json.dumps(HERO))),
+        ({"response_format": HERO_FORMAT | {"type": "json_object"}}, JsonSchema(json.dumps(HERO))),
+        ({"json_schema": HERO, "response_format": {"type": "json_object"}}, JsonSchema(json.dumps(HERO))),
+        ({"json_schema": json.dumps(HERO), "grammar": ""}, JsonSchema(json.dumps(HERO))),
+        ({"json_schema": HERO_FORMAT["json_schema"]}, JsonSchema(json.dumps(HERO))),
+        ({"format": HERO}, JsonSchema(json.dumps(HERO))),
+        ({"format": "json"}, JsonSchema('{"type": "object"}')),
+        ({"grammar": 'root ::= "a"'}, Ebnf('root ::= "a"')),
+        ({"ebnf": 'root ::= "a"'}, Ebnf('root ::= "a"')),
+        ({"regex": "a+"}, Regex("a+")),
+    ],
+)
+def test_other_servers_constraints_are_enforced(model, fields, constraint):
+    assert engine_request(model, chat(**fields)).constraint == constraint
+    assert engine_request(model, {"prompt": "a", **fields}, completions).constraint == constraint
+
+
+def test_minus_one_is_no_limit(model):
+    for route, body in (
+        (chat_route, chat(max_tokens=-1, max_completion_tokens=-1)),
+        (responses, {"input": "a", "max_output_tokens": -1}),
+        (completions, {"prompt": "a", "max_tokens": -1, "thinking_token_budget": -1}),
+    ):
+        request = engine_request(model, body, route)
+        assert (request.max_tokens + len(request.prompt_token_ids), request.thinking_budget) == (1000, None)
+
+
+def test_an_imperfect_tool_is_repaired_unless_it_is_strict(model):
+    def tools(**fields):
+        function = {"name": "f", "description": None, "parameters": sloppy, **fields}
+        return engine_request(model, chat(tools=[{"function": function}] * 2)).constraint.tools
+
+    sloppy = {"type": "OBJECT", "properties": {"a": {"type": "int", "required": True}}}
+    repaired = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+    assert [(json.loads(tool.parameters), tool.strict) for tool in tools()] == [(repaired, False)]
+    assert [(json.loads(tool.parameters), tool.strict) for tool in tools(strict=True)] == [(sloppy, True)]
+    for parameters in ([], "nonsense", 7, json.dumps(HERO)):
+        assert len(tools(parameters=parameters, description=["odd"])) == 1
+
+
+@pytest.mark.parametrize(
+    ("assistant", "result", "shown"),
+    [
+        (
+            {"content": [{"type": "thinking", "thinking": "Hm."}, "Wait."]},
+            "1",
+            "<think>Hm.</think>Wait.<tool_call>",
+        ),
+        ({"content": [{"type": "reasoning", "text": "Hm."}]}, "1", "<think>Hm.</think><tool_call>"),
+        (
+            {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}]},
+            "1",
+            "<think>Hm.<",
+        ),
+        ({"content": [{"type": "redacted_thinking", "data": "x"}]}, "1", "assistant\n<tool_call>"),
+        ({}, {"text": "é", "n": 1}, 'tool\n{"text": "é", "n": 1}<'),
+        ({}, [{"type": "file", "name": "a"}, 2], 'tool\n[{"type": "file", "name": "a"}, 2]<'),
+        ({}, {"type": "text", "text": "a"}, "tool\na<"),
+        ({}, {}, "tool\n{}<"),
+        ({}, False, "tool\nfalse<"),
+        ({}, "1", '{"a": "\ufffd"}'),
+    ],
+)
+def test_odd_histories_are_shown_for_what_they_mean(model, assistant, result, shown):
+    call = {"id": "1", "function": {"name": "f", "arguments": r'{"a": "\ud83d"}'}}
+    turns = [
+        BEGUN[0],
+        {"role": "assistant", "tool_calls": [call], **assistant},
+        {"role": "tool", "content": result},
+    ]
+    assert shown in prompt_of(model, chat(turns, chat_template_kwargs={"self": 1}))
+
+
+def test_free_text_is_continued_beside_tools(model):
+    body = chat(BEGUN, continue_final_message=True, tools=[WEATHER])
+    assert prompt_of(model, body).endswith('{"name"') and engine_request(model, body).continues_text
 
 
 def test_responses_items_give_the_same_prompt_as_chat_messages(model):
@@ -112,9 +230,6 @@ def test_responses_items_give_the_same_prompt_as_chat_messages(model):
     expected = prompt_of(model, chat(messages))
     assert "<think>Hm.</think>Wait.<tool_call>" in expected
     assert prompt_of(model, {"instructions": "Be brief.", "input": items}, responses) == expected
-
-
-BEGUN = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": '{"name"'}]
 
 
 @pytest.mark.parametrize(
@@ -146,7 +261,36 @@ BEGUN = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": '{
         ),
         (chat_route, chat(tools=[WEATHER], tool_choice=CLOCK), "tool_choice"),
         (chat_route, chat(tool_choice="required"), "tool_choice"),
-        (chat_route, chat(tools=[WEATHER, WEATHER]), "tools[1]"),
+        (chat_route, chat(tools=[WEATHER, {"name": "weather"}]), "tools"),
+        (chat_route, chat(tools=[{"name": "f", "parameters": [1], "strict": True}]), "tools[0].parameters"),
+        (chat_route, chat(tools=[{}] * 10_001), "tools"),
+        (chat_route, chat(logit_bias={str(token): "x" for token in range(9000)}), "logit_bias.0"),
+        (chat_route, chat(max_tokens=0), "max_tokens"),
+        (chat_route, chat(thinking_token_budget=-2), "thinking_token_budget"),
+        (chat_route, chat(enable_thinking=True, think=False), "think"),
+        (chat_route, chat(thinking={"type": "maybe"}), "thinking.type"),
+        (chat_route, chat(thinking_early_exit=True), "thinking_early_exit"),
+        (chat_route, chat(reasoning_budget_message="Done.</think>"), "reasoning_budget_message"),
+        (chat_route, chat(regex="a", response_format=HERO_FORMAT), "response_format"),
+        (chat_route, chat(nvext={"guided_json": HERO}), "nvext"),
+        (
+            chat_route,
+            chat([{"role": "tool", "content": [{"type": "image_url", "image_url": {}}]}]),
+            "messages[0].content[0]",
+        ),
+        (
+            chat_route,
+            chat(BEGUN, continue_final_message=True, tools=[WEATHER], tool_choice="required"),
+            "continue_final_message",
+        ),
+        (completions, {"prompt": "a", "max_tokens": 0}, "max_tokens"),
+        (completions, {"prompt": ["a" * 900] * 60, "echo": True, "logprobs": 20}, "echo"),
+        (responses, {"input": "a", "tools": [{"type": "local_shell"}]}, "tools[0].type"),
+        (anthropic, chat([{"role": "user", "content": [{"type": "image"}]}]), "messages[0].content[0]"),
+        (anthropic, chat(tools=[{"type": "bash_20250124", "name": "bash"}]), "tools[0].type"),
+        (anthropic, chat(tool_choice={"type": "tool"}), "tool_choice.name"),
+        (anthropic, chat(response_format=HERO_FORMAT), "response_format"),
+        (anthropic, chat(system=7), "system"),
         (chat_route, chat(tools=[{"type": "custom"}]), "tools[0].type"),
         (chat_route, chat(chat_template_kwargs={"chat_template": "x"}), "chat_template_kwargs.chat_template"),
         (chat_route, chat(chat_template_kwargs={"thinking": "false"}), "chat_template_kwargs.thinking"),
@@ -177,9 +321,31 @@ def test_a_huge_prompt_is_refused_without_tokenizing_all_of_it(model):
 
 def test_a_wrong_value_anywhere_in_a_request_is_the_clients_error(model):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
-    turns = [{"role": "assistant", "content": [{"type": "text", "text": "a"}], "tool_calls": [call]}]
+    turns = [
+        {
+            "role": "assistant",
+            "content": [{"type": "text", "text": "a"}, {"type": "thinking", "thinking": "a"}],
+            "tool_calls": [call],
+        },
+        {"role": "tool", "content": [{"type": "text", "text": "a"}]},
+    ]
     allowed = {"type": "allowed_tools", "allowed_tools": {"tools": [WEATHER]}}
     items = [{"type": "reasoning", "content": ["a"]}, {"type": "function_call", "name": "f"}, {"id": "rs_1"}]
+    items += [{"type": "custom_tool_call", "name": "c", "namespace": "n", "input": "a"}]
+    custom = {
+        "type": "custom",
+        "name": "c",
+        "format": {"type": "grammar", "syntax": "regex", "definition": "a"},
+    }
+    codex_tools = [{"type": "namespace", "name": "n", "tools": [custom]}, {"type": "web_search"}]
+    text = {"type": "text", "text": "a"}
+    document = {"type": "document", "title": "a", "source": {"type": "content", "content": [text]}}
+    use, thought = {"type": "tool_use", "name": "f", "input": {}}, {"type": "thinking", "signature": "a"}
+    blocks = [
+        {"role": "assistant", "content": [thought, use]},
+        {"role": "user", "content": [{"type": "tool_result", "content": [text]}, document]},
+    ]
+    anthropic_fields = {"tool_choice": {"type": "tool", "name": "f"}, "thinking": {"type": "enabled"}}
     shared = {
         "stop": ["a"],
         "logit_bias": {"1": 1},
@@ -189,12 +355,21 @@ def test_a_wrong_value_anywhere_in_a_request_is_the_clients_error(model):
     }
     bodies = {
         chat_route: chat(turns, tools=[WEATHER], tool_choice=allowed, response_format=HERO_FORMAT, **shared),
-        responses: {"input": items, "text": {"format": {"type": "json_object"}}, "reasoning": {}, **shared},
-        completions: {"prompt": ["a", [1]], "logprobs": 1, **shared},
+        responses: {
+            "input": items,
+            "text": {"format": {"type": "json_object"}},
+            "reasoning": {},
+            "tools": codex_tools,
+            **shared,
+        },
+        completions: {"prompt": ["a", [1]], "logprobs": 1, "json_schema": {"schema": {}}, **shared},
+        anthropic: chat(
+            blocks, system=[text], tools=[{"name": "f", "input_schema": HERO}], **anthropic_fields
+        ),
     }
     wrong = (None, True, -1, 10**30, float("inf"), "", "x", [], [[]], [None], {}, {"type": {}}, {"name": []})
     rng, refused = random.Random(0), 0
-    for route, body in list(bodies.items()) * 500:
+    for route, body in list(bodies.items()) * 400:
         changed = node = copy.deepcopy(body)
         while True:
             key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))

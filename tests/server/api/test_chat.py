@@ -33,6 +33,7 @@ def test_reasoning_and_the_answer_come_back_apart(reciting):
         chat("A hero.", response_format=HERO_FORMAT, n=3, logprobs=True, top_logprobs=2),
         chat("A hero.", max_tokens=9),
         chat("Oslo?", tools=[WEATHER]),
+        chat("ponder", structured_outputs={"regex": "a{300}"}, thinking_token_budget=2, logprobs=True),
         chat("Count.", stop=["three", "e.\u2028"]),
         chat("Count.", include_reasoning=False, logprobs=True),
     ],
@@ -95,11 +96,57 @@ def test_hidden_reasoning_comes_back_in_no_field(reciting):
     assert "Say" not in "".join(token["text"] for token in choice["token_details"])
 
 
-def test_the_reply_says_when_reasoning_was_cut(reciting):
-    for fields in ({"thinking_token_budget": 5}, {"max_tokens": 200}):
-        (choice,) = ask(reciting, "ponder", structured_outputs={"choice": ["yes", "no"]}, **fields)["choices"]
-        assert choice["reasoning_cut"] and choice["finish_reason"] == "stop"
-        assert choice["message"]["content"] in ("yes", "no")
+def test_the_reply_says_why_thinking_ended(reciting):
+    for reason, fields in {"budget": {"thinking_token_budget": 30}, "reserve": {"max_tokens": 100}}.items():
+        fields |= {"structured_outputs": {"choice": ["yes", "no"]}, "reasoning_budget_message": "Enough."}
+        (choice,) = ask(reciting, "ponder", **fields)["choices"]
+        assert (choice["reasoning_cut"], choice["reasoning_end_reason"]) == (True, reason)
+        assert choice["message"]["reasoning"].endswith("Enough.") and choice["message"]["content"] in (
+            "yes",
+            "no",
+        )
+    for prompt, reason in (("Count.", "marker"), ("Quit.", "end_of_turn")):
+        (choice,) = ask(reciting, prompt)["choices"]
+        assert (choice["reasoning_cut"], choice["reasoning_end_reason"]) == (False, reason)
+        assert choice["message"]["content"]
+
+
+def streamed_calls(client, **fields):
+    chunks = events(client.post(PATH, json=chat("Oslo?", tools=[WEATHER], stream=True, **fields)))
+    choices = [chunk["choices"][0] for chunk in chunks]
+    return [call for choice in choices for call in choice["delta"].get("tool_calls", ())], choices[-1]
+
+
+def test_arguments_come_in_pieces_only_on_request_and_the_name_comes_once(reciting):
+    whole, _ = streamed_calls(reciting)
+    pieces, last = streamed_calls(reciting, tool_stream=True)
+    assert len(whole) == 2 < len(pieces) and last["finish_reason"] == "tool_calls"
+    for call in whole:
+        first, *rest = (piece for piece in pieces if piece["index"] == call["index"])
+        assert first["id"] and first["function"]["name"] == "weather"
+        assert all(
+            piece.keys() == {"index", "function"} and "name" not in piece["function"] for piece in rest
+        )
+        assert (
+            "".join(piece["function"]["arguments"] for piece in (first, *rest))
+            == call["function"]["arguments"]
+        )
+
+
+def test_a_streamed_call_that_is_cut_ends_in_length(reciting):
+    pieces, last = streamed_calls(reciting, tool_stream=True, max_tokens=47, thinking_token_budget=20)
+    text = "".join(piece["function"]["arguments"] for piece in pieces)
+    assert last["finish_reason"] == "length" and text and '{"city": "Oslo"'.startswith(text)
+
+
+def test_the_prompts_ids_stand_where_vllm_has_them_and_match_tokenize(reciting):
+    fields = chat("<|im_end|>", tools=[WEATHER], return_token_ids=True)
+    ids, whole = (
+        reciting.post("/tokenize", json=fields).json()["tokens"],
+        reciting.post(PATH, json=fields).json(),
+    )
+    assert whole["prompt_token_ids"] == whole["choices"][0]["prompt_token_ids"] == ids
+    assert events(reciting.post(PATH, json=fields | {"stream": True}))[0]["prompt_token_ids"] == ids
 
 
 def test_a_cut_call_is_not_presented(reciting):

@@ -1,20 +1,23 @@
 """Published chat templates, against the conversations that real clients send."""
 
-import functools
 import re
 
 import pytest
-from transformers import PreTrainedTokenizerFast
 
-from tests.support.calls import template as published_template
+from tests.support.calls import template as source_of
+from tests.support.serving import TEMPLATE, WEATHER, chat, engine_request, load_model, prompt_of, write_model
+from tests.support.templates import PUBLISHED, SMOLLM3_LIKE, TOKENIZER, compiled, turn
+from tests.support.templates import published as template
 from tests.support.tokenizer import build_tokenizer
 from thinkgate.engine.config import StartupError
 from thinkgate.grammar.tools import detect_call_format, find_call_format
-from thinkgate.reasoning.formats import Phase, detect_format, find_format
+from thinkgate.reasoning.formats import Phase, detect_format
+from thinkgate.reasoning.vocabulary import Vocabulary
 from thinkgate.server.api.tools import read_tools
 from thinkgate.server.errors import ApiError
 from thinkgate.server.inputs.chat_template import ChatTemplate
 from thinkgate.server.inputs.request import Conversation
+from thinkgate.server.inputs.turn_markup import TurnMarkup
 
 UNDECIDED, REASONING, ANSWER = Phase.UNDECIDED, Phase.REASONING, Phase.ANSWER
 # The first phase with thinking on, and with it off.
@@ -36,20 +39,86 @@ PHASES = {
     "smollm2": (ANSWER, ANSWER),
 }
 USER = {"role": "user", "content": "What does </think> mean? <think>"}
-TOKENIZER = PreTrainedTokenizerFast(
-    tokenizer_object=build_tokenizer(), bos_token="<|im_start|>", eos_token="<|im_end|>"
+CALL = {"id": "a", "type": "function", "function": {"name": "lookup", "arguments": '{"city": "Mark3"}'}}
+CALLING, RESULT = turn("assistant", "", tool_calls=[CALL]), turn("tool", "Mark4", tool_call_id="a")
+CITY = {"properties": {"city": {"$ref": "#/$defs/City"}}, "$defs": {"City": {"enum": ["Mark1"]}}}
+LOOKUP = read_tools([{"name": "lookup", "description": "Mark0", "parameters": CITY}])
+ODD_HISTORIES = {
+    "no user": [turn("system", "Mark2")],
+    "no user before a call": [turn("system", "Mark2"), CALLING, RESULT],
+    "the assistant first": [turn("system", "Mark2"), turn("assistant", "Mark3"), turn("user", "Mark4")],
+    "two users": [turn("user", "Mark2"), turn("user", "Mark3")],
+    "two assistants": [USER, turn("assistant", "Mark2"), turn("assistant", "Mark3"), turn("user", "Mark4")],
+    "an empty assistant": [turn("user", "Mark2"), turn("assistant", ""), turn("user", "Mark3")],
+    "a result with no call": [turn("user", "Mark2"), RESULT],
+    "a call with no result": [turn("user", "Mark2"), CALLING, turn("user", "Mark4")],
+    "text around a call": [USER, CALLING | {"content": "Mark2"}, RESULT, turn("user", "Mark5")],
+}
+
+
+def marks(value):
+    return re.findall(r"Mark\d", str(value))
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_every_published_template_shows_the_tools_the_call_and_the_result(name):
+    prompt = template(name).render(Conversation([turn("user", "Mark2"), CALLING, RESULT], LOOKUP)).text
+    assert set(marks(prompt)) == {f"Mark{number}" for number in range(5)}
+    assert (
+        marks(prompt)[-2:] == ["Mark3", "Mark4"]
+        and prompt.count("Mark3") == 1
+        and prompt.count("lookup") >= 2
+    )
+
+
+@pytest.mark.parametrize("name", [*PHASES, "mistral", "mistral_large_4", "cohere"])
+def test_an_irregular_history_is_served_and_loses_nothing(name):
+    for case, messages in ODD_HISTORIES.items():
+        for tools in ((), LOOKUP):
+            prompt = template(name).render(Conversation(messages, tools)).text
+            assert set(marks(prompt)) == set(marks([messages, *(t.for_template() for t in tools)])), case
+
+
+@pytest.mark.parametrize("name", PHASES)
+def test_a_late_system_message_leaves_the_prompt_before_it_alone(name):
+    earlier = [turn("system", "Mark2"), USER, CALLING, RESULT]
+    before, after = (
+        template(name).render(Conversation(messages, LOOKUP)).text
+        for messages in (earlier, [*earlier, turn("system", "Mark5")])
+    )
+    assert after.startswith(before[: before.index("Mark4")]) and marks(after)[-1] == "Mark5"
+
+
+@pytest.mark.parametrize(
+    ("source", "padding", "starts"),
+    [
+        (source_of("qwen3"), ("\n", "\n\n"), ["<|im_start|>"]),
+        (SMOLLM3_LIKE, ("\n", "\n"), ["<|im_start|>"]),
+        (source_of("deepseek_r1_distill"), ("\n", ""), ["<｜Assistant｜>", "<｜User｜>"]),
+        (source_of("gemma4"), ("\n", ""), ["<|turn>"]),
+        (source_of("glm4_7"), ("", ""), ["<|assistant|>", "<|user|>"]),
+        (source_of("llama3_1"), ("", ""), ["<|start_header_id|>"]),
+        (source_of("gptoss"), ("", ""), []),
+    ],
+    ids=["qwen3", "smollm3", "r1", "gemma4", "glm", "llama", "gpt-oss"],
 )
+def test_probes_find_the_markers_whitespace_and_the_tokens_that_open_a_turn(source, padding, starts):
+    tokenizer = build_tokenizer(control=sorted(set(re.findall(r"<[|｜][^<>' ]+>|<\w+\|>", source))))
+    ends = ("<|im_end|>", "<｜end▁of▁sentence｜>", "<turn|>", "<|eot_id|>", "<|return|>", "<|call|>")
+    vocabulary = Vocabulary.from_tokenizer(tokenizer, filter(None, map(tokenizer.token_to_id, ends)))
+    markup = TurnMarkup.probe(compiled(source).apply, vocabulary, detect_format(source))
+    assert markup == TurnMarkup(padding, tuple(map(tokenizer.token_to_id, starts)))
 
 
-@functools.cache
-def template(name, reasoning=None):
-    source = published_template(name)
-    form = find_format(reasoning) if reasoning else detect_format(source)
-    return ChatTemplate(TOKENIZER, source, form, detect_call_format(source), {})
-
-
-def turn(role, content, **extra):
-    return {"role": role, "content": content, **extra}
+def test_a_checkpoints_tool_use_template_serves_requests_with_tools(tmp_path):
+    default = "{% for m in messages %}default:{{ m.content }}{% endfor %}"
+    named = [{"name": "default", "template": default}, {"name": "tool_use", "template": TEMPLATE}]
+    model = load_model(write_model(tmp_path, named))
+    assert prompt_of(model, chat()) == "default:Count."
+    assert prompt_of(model, chat(tools=[WEATHER])).startswith("<|im_start|>tools\nweather")
+    assert engine_request(model, chat(tools=[WEATHER])).constraint.call_format == "hermes"
+    overridden = load_model(tmp_path, "--chat-template", default.replace("default", "own"))
+    assert prompt_of(overridden, chat(tools=[WEATHER])).startswith("own:")
 
 
 @pytest.mark.parametrize("name", PHASES)
@@ -136,8 +205,8 @@ def test_a_continued_message_goes_on_in_the_phase_where_it_stopped(name, last, t
 
 
 def test_a_templates_own_refusal_is_the_clients_error():
-    with pytest.raises(ApiError, match="No user query") as caught:
-        template("qwen3_5_think").render(Conversation([turn("system", "Hello.")]))
+    with pytest.raises(ApiError, match="reasoning_effort") as caught:
+        template("mistral_medium_3_5").render(Conversation([USER], variables={"reasoning_effort": "odd"}))
     assert (caught.value.status, caught.value.param) == (400, "messages")
 
 
@@ -148,7 +217,8 @@ def test_a_template_that_is_not_jinja_stops_start_up():
 
 def test_a_template_that_wants_text_arguments_and_short_ids_gets_them():
     source = (
-        "{{ tools }}<tool_call>{% for m in messages %}{{ m.tool_call_id }}{% for call in m.tool_calls or [] %}"
+        "{{ tools }}<tool_call>{% for m in messages %}{{ m.content }}{{ m.tool_call_id }}"
+        "{% for call in m.tool_calls or [] %}"
         "{{ raise_exception('Nine!') if call.id | length != 9 }}"
         "{{ call.id + call.function.name + call.function.arguments }}{% endfor %}{% endfor %}"
     )
@@ -159,4 +229,4 @@ def test_a_template_that_wants_text_arguments_and_short_ids_gets_them():
         .render(Conversation(messages))
         .text
     )
-    assert re.search(r">(\w{9})f\{ \}\1$", text)
+    assert re.search(r">(\w{9})f\{ \}1\1$", text)
