@@ -6,9 +6,11 @@ Schemas and tags are kept as JSON text, in the key order that the client sent.
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+_LARK_SIGN = re.compile(r"^[ \t\ufeff]*(?:%llguidance\b|[?!]?start\s*(?:\.-?\d+)?:(?!:))", re.MULTILINE)
 _Problem = TypeVar("_Problem", bound="ConstraintError | Violation")
 
 
@@ -53,6 +55,10 @@ class Ebnf:
     """A context-free grammar, in GBNF or Lark syntax."""
 
     text: str
+
+    @property
+    def is_lark(self) -> bool:
+        return _LARK_SIGN.search(self.text) is not None
 
 
 @dataclass(frozen=True)

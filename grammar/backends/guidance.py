@@ -7,17 +7,22 @@ grows as it is used and fails for all of them at once; a matcher then starts afr
 
 from __future__ import annotations
 
+import threading
+import time
 from collections.abc import Callable
 from ctypes import addressof, c_char
 
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
 
-from thinkgate.grammar.backends.time_limit import SLOW_SECONDS, Pace
+from thinkgate.grammar.backends.time_limit import QUICK_SECONDS, MaskTimer
 from thinkgate.grammar.constraints import ConstraintError
 from thinkgate.grammar.ir.emit import CONTROL_PREFIX
-from thinkgate.grammar.ir.emptiness import limits
+from thinkgate.grammar.ir.loading import new_matcher
 from thinkgate.grammar.matcher import Mask, MatcherError
 from thinkgate.grammar.vocabulary import TokenizerInfo
+
+DEAD_END = "no text can follow."
 
 # Where the lexer can take any text of a slice's form, all the slice's tokens are allowed at one stroke.
 _PLAIN = r'(?u:[^"\\\x00-\x1F\x7F\u2028\u2029])'
@@ -36,6 +41,7 @@ _BYTES_PER_CHARACTER = 60
 _BYTES_PER_SECOND = 100_000_000
 _MAX_LEXER_BYTES = 100_000_000
 _LEXER_WORK_SECONDS = 0.0001
+_MAX_LEXER_SECONDS = 2.0
 _MAX_FORCED_BYTES = 256
 _MAX_FORCED_TEXTS = 256
 _MAX_TRAILED_TOKENS = 64
@@ -75,19 +81,31 @@ class Guidance:
             TokenizerWrapper(tokens), eos_token=list(tokenizer_info.end_of_turn), slices=_SLICES
         )
         tokens.tokens.clear()
+        self._per_thread = threading.local()
 
-    def load(self, lark: str) -> GuidanceMasks:
+    def load(self, lark: str, slow: bool = False) -> GuidanceMasks:
         """Raises ConstraintError. The library works without the GIL."""
-        return GuidanceMasks(self, lark)
+        return GuidanceMasks(self, lark, slow)
+
+    def consume_without_gil(self, matcher: LLMatcher, tokens: list[int]) -> None:
+        """Only the library's batch call releases the GIL for this, and only for a batch of two or more."""
+        local = self._per_thread
+        if not hasattr(local, "executor"):
+            local.executor, local.filler = LLExecutor(1), new_matcher(self.tokenizer, 'start: ""')
+        for token in tokens:
+            local.executor.consume_token_par([(matcher, token), (local.filler, self.tokenizer.eos_token)])
 
 
 class GuidanceMasks:
-    def __init__(self, library: Guidance, lark: str) -> None:
+    def __init__(self, library: Guidance, lark: str, slow: bool) -> None:
         self.library, self._lark = library, lark
+        self.timer = MaskTimer(slow)
         self.forced: dict[bytes, list[int]] = {}
         self.renew()
+        start = time.thread_time()
         # Every copy then starts with this mask at hand.
         self.first.compute_bitmask()
+        self.timer.record(time.thread_time() - start)
         if self.first.is_error():
             raise ConstraintError(f"The constraint cannot be compiled: {_cause(self.first)}")
 
@@ -97,8 +115,7 @@ class GuidanceMasks:
         return _BASE_BYTES + _BYTES_PER_CHARACTER * len(self._lark) + lexer
 
     def renew(self) -> None:
-        grammar = LLMatcher.grammar_from_lark(self._lark)
-        self.first = LLMatcher(self.library.tokenizer, grammar, log_level=0, limits=limits())
+        self.first = new_matcher(self.library.tokenizer, self._lark)
         self.work = 0.0
         """Seconds of masks that may have grown the lexer."""
 
@@ -107,40 +124,39 @@ class GuidanceMasks:
 
 
 class GuidanceMatcher:
+    """Once its grammar is slow, `accept` only reads the last mask, and `fill_mask` does all the library's work."""
+
     __slots__ = (
-        "_bytes",
-        "_committed",
-        "_ended",
-        "_inner",
-        "_masks",
-        "_pace",
-        "_renewed",
-        "_saved",
-        "_saved_at",
-        "_stops",
-        "_tokens",
+        *("_committed", "_ended", "_inner", "_mask", "_masks", "_num_deferred", "_origin", "_renewed"),
+        *("_saved", "_saved_at", "_stops", "_timer", "_tokens"),
     )
 
     def __init__(self, masks: GuidanceMasks) -> None:
-        self._masks, self._stops, self._bytes = masks, masks.library.stops, masks.library.mask_bytes
-        self._inner = masks.first.deep_copy()
+        self._masks, self._stops, self._timer = masks, masks.library.stops, masks.timer
+        self._origin = masks.first
+        """The matcher whose lexer this one shares."""
+        self._inner = self._origin.deep_copy()
         self._tokens: list[int] = []
-        self._ended = False
+        self._ended = self._renewed = False
         self._saved: LLMatcher | None = None
         """A copy that has taken `_saved_at` tokens, all of them committed."""
         self._saved_at = self._committed = 0
-        self._pace, self._renewed = Pace(), False
+        self._num_deferred = 0
+        """Of a slow grammar: the last tokens, which `_inner` has yet to take."""
+        self._mask: Mask | None = None
+        """Of a slow grammar: the mask after `_tokens`, once it is known."""
 
     def accept(self, token: int) -> bool:
         inner = self._inner
         if self._ended:
             return False
+        if self._timer.slow:
+            return self._accept_by_mask(token)
         if token in self._stops:
             # The library counts an end of turn in some states and not in others, so it never sees one.
             self._ended = inner.is_accepting()
             return self._ended
-        if self._saved is None:
-            self._saved, self._saved_at = inner.deep_copy(), len(self._tokens)
+        self._save()
         if inner.try_consume_tokens([token]):
             self._tokens.append(token)
             return True
@@ -149,13 +165,22 @@ class GuidanceMatcher:
             return self.accept(token)
         return False
 
+    def allows(self, tokens: list[int]) -> bool:
+        """Whether all of `tokens` could come next. Only just after `fill_mask`."""
+        return self._inner.validate_tokens(tokens) == len(tokens)
+
     def rollback(self, count: int) -> None:
         if count and self._ended:
             self._ended, count = False, count - 1
-        if count:
+        if not count:
+            return
+        del self._tokens[-count:]
+        self._mask = None
+        if count <= self._num_deferred:
+            self._num_deferred -= count
+        else:
             assert self._saved is not None
-            del self._tokens[-count:]
-            self._saved.consume_tokens(self._tokens[self._saved_at : self._committed])
+            self._consume(self._saved, self._tokens[self._saved_at : self._committed])
             self._resume_from(self._saved)
 
     def commit(self) -> None:
@@ -163,28 +188,32 @@ class GuidanceMatcher:
         if self._committed - self._saved_at > _MAX_TRAILED_TOKENS:
             self._saved = None
 
-    def fill_mask(self, row: Mask) -> None:
-        inner, clock = self._inner, self._pace.clock
-        start = clock()
-        inner.unsafe_compute_mask_ptr(addressof(c_char.from_buffer(row.data)), row.nbytes)
-        seconds = clock() - start
+    def fill_mask(self, mask: Mask) -> None:
+        timer = self._timer
+        timer.check()
+        if timer.slow:
+            self._catch_up()
+        start = time.thread_time()
+        self._inner.unsafe_compute_mask_ptr(addressof(c_char.from_buffer(mask.data)), mask.nbytes)
+        seconds = time.thread_time() - start
+        timer.record(seconds)
         if seconds > _LEXER_WORK_SECONDS:
             self._masks.work += seconds
-            if seconds > SLOW_SECONDS:
-                self._pace.charge(seconds)
-        if inner.is_error():
+        if self._inner.is_error():
             self._recover()
-            self.fill_mask(row)
+            self.fill_mask(mask)
+        elif timer.slow:
+            self._mask = mask.copy()
 
     def forced_tokens(self) -> list[int]:
-        if self._ended:
+        # The library holds the GIL while it looks for them.
+        if self._ended or self._timer.slow:
             return []
         # Finding forced bytes pushes them into the parser, so a copy does it.
-        clock, probe = self._pace.clock, self._inner.deep_copy()
-        start = clock()
+        start, probe = time.thread_time(), self._inner.deep_copy()
         forced = probe.compute_ff_bytes()
-        if (seconds := clock() - start) > SLOW_SECONDS:
-            self._pace.charge(seconds)
+        if (seconds := time.thread_time() - start) > QUICK_SECONDS:
+            self._timer.record(seconds)
         known = self._masks.forced
         if not forced:
             return []
@@ -200,21 +229,60 @@ class GuidanceMatcher:
         tokens = tokens[: self._inner.validate_tokens(tokens)]
         return tokens if forced.startswith(b"".join(pieces[token] for token in tokens)) else []
 
+    def _accept_by_mask(self, token: int) -> bool:
+        if (mask := self._mask) is None:
+            self.fill_mask(mask := np.empty(self._masks.library.mask_bytes // 4, np.int32))
+        if not int(mask[token >> 5]) >> (token & 31) & 1:
+            return False
+        if token in self._stops:
+            self._ended = True
+        else:
+            self._tokens.append(token)
+            self._mask, self._num_deferred = None, self._num_deferred + 1
+        return True
+
+    def _catch_up(self) -> None:
+        masks = self._masks
+        # The library bounds the lexer's states but not its memory, so a lexer that has worked long is dropped.
+        if masks.work > _MAX_LEXER_SECONDS:
+            masks.renew()
+        if self._origin is not masks.first:
+            self._move_to_new_lexer()
+        elif self._num_deferred:
+            self._save()
+            self._consume(self._inner, self._tokens[-self._num_deferred :])
+            self._num_deferred = 0
+
+    def _save(self) -> None:
+        if self._saved is None:
+            self._saved, self._saved_at = self._inner.deep_copy(), len(self._tokens) - self._num_deferred
+
+    def _consume(self, matcher: LLMatcher, tokens: list[int]) -> None:
+        if self._timer.slow:
+            self._masks.library.consume_without_gil(matcher, tokens)
+        else:
+            matcher.consume_tokens(tokens)
+
     def _recover(self) -> None:
         if self._renewed:
             raise MatcherError(f"The constraint is too complex to follow: {_cause(self._inner)}")
         self._renewed = True
-        self._masks.renew()
-        fresh = self._masks.first.deep_copy()
-        fresh.consume_tokens(self._tokens[: self._committed])
+        if self._origin is self._masks.first:
+            self._masks.renew()
+        self._move_to_new_lexer()
+
+    def _move_to_new_lexer(self) -> None:
+        self._origin = self._masks.first
+        fresh = self._origin.deep_copy()
+        self._consume(fresh, self._tokens[: self._committed])
         self._resume_from(fresh)
 
     def _resume_from(self, committed: LLMatcher) -> None:
-        self._saved, self._saved_at = committed, self._committed
+        self._saved, self._saved_at, self._num_deferred = committed, self._committed, 0
         self._inner = committed.deep_copy()
-        self._inner.consume_tokens(self._tokens[self._committed :])
+        self._consume(self._inner, self._tokens[self._committed :])
 
 
 def _cause(matcher: LLMatcher) -> str:
     error = matcher.get_error().strip()
-    return "no text can follow." if error.startswith("NoExtension") else error.splitlines()[0][:300]
+    return DEAD_END if error.startswith("NoExtension") else error.splitlines()[0][:300]

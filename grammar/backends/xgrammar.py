@@ -1,28 +1,29 @@
-"""Masks from xgrammar, whose parser needs no lexer and so follows any GBNF grammar exactly."""
+"""Masks from xgrammar, whose parser needs no lexer and so follows any GBNF grammar exactly.
+
+Its public classes cannot be imported without torch and transformers, which a worker has no room for. So this
+calls the native classes under them, whose signatures change between releases: the version is pinned exactly.
+Nothing is loaded until an `XGrammar` is made.
+"""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
-import random
 import re
 import sys
 import time
 from typing import Any
 
-import numpy as np
-
-from thinkgate.grammar.backends.time_limit import SLOW_SECONDS, Pace
+from thinkgate.grammar.backends.time_limit import MaskTimer
 from thinkgate.grammar.constraints import ConstraintError
 from thinkgate.grammar.matcher import Mask, MatcherError
 from thinkgate.grammar.vocabulary import TokenizerInfo
 
 _RAW_VOCABULARY = 0
-_TRIAL_TOKENS = 24
 
 
 def _bindings() -> Any:
-    """The library's native classes. Its package imports torch and transformers, which take seconds."""
+    """The library's native classes, without running its package's `__init__`."""
     if "xgrammar.base" not in sys.modules:
         specification = importlib.util.find_spec("xgrammar")
         assert specification is not None
@@ -53,42 +54,34 @@ class XGrammar:
             cause = re.sub(r"^\[[\d:]+\] \S+ ", "", str(error).strip()).splitlines()[0][:300]
             raise ConstraintError(f"The grammar cannot be compiled: {cause}") from error
 
-    def load(self, serialized: str) -> XGrammarMasks:
-        return XGrammarMasks(self, self.native.CompiledGrammar.deserialize_json(serialized, self._tokens))
+    def load(self, serialized: str, slow: bool = False) -> XGrammarMasks:
+        return XGrammarMasks(
+            self, self.native.CompiledGrammar.deserialize_json(serialized, self._tokens), slow
+        )
 
 
 class XGrammarMasks:
-    def __init__(self, library: XGrammar, compiled: Any) -> None:
+    def __init__(self, library: XGrammar, compiled: Any, slow: bool = False) -> None:
         self._library, self._compiled = library, compiled
         self.size = int(compiled.memory_size_bytes())
+        self.timer = MaskTimer(slow)
 
     def matcher(self) -> XGrammarMatcher:
         # The tokenizer's stop tokens, one of which must come; rollback without limit; no temperature.
-        return XGrammarMatcher(self._library.native.GrammarMatcher(self._compiled, None, False, -1, None))
+        inner = self._library.native.GrammarMatcher(self._compiled, None, False, -1, None)
+        return XGrammarMatcher(inner, self.timer)
 
     def serialize(self) -> str:
         return str(self._compiled.serialize_json())
 
-    def slowest_mask(self) -> float:
-        """Seconds, on a short random walk. Raises MatcherError at a dead end."""
-        matcher, rng, slowest = self.matcher(), random.Random(0), 0.0
-        row = np.zeros((self._library.size + 31) // 32, np.int32)
-        for _ in range(_TRIAL_TOKENS):
-            start = time.thread_time()
-            matcher.fill_mask(row)
-            slowest = max(slowest, time.thread_time() - start)
-            word = int(rng.choice(np.flatnonzero(row)))
-            bit = rng.choice([bit for bit in range(32) if int(row[word]) >> bit & 1])
-            if slowest > SLOW_SECONDS or not matcher.accept(word * 32 + bit) or matcher.has_ended():
-                break
-        return slowest
-
 
 class XGrammarMatcher:
-    __slots__ = ("_inner", "_pace")
+    """The library works without the GIL."""
 
-    def __init__(self, inner: Any) -> None:
-        self._inner, self._pace = inner, Pace()
+    __slots__ = ("_inner", "_timer")
+
+    def __init__(self, inner: Any, timer: MaskTimer) -> None:
+        self._inner, self._timer = inner, timer
 
     def accept(self, token: int) -> bool:
         return not self._inner.is_terminated() and bool(self._inner.accept_token(token, False))
@@ -99,16 +92,12 @@ class XGrammarMatcher:
     def commit(self) -> None:
         pass
 
-    def has_ended(self) -> bool:
-        return bool(self._inner.is_terminated())
-
-    def fill_mask(self, row: Mask) -> None:
-        clock = self._pace.clock
-        start = clock()
-        self._inner.fill_next_token_bitmask(row, 0, False)
-        if (seconds := clock() - start) > SLOW_SECONDS:
-            self._pace.charge(seconds)
-        if not row.any():
+    def fill_mask(self, mask: Mask) -> None:
+        self._timer.check()
+        start = time.thread_time()
+        self._inner.fill_next_token_bitmask(mask, 0, False)
+        self._timer.record(time.thread_time() - start)
+        if not mask.any():
             raise MatcherError("The grammar has a dead end: no text can follow.")
 
     def forced_tokens(self) -> list[int]:

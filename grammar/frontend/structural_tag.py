@@ -29,7 +29,7 @@ _NOUNS = {str: "a string", list: "a list", dict: "an object", bool: "true or fal
 class Contents(Protocol):
     """Compiles what a tag embeds."""
 
-    def schema(self, schema: Any, style: str, whitespace: int, path: str) -> Fragment: ...
+    def schema(self, schema: Any, style: str, whitespace: int, any_order: bool, path: str) -> Fragment: ...
 
     def regex(self, source: str) -> Fragment: ...
 
@@ -121,7 +121,8 @@ class TagReader:
         whitespace = min(
             max(_field(node, "max_whitespace_cnt", int, path, MAX_WHITESPACE), 0), MAX_WHITESPACE
         )
-        return self._contents.schema(node["json_schema"], style, whitespace, path)
+        any_order = _field(node, "any_order", bool, path, False)
+        return self._contents.schema(node["json_schema"], style, whitespace, any_order, path)
 
     def _repeat(self, node: Format, path: str, ends: Ends) -> Fragment:
         counts = {"optional": (0, 1), "star": (0, -1), "plus": (1, -1)}.get(node["type"])

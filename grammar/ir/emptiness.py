@@ -4,29 +4,16 @@ from __future__ import annotations
 
 from functools import cache, lru_cache
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from thinkgate.grammar.ir.emit import to_lark
 from thinkgate.grammar.ir.expressions import NOTHING, Expression, Text, concat, is_plain
+from thinkgate.grammar.ir.loading import new_matcher
 from thinkgate.grammar.ir.rules import Rule, Symbol
 
 
 class TooComplex(Exception):
     """llguidance ran out of fuel on an expression, and would do so while masking."""
-
-
-def limits(initial_lexer_fuel: int = 100_000_000) -> LLParserLimits:
-    """Room for the largest schemas that are served. One mask still ends within a fraction of a second."""
-    return LLParserLimits(
-        max_items_in_row=100_000,
-        initial_lexer_fuel=initial_lexer_fuel,
-        step_lexer_fuel=2_000_000,
-        step_max_items=2_000_000,
-        max_lexer_states=100_000,
-        max_grammar_size=5_000_000,
-        precompute_large_lexemes=False,
-        verbose_errors=False,
-    )
 
 
 def is_empty(expression: Expression) -> bool:
@@ -51,7 +38,7 @@ def compiles(symbol: Symbol) -> bool:
 
 def captures(lark: str, text: bytes) -> list[tuple[str, bytes]] | None:
     """What the rules that have a capture matched, in order. None if `text` does not fit."""
-    matcher = LLMatcher(_bytes(), lark, log_level=0, limits=limits())
+    matcher = new_matcher(_bytes(), lark)
     # The end of turn closes a last lexeme that could have gone on.
     fits = matcher.consume_tokens(list(text)) and matcher.consume_token(_bytes().eos_token)
     return matcher.get_captures() if fits else None
@@ -62,7 +49,7 @@ def _lark(symbol: Symbol) -> str:
 
 
 def _matcher(lark: str) -> LLMatcher:
-    return LLMatcher(_bytes(), lark, log_level=0, limits=limits(2_000_000))
+    return new_matcher(_bytes(), lark, 2_000_000)
 
 
 @cache

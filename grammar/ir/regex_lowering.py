@@ -6,6 +6,7 @@ What is not regular, or depends on earlier text, is dropped from the expression,
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -48,8 +49,12 @@ class Pattern:
     tree: Group
     whole: bool
     """It must match the whole text. JSON Schema's patterns may match anywhere."""
+    test: Callable[[str], bool] | None = None
+    """Decides `matches` for a format whose pattern describes only the texts that can be masked."""
 
     def matches(self, value: str) -> bool:
+        if self.test:
+            return self.test(value)
         return (self._compiled.fullmatch if self.whole else self._compiled.search)(value) is not None
 
     @cached_property

@@ -66,6 +66,9 @@ _CODE = re.compile(
 _LOW_SURROGATE = re.compile(r"\\u([dD][c-fC-F][0-9a-fA-F]{2})")
 _PROPERTY = re.compile(r"([pP])(\{[\w=]+\}|[A-Z])")
 _REFERENCE = re.compile(r"\\([1-9]\d?)|\\k<(\w+)>|\(\?P=(\w+)\)")
+_NOT_ECMA = re.compile(
+    r"\(\?P|\(\?[isu]*\)|\(\?[is]*u|\\[AZzUX]|\\x\{|\\[pP][A-Z]|\{,\d+\}|\[\^?\[:[a-z]+:\]"
+)
 _POSIX = re.compile(r"\[:[a-z]+:\]")
 _NUMBERED = re.compile(r"c([A-Za-z])|(0[0-7]{0,2})")
 _SINGLES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "b": "\b"}
@@ -80,8 +83,8 @@ _SHORTHANDS = {
 _DOT = Class(ranges_of("\n\r\u2028\u2029"), ranges_of("\n")).inverted()
 
 
-def parse(source: str) -> Group:
-    parser = _Parser(source)
+def parse(source: str, ecma_only: bool = False) -> Group:
+    parser = _Parser(source, ecma_only)
     group = Group(parser.branches(0))
     if parser.position < len(source):
         raise parser.error("a `)` closes nothing")
@@ -106,8 +109,8 @@ def _either_case(ranges: Ranges) -> Ranges:
 
 
 class _Parser:
-    def __init__(self, source: str) -> None:
-        self.source, self.position = source, 0
+    def __init__(self, source: str, ecma_only: bool) -> None:
+        self.source, self.position, self._ecma_only = source, 0, ecma_only
         self._flags = ""
         self._captures = 0
         self._closed: dict[str, Backreference] = {}
@@ -140,7 +143,12 @@ class _Parser:
         self.position += 1
         return self.source[self.position - 1]
 
+    def _refuse_other_dialects(self) -> None:
+        if self._ecma_only and (found := _NOT_ECMA.match(self.source, self.position)):
+            raise self.error(f"`{found[0]}` is not ECMA-262's syntax")
+
     def _counted(self, term: Term) -> Term:
+        self._refuse_other_dialects()
         found = self._match(_QUANTIFIER)
         if not found:
             return term
@@ -154,6 +162,7 @@ class _Parser:
     def _term(self, depth: int) -> Term:
         if _QUANTIFIER.match(self.source, self.position):
             raise self.error("there is nothing to repeat")
+        self._refuse_other_dialects()
         for syntax, kind in _ANCHORS.items():
             if self._take(syntax):
                 return Anchor(kind)
@@ -216,6 +225,8 @@ class _Parser:
         return Class(_either_case(member.standard), _either_case(member.python))
 
     def _character(self) -> Class | int:
+        if self.source.startswith("\\", self.position):
+            self._refuse_other_dialects()
         char = self._next("a `[` is never closed")
         if char != "\\":
             return ord(char)

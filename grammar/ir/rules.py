@@ -34,7 +34,33 @@ class RawLark:
     lark: str
 
 
-Symbol = Rule | Many | RawLark | Expression
+@dataclass(eq=False, slots=True)
+class Unordered:
+    """One or more members in any order, with `separator` between them, and then `close`.
+
+    Each of `required` comes once, each of `optional` at most once, and `others` any number of times.
+    """
+
+    required: list[Rule]
+    optional: list[Rule]
+    others: Rule
+    separator: tuple[Expression, ...]
+    close: tuple[Expression, ...]
+    keeps_order: bool = False
+    """The required members come in their listed order. The rest may still stand anywhere."""
+    min_extra: int = 0
+    max_extra: int | None = None
+    """Bounds on the number of members that are not required."""
+
+
+Symbol = Rule | Many | Unordered | RawLark | Expression
+Symbols = tuple[Symbol, ...]
+
+
+def rules_in(symbol: Symbol) -> list[Rule]:
+    if isinstance(symbol, Unordered):
+        return [*symbol.required, *symbol.optional, *[symbol.others] * bool(symbol.others.alternatives)]
+    return [symbol] if isinstance(symbol, Rule) else [symbol.rule] if isinstance(symbol, Many) else []
 
 
 def reachable(start: Rule) -> list[Rule]:
@@ -42,10 +68,10 @@ def reachable(start: Rule) -> list[Rule]:
     for rule in found:
         for alternative in rule.alternatives:
             for symbol in alternative:
-                inner = symbol.rule if isinstance(symbol, Many) else symbol
-                if isinstance(inner, Rule) and inner not in seen:
-                    seen.add(inner)
-                    found.append(inner)
+                for inner in rules_in(symbol):
+                    if inner not in seen:
+                        seen.add(inner)
+                        found.append(inner)
     return found
 
 
@@ -60,32 +86,59 @@ def prune(start: Rule) -> None:
         rule.alternatives = [
             tuple(symbol for symbol in symbols if not isinstance(symbol, Many) or symbol.rule in finite)
             for symbols in rule.alternatives
-            if NOTHING not in symbols and finite.issuperset(_needs(symbols))
+            if NOTHING not in symbols and finite.issuperset(_needs(symbols)) and _has_enough(symbols, finite)
         ]
+        for symbols in rule.alternatives:
+            for symbol in symbols:
+                if isinstance(symbol, Unordered):
+                    symbol.optional = [member for member in symbol.optional if member in finite]
 
 
-def _needs(alternative: tuple[Symbol, ...]) -> Iterator[Rule]:
+def _needs(alternative: Symbols) -> Iterator[Rule]:
     for symbol in alternative:
         if isinstance(symbol, Rule):
             yield symbol
         elif isinstance(symbol, Many) and symbol.min_count:
             yield symbol.rule
+        elif isinstance(symbol, Unordered):
+            yield from symbol.required
+
+
+def _has_enough(alternative: Symbols, finite: set[Rule]) -> bool:
+    """Each `Unordered` can reach its minimum of members with these rules."""
+    return all(
+        symbol.others in finite
+        or len(finite.intersection(symbol.optional)) >= max(symbol.min_extra, not symbol.required)
+        for symbol in alternative
+        if isinstance(symbol, Unordered)
+    )
 
 
 def _finite(rules: list[Rule]) -> set[Rule]:
-    waiting: dict[Rule, list[tuple[Rule, set[Rule]]]] = defaultdict(list)
-    ready: list[Rule] = []
+    waiting: dict[Rule, list[tuple[Rule, Symbols, set[Rule]]]] = defaultdict(list)
+    candidates: list[tuple[Rule, Symbols]] = []
     for rule in rules:
         for alternative in rule.alternatives:
             if NOTHING not in alternative:
                 missing = set(_needs(alternative))
                 if not missing:
-                    ready.append(rule)
+                    candidates.append((rule, alternative))
                 for needed in missing:
-                    waiting[needed].append((rule, missing))
-    for done in ready:
-        for rule, missing in waiting.pop(done, ()):
-            missing.remove(done)
-            if not missing:
-                ready.append(rule)
-    return set(ready)
+                    waiting[needed].append((rule, alternative, missing))
+    finite: set[Rule] = set()
+    while True:
+        known, short_of_members = len(finite), []
+        for rule, alternative in candidates:
+            if rule in finite:
+                continue
+            if not _has_enough(alternative, finite):
+                short_of_members.append((rule, alternative))
+                continue
+            finite.add(rule)
+            for outer, symbols, missing in waiting.pop(rule, ()):
+                missing.remove(rule)
+                if not missing:
+                    candidates.append((outer, symbols))
+        if len(finite) == known:
+            return finite
+        candidates = short_of_members

@@ -6,7 +6,7 @@ import math
 from fractions import Fraction
 from typing import Any
 
-from thinkgate.grammar.ir.regex_lowering import Pattern, pattern
+from thinkgate.grammar.ir.regex_lowering import pattern
 from thinkgate.grammar.json_schema.document import FALSE, Node
 from thinkgate.grammar.json_schema.normal_form import (
     Array,
@@ -19,13 +19,14 @@ from thinkgate.grammar.json_schema.normal_form import (
     conjunction,
     exact,
 )
-from thinkgate.grammar.json_schema.string_formats import FORMATS
+from thinkgate.grammar.json_schema.string_formats import FORMATS, format_pattern
 
 TYPES = ("object", "array", "string", "number", "boolean", "null")
 # Keywords that only rewrites write.
 UNWANTED = "~strings"
 UNWANTED_PATTERN = "~pattern"
 CONDITION = "~condition"
+LANGUAGES = "~languages"
 
 
 def own_variants(node: Node) -> list[Variant]:
@@ -62,10 +63,6 @@ def value_variants(values: list[Any], path: str) -> list[Variant]:
     return variants
 
 
-def format_pattern(name: str) -> Pattern:
-    return pattern(FORMATS[name], whole=True)
-
-
 def _is_empty(variant: Variant) -> bool:
     if isinstance(variant, String | Array | Object):
         return variant.max_count is not None and variant.min_count > variant.max_count
@@ -91,7 +88,6 @@ def _object(node: Node) -> Object:
         min_count=min_count,
         max_count=max_count,
         names=conjunction([keywords["propertyNames"]] if "propertyNames" in keywords else []),
-        counted_by=(node,) if min_count or max_count is not None else (),
     )
 
 
@@ -111,7 +107,13 @@ def _string(keywords: dict[str, Any]) -> String:
     patterns = [pattern(keywords["pattern"])] if "pattern" in keywords else []
     patterns += [format_pattern(keywords["format"])] if keywords.get("format") in FORMATS else []
     unwanted_patterns = (keywords[UNWANTED_PATTERN],) if UNWANTED_PATTERN in keywords else ()
-    return String(*_size(keywords, "Length"), tuple(patterns), unwanted_patterns, keywords.get(UNWANTED, ()))
+    return String(
+        *_size(keywords, "Length"),
+        tuple(patterns),
+        unwanted_patterns,
+        keywords.get(UNWANTED, ()),
+        keywords.get(LANGUAGES, ()),
+    )
 
 
 def _number(keywords: dict[str, Any], integer: bool) -> Number:

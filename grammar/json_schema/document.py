@@ -15,7 +15,8 @@ from typing import Any
 import referencing
 from referencing.exceptions import Unresolvable
 
-from thinkgate.grammar.ir.regex_lowering import pattern
+from thinkgate.grammar.ir.cost import excess
+from thinkgate.grammar.ir.regex_lowering import Pattern, are_disjoint, pattern
 from thinkgate.grammar.ir.regex_parser import PatternError
 from thinkgate.grammar.json_schema.dialects import (
     DEFINITIONS,
@@ -26,17 +27,25 @@ from thinkgate.grammar.json_schema.dialects import (
     metaschema_error,
     subschemas,
 )
-from thinkgate.grammar.json_schema.findings import Finding, SchemaError, show
-from thinkgate.grammar.json_schema.string_formats import FORMATS, REGEX_FORMAT
+from thinkgate.grammar.json_schema.findings import Finding, LimitError, SchemaError, show
+from thinkgate.grammar.json_schema.string_formats import FORMATS, REGEX_FORMAT, format_pattern
 
 MAX_CHARACTERS = 4_000_000
 MAX_NESTING = 512
 """Of the JSON text. An object schema takes two levels: its own, and that of `properties`."""
 MAX_PROPERTIES = 5_000
+MAX_PREFIX_ITEMS = 5_000
 MAX_ENUM_VALUES = 100_000
+NULLABLE = "nullable"
+"""OpenAPI 3.0's. Where it is true, null fits whatever the other keywords say."""
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _STRUCTURE = DEFINITIONS | {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor"}
 _NUMERIC = ("const", "enum", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_MAX_ENTRIES = {
+    "enum": MAX_ENUM_VALUES,
+    **dict.fromkeys(("properties", "required"), MAX_PROPERTIES),
+    **dict.fromkeys(("prefixItems", "items"), MAX_PREFIX_ITEMS),
+}
 _IN_PLACE = (*REFERENCES, "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas")
 
 
@@ -57,11 +66,11 @@ FALSE = Node({"type": []})
 def load(source: str) -> Any:
     """Parse a schema or a structural tag. Raises SchemaError."""
     if len(source) > MAX_CHARACTERS:
-        raise SchemaError(Finding("", "#", f"has {len(source)} characters; the limit is {MAX_CHARACTERS}"))
+        raise LimitError(Finding("", "#", f"has {len(source)} characters; the limit is {MAX_CHARACTERS}"))
     brackets = re.findall(r"[][{}]", re.sub(r'"(?:[^"\\]++|\\.)*+"', "", source))
     depth = max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0)
     if depth > MAX_NESTING:
-        raise SchemaError(Finding("", "#", f"is nested {depth} levels deep; the limit is {MAX_NESTING}"))
+        raise LimitError(Finding("", "#", f"is nested {depth} levels deep; the limit is {MAX_NESTING}"))
     try:
         return json.loads(source)
     except ValueError as error:
@@ -74,6 +83,7 @@ class Document:
         self.schema = schema
         self.asserted: list[Finding] = []
         self.annotations: list[Finding] = []
+        self.patterns: list[Pattern] = []
         self._locations: dict[int, tuple[str, Any]] = {}
         self._nodes: dict[int, Node] = {}
         self._waiting: list[dict[str, Any]] = []
@@ -146,10 +156,13 @@ class Document:
 
     def _fill(self, schema: dict[str, Any]) -> None:
         node = self._nodes[id(schema)]
-        for keyword, value in schema.items():
+        for keyword, value in list(schema.items()):
             if keyword in _STRUCTURE:
                 continue
-            if self.lone_reference and "$ref" in schema and keyword != "$ref" and keyword in self.keywords:
+            if keyword == NULLABLE and value is True:
+                self.asserted.append(Finding(keyword, node.path))
+                node.keywords[keyword] = True
+            elif self.lone_reference and "$ref" in schema and keyword != "$ref" and keyword in self.keywords:
                 self.annotations.append(
                     Finding(keyword, node.path, f"{self.dialect.name} ignores it beside $ref")
                 )
@@ -161,9 +174,16 @@ class Document:
                 self.annotations.append(Finding(keyword, node.path, reason))
             else:
                 _check_limits(keyword, value, node.path)
+                self.patterns += _patterns(keyword, value, node.path)
                 self.asserted.append(Finding(keyword, node.path))
                 node.keywords[keyword] = self._value(schema, keyword, value)
         _modernise(node.keywords)
+        name, source = node.keywords.get("format"), node.keywords.get("pattern")
+        if name in FORMATS and source is not None and are_disjoint((pattern(source), format_pattern(name))):
+            # From the schema too, which final validation reads.
+            del node.keywords["format"], schema["format"]
+            self.asserted.remove(Finding("format", node.path))
+            self.annotations.append(Finding("format", node.path, "`pattern` contradicts it, and wins"))
 
     def _value(self, schema: dict[str, Any], keyword: str, value: Any) -> Any:
         if keyword in REFERENCES:
@@ -189,20 +209,26 @@ class Document:
 
 
 def _check_limits(keyword: str, value: Any, path: str) -> None:
-    limit = {"enum": MAX_ENUM_VALUES, "properties": MAX_PROPERTIES, "required": MAX_PROPERTIES}.get(keyword)
-    if limit and len(value) > limit:
-        raise SchemaError(Finding(keyword, path, f"has {len(value)} entries; the limit is {limit}"))
+    limit = _MAX_ENTRIES.get(keyword)
+    if limit and isinstance(value, list | dict) and len(value) > limit:
+        raise LimitError(Finding(keyword, path, f"has {len(value)} entries; the limit is {limit}"))
     if keyword in _NUMERIC:
         try:
             json.dumps(value, allow_nan=False)
         except ValueError:
             raise SchemaError(Finding(keyword, path, "holds a number that is not finite")) from None
+
+
+def _patterns(keyword: str, value: Any, path: str) -> Iterator[Pattern]:
     for source in [value] if keyword == "pattern" else value if keyword == "patternProperties" else ():
         try:
-            pattern(source)
+            parsed = pattern(source)
         except PatternError as error:
             reason = f"has {show(source)}, which is not a regular expression: {error}"
             raise SchemaError(Finding(keyword, path, reason)) from error
+        if cause := excess([parsed.narrow.expression]):
+            raise SchemaError(Finding(keyword, path, cause))
+        yield parsed
 
 
 def _modernise(keywords: dict[str, Any]) -> None:

@@ -38,6 +38,10 @@ class SchemaError(ConstraintError):
         return f"{self.subject} cannot be served: {location} {shorten(self.finding.reason or '', 400)}."
 
 
+class LimitError(SchemaError):
+    """The schema is sound, but larger than is served."""
+
+
 def pointer(path: str, *steps: str | int) -> str:
     return path + "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
 

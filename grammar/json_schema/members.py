@@ -1,7 +1,7 @@
-"""Which keys the masks offer for an object, and in what order.
+"""Which keys the masks offer for an object.
 
-Named keys come in the schema's order, then any others. An object that declares properties and says
-nothing of others is written with the declared ones alone: that is valid, and it is what was meant.
+An object that declares properties and says nothing of others is written with the declared ones alone: that
+is valid, and it is what was meant.
 """
 
 from __future__ import annotations
@@ -25,12 +25,13 @@ class Member:
     keys: Expression
     value: Conjunction
     required: bool = False
+    name: str | None = None
 
 
 def members(
     variant: Object, normaliser: Normaliser, closed: bool = False
 ) -> tuple[list[Member], list[Member]]:
-    """The named members, each to be written at most once, and the kinds of member that may follow."""
+    """The named members, each to be written at most once, and the kinds of any others."""
     names = normaliser.variants(variant.names)
     declared, required = variant.declared(), set(variant.required)
     keys = [*declared, *variant.required]
@@ -45,7 +46,7 @@ def members(
     named = []
     for key in dict.fromkeys(keys):
         allowed = not variant.names or any(admits(option, key) for option in names)
-        named.append(Member(text(key) if allowed else NOTHING, variant.value(key), key in required))
+        named.append(Member(text(key) if allowed else NOTHING, variant.value(key), key in required, key))
     taken = either(
         *map(text, {*keys, *(key for rules in variant.property_rules for key in rules.properties)})
     )

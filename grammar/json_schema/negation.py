@@ -11,7 +11,7 @@ from typing import Any
 
 from thinkgate.grammar.ir.regex_lowering import pattern
 from thinkgate.grammar.json_schema.assertions import CONDITION, TYPES, UNWANTED, UNWANTED_PATTERN
-from thinkgate.grammar.json_schema.document import FALSE, Node
+from thinkgate.grammar.json_schema.document import FALSE, NULLABLE, Node
 
 Keywords = dict[str, Any]
 
@@ -53,7 +53,10 @@ class Negation:
             ways = [
                 way for keyword, value in node.keywords.items() for way in self._ways(node, keyword, value)
             ]
-            self._failures[node] = self.make({"anyOf": [self.make(way) for way in ways]})
+            not_null = (
+                {"type": [kind for kind in TYPES if kind != "null"]} if NULLABLE in node.keywords else {}
+            )
+            self._failures[node] = self.make({**not_null, "anyOf": [self.make(way) for way in ways]})
         return self._failures[node]
 
     def _ways(self, node: Node, keyword: str, value: Any) -> Iterator[Keywords]:

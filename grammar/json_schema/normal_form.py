@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeVar
 
+from thinkgate.grammar.ir.expressions import Expression
 from thinkgate.grammar.ir.regex_lowering import Pattern
 from thinkgate.grammar.json_schema.document import FALSE, TRUE, Node
 
@@ -67,6 +68,8 @@ class String:
     patterns: tuple[Pattern, ...] = ()
     unwanted_patterns: tuple[Pattern, ...] = ()
     unwanted: tuple[str, ...] = ()
+    languages: tuple[Expression, ...] = ()
+    """Set only for a custom tool's input, which has no listed values to try against them."""
 
 
 @dataclass(frozen=True)
@@ -104,8 +107,6 @@ class Object:
     min_count: int = 0
     max_count: int | None = None
     names: Conjunction = ()
-    counted_by: Conjunction = ()
-    """The nodes that set `min_count` or `max_count`."""
 
     def patterns(self) -> list[Pattern]:
         return list(dict.fromkeys(pattern for rules in self.property_rules for pattern, _ in rules.patterns))
@@ -187,7 +188,8 @@ def _meet_sized(first: Variant, second: Variant, min_count: int, max_count: int 
         case String(), String():
             patterns = tuple(dict.fromkeys(first.patterns + second.patterns))
             unwanted_patterns = tuple(dict.fromkeys(first.unwanted_patterns + second.unwanted_patterns))
-            return String(min_count, max_count, patterns, unwanted_patterns, first.unwanted + second.unwanted)
+            unwanted, languages = first.unwanted + second.unwanted, first.languages + second.languages
+            return String(min_count, max_count, patterns, unwanted_patterns, unwanted, languages)
         case Array(), Array():
             indices = range(max(len(first.prefix), len(second.prefix)))
             prefix = tuple(conjunction(first.item(index) + second.item(index)) for index in indices)
@@ -201,11 +203,9 @@ def _meet_sized(first: Variant, second: Variant, min_count: int, max_count: int 
         case Object(), Object():
             property_rules = tuple(dict.fromkeys(first.property_rules + second.property_rules))
             required = tuple(dict.fromkeys(first.required + second.required))
-            names, counted_by = (
-                conjunction(first.names + second.names),
-                conjunction(first.counted_by + second.counted_by),
+            return Object(
+                property_rules, required, min_count, max_count, conjunction(first.names + second.names)
             )
-            return Object(property_rules, required, min_count, max_count, names, counted_by)
     return None
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from thinkgate.grammar.ir.regex_lowering import are_disjoint, pattern
 from thinkgate.grammar.json_schema.assertions import CONDITION, own_variants, value_variants
-from thinkgate.grammar.json_schema.document import FALSE, REFERENCES, TRUE, Document, Node, in_place
+from thinkgate.grammar.json_schema.document import FALSE, NULLABLE, REFERENCES, TRUE, Document, Node, in_place
 from thinkgate.grammar.json_schema.negation import Negation
 from thinkgate.grammar.json_schema.normal_form import (
     EVERYTHING,
@@ -42,6 +42,8 @@ class Normaliser:
     def __init__(self, document: Document) -> None:
         self.relaxed: dict[tuple[str, str], str] = {}
         """The reason, by keyword and path."""
+        self.dropped: set[tuple[Node, str | None]] = set()
+        """Keywords, or whole subschemas, that were left out because they multiply too far."""
         self._document = document
         self._variants: dict[Conjunction, list[Variant]] = {(): list(EVERYTHING)}
         self._unfinished: set[Conjunction] = set()
@@ -57,9 +59,10 @@ class Normaliser:
                 self._variants[wanted] = self._expand(wanted[0])
             else:
                 keyword = next((keyword for keyword, _ in in_place(wanted[-1])), "enum")
-                self._variants[wanted] = self._narrow(
-                    self.variants(wanted[:-1]), self.of(wanted[-1]), wanted[-1], keyword
-                )
+                earlier = self.variants(wanted[:-1])
+                self._variants[wanted] = self._narrow(earlier, self.of(wanted[-1]), wanted[-1], keyword)
+                if self._variants[wanted] is earlier:
+                    self.dropped.add((wanted[-1], None))
             self._unfinished.discard(wanted)
         return self._variants[wanted]
 
@@ -100,9 +103,12 @@ class Normaliser:
             if keyword == "properties" and pending is not None:
                 variants = self._narrow(variants, pending, node, keyword)
             for factor in self._factors(node, keyword, value, own):
-                variants = self._narrow(variants, factor, node, keyword)
+                earlier, variants = variants, self._narrow(variants, factor, node, keyword)
+                if variants is earlier:
+                    self.dropped.add((node, keyword))
         self._note_unmasked(node)
-        return [self._with_unevaluated(variant, node) for variant in variants]
+        variants = [self._with_unevaluated(variant, node) for variant in variants]
+        return _union([variants, [Literals((None,))]]) if NULLABLE in keywords else variants
 
     def _factors(self, node: Node, keyword: str, value: Any, own: list[Variant]) -> list[list[Variant]]:
         """Lists of variants, each of which the keyword asks a value to fit."""

@@ -30,7 +30,9 @@ def texts_of(variant: Variant) -> Texts:
     )
     unwanted = [pattern.wide.expression for pattern in variant.unwanted_patterns if pattern.wide.exact]
     unwanted.append(either(*map(text, variant.unwanted)))
-    expression = both([*(pattern.narrow.expression for pattern in variant.patterns), length], unwanted)
+    expression = both(
+        [*(pattern.narrow.expression for pattern in variant.patterns), *variant.languages, length], unwanted
+    )
     return Texts(expression, (variant.min_count, variant.max_count) if expression is length else None)
 
 

@@ -2,6 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import cache
+
+import idna
+
+from thinkgate.grammar.ir.regex_lowering import Pattern, pattern
+
 _LEAP_YEAR = "[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00"
 _YEAR = "[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9]"
 _DAY = "(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
@@ -41,6 +48,11 @@ def _uri(letters: str, relative: bool) -> str:
 
 _LABEL = "[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _HOSTNAME = rf"{_LABEL}(?:\.{_LABEL})*"
+# No mask can check punycode, so the masks write no label with hyphens in its third and fourth places.
+_END, _INNER = "[A-Za-z0-9]", "[A-Za-z0-9-]"
+_PLAIN_LABEL = (
+    f"{_END}(?:{_INNER}?{_END}|{_INNER}(?:{_END}{_INNER}{{0,59}}|-(?:{_END}{_INNER}{{0,58}})?){_END})?"
+)
 _ATOM = "[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+"
 _POINTER = "(?:/(?:[^~]|~[01])*)?"
 _WORLD_LETTERS = r"A-Za-z\u00a0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef\u{10000}-\u{dfffd}"
@@ -53,7 +65,7 @@ FORMATS = {
     "date-time": f"{_DATE}[Tt]{_TIME}",
     "duration": f"P(?:{_DAYS}(?:{_CLOCK})?|{_CLOCK}|{_COUNT}W)",
     "email": rf"{_ATOM}(?:\.{_ATOM})*@{_HOSTNAME}",
-    "hostname": _HOSTNAME,
+    "hostname": rf"(?=.{{1,253}}$){_PLAIN_LABEL}(?:\.{_PLAIN_LABEL})*",
     "ipv4": _IPV4,
     "ipv6": _ipv6(),
     "uuid": f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
@@ -64,3 +76,19 @@ FORMATS = {
     "json-pointer": _POINTER,
     "relative-json-pointer": f"(?:0|[1-9][0-9]{{0,19}})(?:#|{_POINTER})",
 }
+
+
+@cache
+def format_pattern(name: str) -> Pattern:
+    masked = pattern(FORMATS[name], whole=True)
+    return replace(masked, test=_is_hostname) if name == "hostname" else masked
+
+
+def _is_hostname(value: str) -> bool:
+    if len(value) > 253 or not pattern(_HOSTNAME, whole=True).matches(value):
+        return False
+    try:
+        labels = [label for label in value.lower().split(".") if label.startswith("xn--")]
+        return all(idna.alabel(idna.ulabel(label)) == label.encode() for label in labels)
+    except UnicodeError:
+        return False

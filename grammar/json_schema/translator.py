@@ -1,22 +1,23 @@
 """Turns a schema's variants into rules.
 
 The rules allow no text that the schema forbids, unless `findings` lists a keyword as checked afterwards.
-They may allow less: one order of keys, bounded digits and bounded whitespace.
+They may allow less: one order of required keys, bounded digits and tidy whitespace.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from thinkgate.grammar.ir.emptiness import TooComplex, is_empty
 from thinkgate.grammar.ir.expressions import MAX_REPEATS, NOTHING, Expression, Text
-from thinkgate.grammar.ir.rules import Many, Rule, Symbol, prune
+from thinkgate.grammar.ir.rules import Many, Rule, Symbols, Unordered, prune
+from thinkgate.grammar.ir.unordered import layout, simplified
 from thinkgate.grammar.json_schema import scalars
 from thinkgate.grammar.json_schema.document import Document, Node
 from thinkgate.grammar.json_schema.explanation import why_empty
-from thinkgate.grammar.json_schema.findings import Finding, Findings, SchemaError
+from thinkgate.grammar.json_schema.findings import Finding, Findings, LimitError, SchemaError
 from thinkgate.grammar.json_schema.members import Member, members
 from thinkgate.grammar.json_schema.normal_form import (
     Array,
@@ -30,38 +31,64 @@ from thinkgate.grammar.json_schema.normal_form import (
     identity,
 )
 from thinkgate.grammar.json_schema.normaliser import Normaliser
-from thinkgate.grammar.json_schema.value_syntax import Arguments, Gemma, Json, Literal, Texts
+from thinkgate.grammar.json_schema.report import findings
+from thinkgate.grammar.json_schema.value_syntax import (
+    MAX_WHITESPACE,
+    Arguments,
+    Gemma,
+    Json,
+    Literal,
+    Texts,
+    python_key,
+)
 from thinkgate.grammar.tools.formats import MARKUPS
 
 MAX_VALUES = 50_000
 """Distinct subschemas, once combinators are multiplied out."""
-_MAX_COUNTING_RULES = 5_000
-_MAX_UNIQUE_VALUES = 8
+MAX_UNIQUE_VALUES = 50
 
-Symbols = tuple[Symbol, ...]
+
+@dataclass
+class KeyUse:
+    """What keeping keys distinct takes beyond the rules. One is shared by all schemas of a constraint."""
+
+    declared: set[str] = field(default_factory=set)
+    is_open: bool = False
+    """Some object may have keys that its schema does not list."""
+    is_large: bool = False
+    """Some object lists more keys than its rules can remember."""
+    string_arguments: set[str] = field(default_factory=set)
+    """In an XML style, the arguments that may be bare strings."""
+
+
+@dataclass(frozen=True)
+class Syntax:
+    literal: Literal
+    style: str = "json"
+    whitespace: int | None = MAX_WHITESPACE
+    any_order: bool = False
+    """Required keys too may come in any order."""
+    is_arguments: bool = False
+    """The value is an object, and one that lists no properties takes none."""
+    is_scanned: bool = True
+    """`UniqueKeys` will follow the text."""
 
 
 class Translator:
-    def __init__(self, document: Document, style: str, whitespace: int | None, literal: Literal) -> None:
-        self._document = document
+    def __init__(self, document: Document, syntax: Syntax, keys: KeyUse) -> None:
+        self._document, self._syntax, self._keys = document, syntax, keys
         self._normaliser = Normaliser(document)
-        self._json = Gemma(literal) if style == "gemma" else Json(whitespace)
-        self._arguments = Arguments(MARKUPS[style], literal) if style in MARKUPS else None
+        self._json = Gemma(syntax.literal) if syntax.style == "gemma" else Json(syntax.whitespace)
+        self._markup = Arguments(MARKUPS[syntax.style], syntax.literal) if syntax.style in MARKUPS else None
         self._rules: dict[Conjunction, Rule] = {}
         self._waiting: list[Conjunction] = []
         self._skips_contrived = True
-        self.has_open_keys = False
-        """Some object may have keys that the schema does not list, so rules alone cannot stop a repeat."""
 
-    def translate(self, arguments: bool = False) -> Rule:
-        """With `arguments` the value is an object, and one that lists no properties takes none."""
+    def translate(self) -> Rule:
         root = conjunction([self._document.root])
-        if arguments or self._arguments:
-            closed = self._document.root.keywords.get("properties") == {}
+        if self._syntax.is_arguments or self._markup or self._syntax.style == "python":
             objects = [variant for variant in self._offered(root) if isinstance(variant, Object)]
-            start = Rule(
-                [found for variant in objects for found in self._object(variant, self._arguments, closed)]
-            )
+            start = Rule([found for variant in objects for found in self._arguments(variant, root)])
         else:
             start = Rule([(self._value(root),)])
         for wanted in self._waiting:
@@ -72,19 +99,13 @@ class Translator:
         if not start.alternatives and self._skips_contrived:
             # The objects that `_offered` preferred may have been the impossible ones.
             self._rules, self._waiting, self._skips_contrived = {}, [], False
-            return self.translate(arguments)
+            return self.translate()
         if not start.alternatives:
             raise SchemaError(why_empty(root, self._normaliser, self._is_dead))
         return start
 
     def findings(self) -> Findings:
-        relaxed = self._normaliser.relaxed
-        locations = relaxed.keys() | {
-            (branch, path) for name, path in relaxed if name == "if" for branch in ("then", "else")
-        }
-        masked = [found for found in self._document.asserted if (found.keyword, found.path) not in locations]
-        checked = [Finding(keyword, path, reason) for (keyword, path), reason in relaxed.items()]
-        return Findings(tuple(masked), tuple(checked), tuple(self._document.annotations))
+        return findings(self._document, self._normaliser)
 
     def _is_dead(self, wanted: Conjunction) -> bool:
         return wanted in self._rules and not self._rules[wanted].alternatives
@@ -92,7 +113,7 @@ class Translator:
     def _value(self, wanted: Conjunction) -> Rule:
         if wanted not in self._rules:
             if len(self._rules) == MAX_VALUES:
-                raise SchemaError(Finding("", "#", f"expands to more than {MAX_VALUES} subschemas"))
+                raise LimitError(Finding("", "#", f"expands to more than {MAX_VALUES} subschemas"))
             self._rules[wanted] = Rule()
             self._waiting.append(wanted)
         return self._rules[wanted]
@@ -114,7 +135,7 @@ class Translator:
     def _variant(self, variant: Variant, wanted: Conjunction) -> list[Symbols]:
         match variant:
             case Object():
-                return self._object(variant)
+                return self._object(variant, wanted)
             case Array():
                 return self._array(variant)
             case Number():
@@ -132,6 +153,8 @@ class Translator:
         try:
             return _non_empty(serialize(scalars.texts_of(variant)))
         except TooComplex:
+            if isinstance(variant, String) and variant.languages:
+                raise
             self._relax(wanted, "pattern", "together with its neighbours it is too complex to mask")
             simpler = (
                 String(variant.min_count, variant.max_count) if isinstance(variant, String) else String()
@@ -144,16 +167,14 @@ class Translator:
             self._normaliser.relax(node, keyword, reason)
 
     def _array(self, variant: Array) -> list[Symbols]:
-        json, max_count = (
-            self._json,
-            MAX_REPEATS + len(variant.prefix) if variant.max_count is None else variant.max_count,
-        )
+        json = self._json
+        max_count = MAX_REPEATS + len(variant.prefix) if variant.max_count is None else variant.max_count
         found: list[Symbols] = [] if variant.min_count else [(json.open_array, Text("]"))]
         if max_count == 0 or variant.min_count > MAX_REPEATS:
             return found
         if variant.unique and max_count > 1:
-            if items := self._unique_items(variant, max_count):
-                return [*found, (json.open_array, items)]
+            if (items := self._unique_items(variant)) is not None:
+                return [*found, *((json.open_array, *symbols) for symbols in items)]
             self._relax(variant.unique, "uniqueItems", "masks do not compare items")
         fixed = min(max(len(variant.prefix), 1), max_count)
         later = Rule([(json.comma, self._value(variant.rest))])
@@ -165,115 +186,91 @@ class Translator:
             tail = Rule([(json.comma, self._value(variant.item(index)), tail), *ending])
         return [*found, (json.open_array, self._value(variant.item(0)), tail)]
 
-    def _unique_items(self, variant: Array, max_count: int) -> Rule | None:
-        """For a few listed values, a rule for each set of them that may have been written."""
+    def _unique_items(self, variant: Array) -> list[Symbols] | None:
+        """What follows the bracket, where the items are drawn from a few listed values."""
         options = self._normaliser.variants(variant.rest)
         values = {identity(v): v for option in options if isinstance(option, Literals) for v in option.values}
-        if (
-            variant.prefix
-            or len(values) > _MAX_UNIQUE_VALUES
-            or not all(isinstance(o, Literals) for o in options)
-        ):
+        is_listed = all(isinstance(option, Literals) for option in options)
+        if variant.prefix or len(values) > MAX_UNIQUE_VALUES or not is_listed:
             return None
         items = [self._value((Node({"const": value}),)) for value in values.values()]
+        unordered = Unordered([], items, Rule(), (self._json.comma,), (self._json.close_array,))
+        return simplified(_bounded(unordered, variant))
 
-        @cache
-        def after(used: frozenset[Rule]) -> Rule:
-            comma = (self._json.comma,) if used else ()
-            rule = Rule(
-                [
-                    (*comma, item, after(used | {item}))
-                    for item in items
-                    if item not in used and len(used) < max_count
-                ]
-            )
-            if len(used) >= max(variant.min_count, 1):
-                rule.alternatives.append((self._json.close_array,))
-            return rule
+    def _arguments(self, variant: Object, wanted: Conjunction) -> list[Symbols]:
+        """A call's outermost object, which some styles write without braces."""
+        closed = self._document.root.keywords.get("properties") == {}
+        if self._markup is None and self._syntax.style != "python":
+            return self._object(variant, wanted, closed)
+        serialize = self._markup_member if self._markup else self._python_member
+        separator = () if self._markup else (Text(", "),)
+        found = self._members(variant, wanted, closed, serialize, separator, ())
+        return found if variant.required or variant.min_count else [*found, ()]
 
-        return after(frozenset())
+    def _object(self, variant: Object, wanted: Conjunction, closed: bool = False) -> list[Symbols]:
+        json = self._json
+        found = self._members(variant, wanted, closed, self._json_member, (json.comma,), (json.close_object,))
+        found += [] if variant.required or variant.min_count else [(Text("}"),)]
+        return [(json.open_object, Rule(found))]
 
-    def _object(
-        self, variant: Object, markup: Arguments | None = None, closed: bool = False
+    def _members(
+        self,
+        variant: Object,
+        wanted: Conjunction,
+        closed: bool,
+        serialize: Callable[[Member], list[Symbols]],
+        separator: tuple[Expression, ...],
+        close: tuple[Expression, ...],
     ) -> list[Symbols]:
+        """One or more members, and then `close`."""
         named, others = members(variant, self._normaliser, closed)
-        json, required = self._json, len(variant.required)
-        min_count = variant.min_count if variant.min_count > required else 0
-        max_count = (
-            None
-            if variant.max_count is None or (variant.max_count >= len(named) and not others)
-            else variant.max_count
-        )
-        counting_rules = (len(named) + 1) * max(min_count, min(max_count or 0, len(named)))
-        if (min_count > 1 or max_count is not None) and counting_rules > _MAX_COUNTING_RULES:
-            for keyword in ("minProperties", "maxProperties"):
-                if counters := tuple(node for node in variant.counted_by if keyword in node.keywords):
-                    self._relax(counters, keyword, "there are too many properties to count")
-            min_count, max_count = min(min_count, 1), None
-        other = Rule([symbols for member in others for symbols in self._member(member, markup)])
-        self.has_open_keys |= bool(other.alternatives)
-        rules = [(Rule(self._member(member, markup)), member.required) for member in named]
-        if markup:
-            return [(_chain(rules, other, min_count, max_count, (), (), ()),)]
-        return [
-            (
-                json.open_object,
-                _chain(rules, other, min_count, max_count, (json.comma,), (json.close_object,), (Text("}"),)),
-            )
-        ]
+        other = Rule()
+        for member in others:
+            # An object is valid without the unlisted keys that are too complex to mask.
+            with suppress(TooComplex):
+                other.alternatives += serialize(member)
+        required = [Rule(serialize(member)) for member in named if member.required]
+        optional = [Rule(serialize(member)) for member in named if not member.required]
+        unordered = Unordered(required, optional, other, separator, close, not self._syntax.any_order)
+        found = simplified(_bounded(unordered, variant))
+        self._keys.declared.update(member.name for member in named if member.name is not None)
+        self._keys.is_open |= bool(other.alternatives)
+        if (unordered,) in found and not layout(unordered).is_exact:
+            self._keys.is_large = True
+            if not self._syntax.is_scanned:
+                self._relax(wanted, "properties", "a structural tag cannot keep so many keys distinct")
+        return found
 
-    def _member(self, member: Member, markup: Arguments | None) -> list[Symbols]:
-        try:
-            if markup is None:
-                return [(_non_empty(self._json.key(member.keys)), self._value(member.value))]
-            found: list[Symbols] = []
-            for variant in self._offered(member.value):
-                raw = self._string(variant, member.value, markup.string)
+    def _json_member(self, member: Member) -> list[Symbols]:
+        return [(_non_empty(self._json.key(member.keys)), self._value(member.value))]
+
+    def _python_member(self, member: Member) -> list[Symbols]:
+        return [(_non_empty(python_key(member.keys)), self._value(member.value))]
+
+    def _markup_member(self, member: Member) -> list[Symbols]:
+        assert self._markup is not None
+        markup, found = self._markup, list[Symbols]()
+        for variant in self._offered(member.value):
+            raw = self._string(variant, member.value, markup.string)
+            if raw is not NOTHING:
                 found.append((_non_empty(markup.key(member.keys, is_string=True)), raw))
-                rest = Rule(
-                    self._variant(variant, member.value)[-1 if isinstance(variant, Literals) else 0 :]
-                )
-                if not isinstance(variant, String):
-                    found.append(
-                        (_non_empty(markup.key(member.keys, is_string=False)), rest, markup.value_end)
-                    )
-            return found
-        except TooComplex:
-            # Only unlisted keys can be, and an object is valid without those.
-            return []
+                self._keys.string_arguments.update([member.name] if member.name is not None else [])
+            if isinstance(variant, Literals):
+                value = Rule([(scalars.literals(variant.values),), (markup.synonyms(variant.values),)])
+            else:
+                value = Rule([] if isinstance(variant, String) else self._variant(variant, member.value))
+            found.append((_non_empty(markup.key(member.keys, is_string=False)), value, markup.value_end))
+        return found
 
 
-def _chain(
-    named: list[tuple[Rule, bool]],
-    other: Rule,
-    min_count: int,
-    max_count: int | None,
-    comma: Symbols,
-    close: Symbols,
-    empty: Symbols,
-) -> Rule:
-    """The members of an object and its end. `rules[count]` is what may follow `count` members."""
-    top = max(min_count, 1) if max_count is None else max_count
-    later = Rule([(*comma, other)])
-
-    def ending(count: int) -> Rule:
-        min_more, room = (
-            max(min_count - count, 0),
-            None if max_count is None else min(max_count - count, MAX_REPEATS),
-        )
-        if count:
-            return Rule([(Many(later, min_more, room), *close) if room != 0 else close])
-        return Rule([*([(other, ending(1))] if room != 0 else []), *([] if min_count else [empty])])
-
-    rules = [ending(count) for count in range(min(top, len(named)) + 1)]
-    for index, (member, required) in reversed(list(enumerate(named))):
-        earlier = []
-        for count in range(min(top, index) + 1):
-            written = (*(comma if count else ()), member, rules[min(count + 1, top)])
-            alternatives: list[Symbols] = [] if count == max_count else [written]
-            earlier.append(Rule(alternatives if required else [*alternatives, (rules[count],)]))
-        rules = earlier
-    return rules[0]
+def _bounded(unordered: Unordered, variant: Array | Object) -> Unordered:
+    """With those of the variant's bounds on its size that can have an effect."""
+    required = len(unordered.required)
+    unordered.min_extra = max(variant.min_count - required, 0)
+    reachable = MAX_REPEATS if unordered.others.alternatives else len(unordered.optional)
+    if variant.max_count is not None and variant.max_count - required < reachable:
+        unordered.max_extra = variant.max_count - required
+    return unordered
 
 
 def _is_contrived(variant: Object) -> bool:

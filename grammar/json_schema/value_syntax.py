@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+import string
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -25,15 +26,16 @@ from thinkgate.grammar.ir.expressions import (
     concat,
     either,
     intersection,
+    optional,
     ranges_of,
     repeat,
     text,
     without,
 )
-from thinkgate.grammar.tools.formats import GEMMA_QUOTE, MARKUPS, Markup
+from thinkgate.grammar.tools.formats import GEMMA_QUOTE, MARKUPS, PYTHON_LITERALS, Markup
 
 MAX_WHITESPACE = 24
-STYLES = ("json", "gemma", *MARKUPS)
+STYLES = ("json", "gemma", "python", *MARKUPS)
 
 Literal = Callable[[str], Expression]
 """Gives the expression for a marker, which may hold control tokens."""
@@ -55,6 +57,8 @@ _ESCAPE = concat(Text("\\"), either(_set('"\\/bfnrt'), concat(Text("u"), either(
 _ANY_STRING_CHAR = either(Chars(complement(_ESCAPED)), _ESCAPE)
 _MARKUP_GAP = repeat(_set(" \n"), 0, 2)
 _BARE_KEY = repeat(Chars(complement(((0, 0x20), *ranges_of('"<>{}[]:,')))), 1)
+_LETTER = _set(string.ascii_letters + "_")
+_IDENTIFIER = concat(_LETTER, repeat(either(_LETTER, _set(string.digits))))
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,8 @@ class Json:
     """Strings that must fit an expression have one serialization, so that no escape can disguise a key."""
 
     def __init__(self, whitespace: int | None) -> None:
-        """`whitespace` is the most in one gap. None fixes the separators as `", "` and `": "`."""
-        gap = repeat(_set(" \t\n\r"), 0, whitespace or 0)
+        """`whitespace` is the longest gap. None fixes the separators as `", "` and `": "`."""
+        gap = _gap(whitespace or 0)
         self.comma = concat(Text(","), _SPACE if whitespace is None else gap)
         self.colon = concat(
             Text(":"), _SPACE if whitespace is None else repeat(_SPACE, 0, min(whitespace, 1))
@@ -96,6 +100,21 @@ class Json:
             case Intersection(include, exclude):
                 return both(map(self._quoted, include), map(self._quoted, exclude))
         return concat(_QUOTE, _escaped(expression), _QUOTE)
+
+
+def _gap(max_length: int) -> Expression:
+    """Nothing, a space, or one new line that is indented with spaces or with tabs."""
+    if not max_length:
+        return EMPTY
+    indent = either(repeat(_SPACE, 0, max_length - 1), repeat(Text("\t"), 0, max_length - 1))
+    return optional(either(_SPACE, concat(Text("\n"), indent)))
+
+
+def python_key(keys: Expression) -> Expression:
+    """The start of a keyword argument, as in `f(a=1, b="x")`."""
+    if isinstance(keys, Text):
+        return NOTHING if "=" in keys.value else Text(f"{keys.value}=")
+    return concat(both([keys, _IDENTIFIER]), Text("="))
 
 
 class Gemma(Json):
@@ -133,6 +152,13 @@ class Arguments:
         between = self.gap if begin.startswith("<") else EMPTY
         opening = concat(self.gap, literal(markup.key_begin), keys, literal(markup.key_end))
         return concat(opening, between, literal(begin + markup.padding))
+
+    def synonyms(self, values: Iterable[object]) -> Expression:
+        """The ways other than JSON to write one of `values` as a whole argument."""
+        written = (repr(value) for value in values if not isinstance(value, str))
+        return either(
+            *(Text(word) for word in written if self._markup.python_literals and word in PYTHON_LITERALS)
+        )
 
     def string(self, texts: Texts) -> Expression:
         """With its closing tag, since only that tells the lexer where it ends."""

@@ -39,6 +39,8 @@ def _dsml_markup(prefix: str) -> Markup:
 
 MARKUPS = {
     "qwen_xml": Markup("<parameter=", ">", "", "</parameter>", padding="\n", python_literals=True),
+    "seed_xml": Markup("<parameter=", ">", "", "</parameter>", python_literals=True),
+    "minimax_xml": Markup('<parameter name="', '">', "", "</parameter>"),
     "glm_xml": Markup("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
     "deepseek_xml": _dsml_markup("｜DSML｜"),
     "deepseek_v4_1_xml": _dsml_markup("｜DSML｜ "),
@@ -185,6 +187,26 @@ CALL_FORMATS = (
         result_role="environment",
         tools_key="functions",
         template_signs=("<function_calls>", "<functions>"),
+    ),
+    CallFormat(
+        "seed_oss",
+        opener="<seed:tool_call>",
+        heads=(f"<seed:tool_call>\n<function={NAME}>\n",),
+        tail="</function>\n</seed:tool_call>",
+        separator="\n",
+        style="seed_xml",
+        template_signs=("<seed:tool_call>",),
+    ),
+    CallFormat(
+        "minimax_m2",
+        opener="<minimax:tool_call>",
+        begin="<minimax:tool_call>\n",
+        heads=(f'<invoke name="{NAME}">\n',),
+        tail="</invoke>",
+        separator="\n",
+        end="\n</minimax:tool_call>",
+        style="minimax_xml",
+        template_signs=("<minimax:tool_call>",),
     ),
     CallFormat(
         "qwen3_xml",

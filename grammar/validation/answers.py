@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 
 from thinkgate.grammar.constraints import (
     Choice,
@@ -15,13 +16,14 @@ from thinkgate.grammar.constraints import (
     Violation,
     blame_tools,
 )
-from thinkgate.grammar.frontend.lowering import lower, whole_pattern
+from thinkgate.grammar.frontend.lowering import lower
+from thinkgate.grammar.frontend.text_constraints import whole_pattern
+from thinkgate.grammar.frontend.tool_schema import read_tool
 from thinkgate.grammar.ir.emit import to_lark
 from thinkgate.grammar.ir.emptiness import captures
 from thinkgate.grammar.json_schema.document import Document, load
 from thinkgate.grammar.json_schema.findings import show
 from thinkgate.grammar.tools import Call, CallParser, Content
-from thinkgate.grammar.tools.argument_types import parameters_of
 from thinkgate.grammar.validation.json_schema import Validator
 from thinkgate.grammar.vocabulary import TokenizerInfo
 
@@ -68,11 +70,18 @@ def _tag_validator(tag: StructuralTag, tokenizer_info: TokenizerInfo) -> AnswerV
 
 
 def _calls_validator(use: ToolUse, tokenizer_info: TokenizerInfo) -> AnswerValidator:
-    schemas = {name: json.dumps(parameters_of(tool)) for name, tool in use.tools_by_name().items()}
-    validators: dict[str, AnswerValidator] = {}
     plain = answer_validator(use.answer, tokenizer_info) if use.answer is not None else None
     if use.choice == "none" or not use.tools:
         return plain or (lambda answer: None)
+
+    @cache
+    def validator(name: str) -> Validator:
+        tool = replace(use.tools_by_name()[name], input_grammar=None)
+        if tool.strict:
+            return read_tool(tool, Validator)[0]
+        # Only lowering it tells which of its keywords were left out.
+        alone = ToolUse(use.call_format, (tool,), "required", parallel=False)
+        return Validator(lower(alone, tokenizer_info).tools[name])
 
     def violation(answer: str) -> str | None:
         parser = CallParser(use)
@@ -81,11 +90,7 @@ def _calls_validator(use: ToolUse, tokenizer_info: TokenizerInfo) -> AnswerValid
             return blame_tools(Violation(parser.fault))
         calls = [event for event in events if isinstance(event, Call)]
         for call in calls:
-            if call.name not in schemas:
-                return blame_tools(Violation(f"it calls {show(call.name)}, which is not among the tools"))
-            if call.name not in validators:
-                validators[call.name] = answer_validator(JsonSchema(schemas[call.name]), tokenizer_info)
-            if problem := validators[call.name](call.arguments):
+            if problem := validator(call.name).violation(call.arguments):
                 return blame_tools(Violation(f"in the arguments of {show(call.name)}, {problem}"))
         if calls or plain is None:
             return None if calls or use.choice == "auto" else blame_tools(Violation("it calls no tool"))

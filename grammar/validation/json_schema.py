@@ -1,7 +1,7 @@
 """Validates a finished answer against a JSON schema: strict JSON, then jsonschema.
 
-jsonschema is told three things: patterns are ECMA-262's, known formats are asserted, and `multipleOf` is
-decimal arithmetic. Nothing here bounds time; the worker process that runs it does.
+jsonschema is told four things: patterns are ECMA-262's, known formats are asserted, `multipleOf` is decimal
+arithmetic, and `nullable` admits null. Nothing here bounds time; the worker process that runs it does.
 """
 
 from __future__ import annotations
@@ -18,12 +18,11 @@ from jsonschema import ValidationError
 
 from thinkgate.grammar.ir.regex_lowering import pattern
 from thinkgate.grammar.ir.regex_parser import PatternError, parse
-from thinkgate.grammar.json_schema.assertions import format_pattern
 from thinkgate.grammar.json_schema.dialects import DIALECTS, Dialect
-from thinkgate.grammar.json_schema.document import Document
+from thinkgate.grammar.json_schema.document import NULLABLE, Document
 from thinkgate.grammar.json_schema.findings import pointer, shorten, show
 from thinkgate.grammar.json_schema.normal_form import exact
-from thinkgate.grammar.json_schema.string_formats import FORMATS, REGEX_FORMAT
+from thinkgate.grammar.json_schema.string_formats import FORMATS, REGEX_FORMAT, format_pattern
 
 Errors = Iterator[ValidationError]
 
@@ -79,16 +78,27 @@ def _finite(literal: str) -> float:
 def _validator_class(dialect: Dialect, keywords: frozenset[str], lone_reference: bool) -> Any:
     checks = {**DIALECTS["07"].validator.VALIDATORS, **dialect.validator.VALIDATORS}
     checks = {keyword: check for keyword, check in checks.items() if keyword in keywords}
+    # Draft 4's `exclusiveMaximum` is a flag on `maximum`, which draft 7's check would take for a bound.
+    checks = {keyword: check for keyword, check in checks.items() if keyword not in dialect.companions}
     checks |= {"pattern": _pattern, "format": _format, "multipleOf": _multiple_of}
     checks |= {"patternProperties": _pattern_properties, "additionalProperties": _additional_properties}
 
-    def applicable(schema: Any) -> Any:
+    def own_keywords(schema: Any) -> Any:
         return [("$ref", schema["$ref"])] if lone_reference and "$ref" in schema else schema.items()
+
+    def applicable(schema: Any) -> Any:
+        return [(NULLABLE, True)] if schema.get(NULLABLE) is True else own_keywords(schema)
+
+    def unless_null(validator: Any, flag: Any, value: Any, schema: Any) -> Errors:
+        for keyword, wanted in own_keywords(schema) if flag is True and value is not None else ():
+            for error in checks[keyword](validator, wanted, value, schema) or () if keyword in checks else ():
+                error.validator = error.validator if isinstance(error.validator, str | None) else keyword
+                yield error
 
     stock = dialect.validator
     return jsonschema.validators.create(
         stock.META_SCHEMA,
-        checks,
+        checks | {NULLABLE: unless_null},
         type_checker=stock.TYPE_CHECKER,
         id_of=stock.ID_OF,
         applicable_validators=applicable,
@@ -105,7 +115,7 @@ def _format(validator: Any, name: str, value: Any, schema: Any) -> Errors:
         yield ValidationError(f"{show(value)} is not a {name}")
     if isinstance(value, str) and name == REGEX_FORMAT:
         try:
-            parse(value)
+            parse(value, ecma_only=True)
         except PatternError as error:
             yield ValidationError(f"{show(value)} is not a regular expression: {error}")
 

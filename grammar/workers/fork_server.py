@@ -1,6 +1,7 @@
 """The process that forks workers: `python -m thinkgate.grammar.workers.fork_server FD`.
 
-It loads the libraries and the vocabulary once, so a worker starts warm, in milliseconds. It has no threads.
+It loads llguidance and the vocabulary once, and xgrammar when a job first needs it, so a worker starts warm, in
+milliseconds. It has no threads.
 When its owner's socket closes, however the owner died, it kills its process group, and so every worker.
 """
 
@@ -19,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from thinkgate.grammar.constraints import ConstraintError
 from thinkgate.grammar.json_schema.findings import shorten
-from thinkgate.grammar.workers.protocol import Job, JobResult
+from thinkgate.grammar.workers.protocol import FORK_WITH_XGRAMMAR, Job, JobResult
 
 if TYPE_CHECKING:
     from thinkgate.grammar.workers.jobs import Jobs
@@ -49,7 +50,12 @@ def main(owner: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     handshake.send(None)
     handshake.close()
-    while descriptors := socket.recv_fds(owner, 1, 1)[1]:
+    while True:
+        command, descriptors = socket.recv_fds(owner, 1, 1)[:2]
+        if not descriptors:
+            return
+        if command == FORK_WITH_XGRAMMAR:
+            _ = jobs.xgrammar
         if os.fork() == 0:
             try:
                 owner.close()
@@ -78,6 +84,7 @@ def _confine(address_space: int) -> None:
 def _serve(jobs: Jobs, connection: Connection, process: Any) -> None:
     at_birth, recycle = process.memory_info().rss, False
     with suppress(EOFError, OSError, MemoryError):
+        connection.send(os.getpid())
         while not recycle:
             job: Job = connection.recv()
             if job.quick_seconds is None:

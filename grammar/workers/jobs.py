@@ -4,34 +4,54 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import lru_cache
-from typing import Literal
+from dataclasses import replace
+from functools import cached_property, lru_cache
 
-from llguidance.gbnf_to_lark import is_lark_syntax
-
-from thinkgate.grammar.backends.guidance import Guidance
-from thinkgate.grammar.backends.time_limit import SLOW_SECONDS
+from thinkgate.grammar.backends.guidance import DEAD_END, Guidance
+from thinkgate.grammar.backends.key_scanner import KeySyntax
+from thinkgate.grammar.backends.probe import slowest_mask
+from thinkgate.grammar.backends.time_limit import QUICK_SECONDS, SLOW_SECONDS
 from thinkgate.grammar.backends.xgrammar import XGrammar
-from thinkgate.grammar.constraints import Constraint, ConstraintError, Ebnf, GrammarSettings, JsonSchema
-from thinkgate.grammar.frontend.lowering import as_lark, lower
+from thinkgate.grammar.constraints import (
+    Constraint,
+    ConstraintError,
+    Ebnf,
+    GrammarSettings,
+    JsonSchema,
+    Tool,
+    ToolUse,
+)
+from thinkgate.grammar.frontend.lowering import lower
+from thinkgate.grammar.frontend.text_constraints import as_lark
 from thinkgate.grammar.ir.emit import NotExpressible, to_ebnf, to_lark
 from thinkgate.grammar.json_schema.findings import Findings, SchemaError
-from thinkgate.grammar.matcher import MatcherError
+from thinkgate.grammar.json_schema.translator import KeyUse
+from thinkgate.grammar.matcher import Matcher, MatcherError
+from thinkgate.grammar.tools import find_call_format
 from thinkgate.grammar.validation.answers import answer_validator
 from thinkgate.grammar.vocabulary import TokenizerInfo
-from thinkgate.grammar.workers.protocol import Compiled, Report
+from thinkgate.grammar.workers.protocol import Compiled, Report, needs_xgrammar
 
 _MAX_VALIDATORS = 256
+_LARGE_CHARACTERS = 100_000
+"""A grammar with more Lark than this is probed."""
+_HUGE_CHARACTERS = 1_000_000
+"""And one with more than this is taken as slow, since a probe sees little of it."""
 
 
 class Jobs:
     def __init__(self, tokenizer_info: TokenizerInfo, settings: GrammarSettings) -> None:
         self._tokenizer_info, self._settings = tokenizer_info, settings
-        self._guidance, self.xgrammar = Guidance(tokenizer_info), XGrammar(tokenizer_info)
+        self._guidance = Guidance(tokenizer_info)
         self._validator = lru_cache(_MAX_VALIDATORS)(
             lambda constraint: answer_validator(constraint, tokenizer_info)
         )
+
+    @cached_property
+    def xgrammar(self) -> XGrammar:
+        return XGrammar(self._tokenizer_info)
 
     def warm(self) -> None:
         """Fill the tables that most schemas need, so that every worker starts with them."""
@@ -44,10 +64,12 @@ class Jobs:
     def compile(self, constraint: Constraint) -> Compiled:
         return self._compile(constraint)[0]
 
-    def report(self, schema: JsonSchema) -> Report:
+    def report(self, schema: JsonSchema | Tool) -> Report:
         start = time.perf_counter()
         try:
-            compiled, findings = self._compile(schema)
+            compiled, findings = self._compile(
+                ToolUse("hermes", (schema,), "required") if isinstance(schema, Tool) else schema
+            )
         except ConstraintError as error:
             refused = (error.finding,) if isinstance(error, SchemaError) else ()
             return Report(time.perf_counter() - start, error=str(error), refused=refused)
@@ -63,32 +85,68 @@ class Jobs:
 
     def _compile(self, constraint: Constraint) -> tuple[Compiled, Findings]:
         if isinstance(constraint, Ebnf):
-            return self._grammar(constraint.text), Findings()
+            return self._grammar(constraint), Findings()
         lowered = lower(constraint, self._tokenizer_info, self._settings.any_whitespace)
-        backend: Literal["guidance", "xgrammar"] = "guidance"
-        if self._settings.backend == "xgrammar":
+        compiled = None
+        if needs_xgrammar(constraint, self._settings):
             with suppress(NotExpressible):
-                source = self._fast_xgrammar(to_ebnf(lowered.start))
-                backend = "xgrammar"
-        if backend == "guidance":
-            source = to_lark(lowered.start)
-            self._guidance.load(source)
-        return Compiled(backend, source, lowered.checked_afterwards, lowered.has_open_keys), lowered.findings
+                compiled = self._on_xgrammar(to_ebnf(lowered.start), lowered.is_predictable)
+        compiled = compiled or self._on_guidance(to_lark(lowered.start), lowered.is_predictable)
+        keys = _key_syntax(constraint, lowered.keys)
+        return replace(compiled, checked_afterwards=lowered.checked_afterwards, keys=keys), lowered.findings
 
-    def _grammar(self, text: str) -> Compiled:
-        """GBNF has no lexer, and llguidance's would change what some grammars mean."""
-        if self._settings.backend != "guidance" and not is_lark_syntax(text):
+    def _grammar(self, grammar: Ebnf) -> Compiled:
+        if needs_xgrammar(grammar, self._settings):
             with suppress(NotExpressible):
-                return Compiled("xgrammar", self._fast_xgrammar(text))
-        source = as_lark(text) + '\n%llguidance {"no_forcing": true}\n'
-        self._guidance.load(source)
-        return Compiled("guidance", source)
+                return self._on_xgrammar(grammar.text, is_predictable=False)
+        lark = as_lark(grammar.text) + '\n%llguidance {"no_forcing": true}\n'
+        return self._on_guidance(lark, is_predictable=False)
 
-    def _fast_xgrammar(self, ebnf: str) -> str:
+    def _on_guidance(self, lark: str, is_predictable: bool) -> Compiled:
+        masks = self._guidance.load(lark)
+        slow = not is_predictable or len(lark) > _HUGE_CHARACTERS
+        if slow or len(lark) > _LARGE_CHARACTERS:
+            try:
+                slow |= self._probe(masks.matcher()) > QUICK_SECONDS
+            except MatcherError as error:
+                # A client's grammar may have a dead end that its answers never reach.
+                if DEAD_END not in str(error):
+                    raise ConstraintError(str(error)) from error
+        return Compiled("guidance", lark, slow=slow)
+
+    def _on_xgrammar(self, ebnf: str, is_predictable: bool) -> Compiled:
         masks = self.xgrammar.compile(ebnf)
         try:
-            if masks.slowest_mask() > SLOW_SECONDS:
-                raise NotExpressible
+            seconds = self._probe(masks.matcher())
         except MatcherError as error:
             raise ConstraintError(str(error)) from error
-        return masks.serialize()
+        if seconds > SLOW_SECONDS:
+            raise NotExpressible
+        return Compiled("xgrammar", masks.serialize(), slow=not is_predictable or seconds > QUICK_SECONDS)
+
+    def _probe(self, matcher: Matcher) -> float:
+        return slowest_mask(matcher, len(self._tokenizer_info.pieces), self._tokenizer_info.end_of_turn)
+
+
+def _key_syntax(constraint: Constraint, keys: KeyUse) -> KeySyntax | None:
+    if not (keys.is_open or keys.is_large) or not isinstance(constraint, JsonSchema | ToolUse):
+        return None
+    # In JSON a key is escaped, and in the other styles it is bare.
+    names = [text for key in keys.declared for text in (key, json.dumps(key, ensure_ascii=False)[1:-1])]
+    declared = tuple(sorted(_encoded(names))) if keys.is_large else ()
+    syntax = KeySyntax(is_json=True, declared=declared, is_open=keys.is_open)
+    if isinstance(constraint, JsonSchema):
+        return syntax
+    form = find_call_format(constraint.call_format)
+    return replace(
+        syntax,
+        is_json=isinstance(constraint.answer, JsonSchema),
+        style=form.style,
+        triggers=tuple(_encoded(form.triggers(constraint.tools_by_name()))),
+        tail=form.tail.encode(),
+        json_arguments=_encoded(keys.declared - keys.string_arguments),
+    )
+
+
+def _encoded(texts: Iterable[str]) -> frozenset[bytes]:
+    return frozenset(text.encode(errors="replace") for text in texts)

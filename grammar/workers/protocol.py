@@ -5,7 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from thinkgate.grammar.backends.key_scanner import KeySyntax
+from thinkgate.grammar.constraints import Ebnf, GrammarSettings
 from thinkgate.grammar.json_schema.findings import Finding, Findings
+
+FORK, FORK_WITH_XGRAMMAR = b"w", b"x"
+"""What the fork server is sent, with the new worker's socket."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,10 @@ class Compiled:
     source: str
     """Lark for llguidance, a serialized grammar for xgrammar."""
     checked_afterwards: bool = False
-    has_open_keys: bool = False
+    keys: KeySyntax | None = None
+    """Set where the rules alone cannot keep an object's keys distinct."""
+    slow: bool = False
+    """Its masks were slow on the probe, or their cost cannot be foreseen."""
 
 
 @dataclass(frozen=True)
@@ -43,3 +51,10 @@ class Report:
     findings: Findings = field(default_factory=Findings)
     error: str | None = None
     refused: tuple[Finding, ...] = ()
+
+
+def needs_xgrammar(constraint: object, settings: GrammarSettings) -> bool:
+    """GBNF has no lexer, and llguidance's would change what some grammars mean."""
+    if isinstance(constraint, Ebnf):
+        return settings.backend != "guidance" and not constraint.is_lark
+    return settings.backend == "xgrammar"

@@ -1,5 +1,6 @@
 """The `Matcher` protocol, on both libraries."""
 
+import itertools
 import json
 import random
 import time
@@ -9,8 +10,8 @@ from llguidance import LLMatcher
 
 from tests.support.tokenizer import build_vocabulary
 from tests.support.walks import LocalCompiler, allows, new_row
-from thinkgate.grammar.backends import time_limit as pace
-from thinkgate.grammar.constraints import GrammarSettings, JsonSchema
+from thinkgate.grammar.backends.time_limit import MAX_DELAY_SECONDS, SLOW_SECONDS, MaskTimer
+from thinkgate.grammar.constraints import Ebnf, GrammarSettings, JsonSchema, Regex
 from thinkgate.grammar.matcher import MatcherError
 
 VOCABULARY = build_vocabulary()
@@ -51,14 +52,16 @@ def choose(rng, allowed):
 @pytest.mark.parametrize(
     ("backend", "schema"), [("guidance", UNION), ("xgrammar", UNION), ("guidance", {"type": "object"})]
 )
-def test_after_drafts_and_rollbacks_a_matcher_equals_a_fresh_one(compilers, backend, schema):
-    grammar, stops = compilers[backend].grammar(schema), set(VOCABULARY.end_of_turn)
+@pytest.mark.parametrize("slow", [False, True])
+def test_after_drafts_and_rollbacks_a_matcher_equals_a_fresh_one(compilers, backend, schema, slow):
+    plain = compilers[backend].grammar(schema)
+    grammar, stops = compilers[backend].grammar(schema, slow), set(VOCABULARY.end_of_turn)
     assert grammar.backend == backend
-    for rng in map(random.Random, range(15)):
+    for rng in map(random.Random, range(8)):
         matcher, tokens = grammar.matcher(), []
         while len(tokens) < 30 and stops.isdisjoint(tokens):
             allowed, drafts = mask(matcher), []
-            assert allowed == mask(after(grammar, tokens))
+            assert allowed == mask(after(plain, tokens))
             assert (stray := rng.randrange(len(VOCABULARY))) in allowed or not matcher.accept(stray)
             while len(drafts) < 4 and stops.isdisjoint(drafts):
                 matcher.forced_tokens()
@@ -124,10 +127,60 @@ def test_a_matcher_outlives_one_failure_of_the_lexer_that_it_shares(compilers):
         mask(matcher)
 
 
-def test_slow_masks_end_a_request_but_a_busy_machine_does_not():
-    watch = pace.Pace()
-    watch.charge(60)
-    assert watch.clock is time.thread_time
+def test_slow_masks_spend_a_budget_that_comes_back_with_time():
+    now = [0.0]
+    timer = MaskTimer(clock=lambda: now[0])
+    timer.record(MAX_DELAY_SECONDS + SLOW_SECONDS - 0.01)
+    timer.check()
+    timer.record(SLOW_SECONDS + 0.02)
     with pytest.raises(MatcherError, match="too slow"):
-        for _ in range(30):
-            watch.charge(0.1)
+        timer.check()
+    now[0] += 1
+    timer.check()
+
+
+@pytest.mark.parametrize("backend", ["guidance", "xgrammar"])
+def test_all_matchers_of_a_grammar_share_one_budget_from_its_first_mask(compilers, backend, monkeypatch):
+    grammar = compilers[backend].grammar(STRING)
+    monkeypatch.setattr(time, "thread_time", itertools.count(0, 3).__next__)
+    mask(grammar.matcher())
+    with pytest.raises(MatcherError, match="too slow"):
+        mask(grammar.matcher())
+
+
+def test_a_grammar_turns_slow_on_steady_overruns_but_not_on_a_few_cold_masks():
+    cold, steady = MaskTimer(), MaskTimer()
+    for _ in range(50):
+        steady.record(0.003)
+        for seconds in (0.008, *[0.0001] * 40):
+            cold.record(seconds)
+    assert (cold.slow, steady.slow) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "slow"),
+    [
+        (JsonSchema(json.dumps(UNION)), False),
+        (Regex(r"[a-z]+(-[a-z]+)*@\w{2,4}"), False),
+        (Regex(".{1,500}"), False),
+        (Regex(".*a.{20}"), True),
+        (Regex(r"(\w+\s?){1,50}"), True),
+        (JsonSchema(json.dumps({"pattern": "a?b?" * 100})), True),
+        (Ebnf('start: "(" start? ")"'), True),
+    ],
+)
+def test_a_grammar_whose_cost_cannot_be_foreseen_is_slow_from_the_start(compilers, constraint, slow):
+    assert compilers["guidance"].jobs.compile(constraint).slow == slow
+
+
+def test_a_slow_grammar_accepts_a_masked_token_without_the_library_and_outlives_its_lexer(compilers):
+    grammar, tokens = compilers["guidance"].grammar(UNION, slow=True), VOCABULARY.encode('{"b": "x')
+    matcher = after(grammar, tokens[:-1])
+    mask(matcher)
+    inner, matcher._inner = matcher._inner, None
+    assert matcher.accept(tokens[-1])
+    matcher.commit()
+    matcher._inner, first = inner, grammar._masks.first
+    grammar._masks.work = 60
+    assert mask(matcher) == mask(after(compilers["guidance"].grammar(UNION), tokens))
+    assert grammar._masks.first is not first

@@ -186,13 +186,15 @@ def fits(normaliser, wanted, value):
 
 
 def check_normal_form(rng, schema):
-    """The normal form admits all that the schema does, and no more unless it says so."""
+    """The normal form admits all that the schema does, and no more unless it says so. False if refused."""
     with contextlib.suppress(ConstraintError):
         document = Document(copy.deepcopy(schema))
         normaliser, reference = Normaliser(document), oracle(schema)
         for value in [random_value(rng) for _ in range(30)]:
             admitted, valid = fits(normaliser, conjunction([document.root]), value), reference.is_valid(value)
             assert admitted == valid or (admitted and normaliser.relaxed), (schema, value, admitted)
+        return True
+    return False
 
 
 def check_masks(rng, schema, compiler):
@@ -222,18 +224,22 @@ def check_masks(rng, schema, compiler):
 
 
 def check_tag(rng, tag, compiler):
-    """Whatever a tag's masks finish passes final validation, unless they say that it may not."""
+    """Whatever a tag's masks finish passes final validation, unless they say that it may not. False if none did."""
     with contextlib.suppress(ConstraintError):
         grammar = compiler.grammar(StructuralTag(json.dumps({"type": "structural_tag", "format": tag})))
         answer = Walker(compiler.vocabulary, rng).walk(grammar.matcher(), 200)
         violation = answer is not None and not grammar.checked_afterwards and grammar.violation(answer)
         assert not violation or "appears twice" in violation, (tag, answer, violation)
+        return answer is not None
+    return False
 
 
 def check_junk(rng, compiler):
-    """A broken schema or tag is refused or served. Nothing else is raised, then or when checking."""
+    """A broken schema or tag is refused or served. Nothing else is raised, then or when checking. False if refused."""
     tag = {"type": "structural_tag", "format": random_tag(rng, 2)}
     broken = StructuralTag(json.dumps(corrupted(rng, tag))) if rng.random() < 0.3 else None
     with contextlib.suppress(ConstraintError):
         grammar = compiler.grammar(broken or JsonSchema(json.dumps(corrupted(rng, random_schema(rng)))))
         grammar.violation(json.dumps(random_value(rng)))
+        return True
+    return False

@@ -21,25 +21,25 @@ class LocalCompiler:
         self.vocabulary, tokenizer_info = vocabulary, TokenizerInfo.of(vocabulary)
         self.jobs = Jobs(tokenizer_info, settings or GrammarSettings())
         self.guidance = Guidance(tokenizer_info, vocabulary.encode)
-        self._keys = KeyTokens(tokenizer_info.text_pieces())
+        self._keys = KeyTokens(tokenizer_info.pieces)
 
-    def grammar(self, constraint):
+    def grammar(self, constraint, slow=False):
         """A dict or a bool is taken as a schema."""
         constraint = JsonSchema(json.dumps(constraint)) if isinstance(constraint, dict | bool) else constraint
-        return _Grammar(self, constraint, self.jobs.compile(constraint))
+        return _Grammar(self, constraint, self.jobs.compile(constraint), slow)
 
 
 class _Grammar:
-    def __init__(self, compiler, constraint, compiled):
+    def __init__(self, compiler, constraint, compiled, slow):
         self._compiler, self._constraint, self._compiled = compiler, constraint, compiled
         self.backend, self.checked_afterwards = compiled.backend, compiled.checked_afterwards
         self._masks = (compiler.guidance if self.backend == "guidance" else compiler.jobs.xgrammar).load(
-            compiled.source
+            compiled.source, slow
         )
 
     def matcher(self):
         matcher = self._masks.matcher()
-        return UniqueKeys(matcher, self._compiler._keys) if self._compiled.has_open_keys else matcher
+        return UniqueKeys(matcher, self._compiler._keys, keys) if (keys := self._compiled.keys) else matcher
 
     def violation(self, text):
         return self._compiler.jobs.check(self._constraint, text if isinstance(text, bytes) else text.encode())

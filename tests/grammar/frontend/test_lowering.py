@@ -6,6 +6,7 @@ import random
 import pytest
 
 from tests.support import random_schemas as invariants
+from tests.support.calls import parse
 from tests.support.tokenizer import build_vocabulary
 from tests.support.walks import LocalCompiler, Walker
 from thinkgate.grammar.constraints import (
@@ -18,7 +19,7 @@ from thinkgate.grammar.constraints import (
     Tool,
     ToolUse,
 )
-from thinkgate.grammar.tools import CALL_FORMATS
+from thinkgate.grammar.tools import CALL_FORMATS, find_call_format
 from thinkgate.server.inputs.tool_prompt import write_calls
 
 VOCABULARY = build_vocabulary(control=("<|tool_call>", "<tool_call|>", '<|"|>', "[TOOL_CALLS]", "[ARGS]"))
@@ -105,8 +106,8 @@ def test_a_control_token_may_also_be_spelled_byte_by_byte(compiler):
 
 
 def test_walks_through_random_tags_pass_their_final_validation(compiler):
-    for rng in map(random.Random, range(60)):
-        invariants.check_tag(rng, invariants.random_tag(rng), compiler)
+    rngs = map(random.Random, range(60))
+    assert sum(invariants.check_tag(rng, invariants.random_tag(rng), compiler) for rng in rngs) > 40
 
 
 def test_a_schema_in_a_tag_is_checked_afterwards_like_any_other(compiler):
@@ -126,6 +127,11 @@ def test_a_regex_that_is_not_regular_is_checked_afterwards(compiler):
     ("constraint", "message"),
     [
         (Regex("(a"), "not a regular expression"),
+        (Regex("a?" * 501), "501 optional parts in a row"),
+        (Ebnf(f"start: /{'a?' * 501}/"), "501 optional parts in a row"),
+        (Ebnf("start: B\nB: A A A\nA: " + '"a"? ' * 200), "600 optional parts in a row"),
+        (tag("regex", pattern="(x" + "a?" * 300 + ")" + "b?" * 300), "600 optional parts in a row"),
+        (ToolUse("olmo3", (Tool("f", '{"type": "array"}'),)), "of type 'object'"),
         (Choice(()), "No text fits"),
         (Ebnf("root ::= missing"), "missing"),
         (Ebnf("start: missing"), "missing"),
@@ -174,3 +180,31 @@ def test_a_reply_may_be_a_call_or_an_answer_and_each_is_checked(compiler, form):
 def test_a_tool_that_lists_no_properties_takes_none(compiler):
     grammar = compiler.grammar(ToolUse("mistral", (Tool("f", '{"type": "object", "properties": {}}'),)))
     assert grammar.takes("Well. [TOOL_CALLS]f[ARGS]{}") and not grammar.takes('[TOOL_CALLS]f[ARGS]{"a": 1}')
+
+
+def test_an_error_says_whether_a_tool_or_the_answer_is_at_fault(compiler):
+    broken, sets = (
+        '{"properties": {"a": {"type": 1}}}',
+        json.dumps({"type": "object", "properties": {"a": SET}}),
+    )
+    for tool, answer in ((broken, sets), (sets, broken)):
+        with pytest.raises(ConstraintError) as caught:
+            compiler.grammar(ToolUse("mistral", (Tool("f", tool),), answer=JsonSchema(answer)))
+        assert caught.value.in_tools == (tool == broken)
+    grammar = compiler.grammar(ToolUse("mistral", (Tool("f", sets),), answer=JsonSchema(sets)))
+    assert grammar.violation('[TOOL_CALLS]f[ARGS]{"a": [1, 1]}').in_tools
+    assert not getattr(grammar.violation('{"a": [1, 1]}'), "in_tools", False)
+
+
+@pytest.mark.parametrize("name", ["qwen3_xml", "seed_oss"])
+def test_an_xml_argument_keeps_its_indentation_and_may_be_a_python_literal(compiler, name):
+    form = find_call_format(name)
+    kinds = {
+        "code": {"pattern": "return", "type": "string"},
+        "on": {"type": "boolean"},
+        "limit": PROPERTIES["size"],
+    }
+    use = ToolUse(name, (Tool("f", json.dumps({"properties": kinds})),))
+    text = write_calls(form, [("f", {"code": "    return 1\n", "on": "True", "limit": "None"})])
+    assert compiler.grammar(use).takes(text)
+    assert parse(use, [text.encode()])[1] == [("f", {"code": "    return 1\n", "on": True, "limit": None})]

@@ -38,6 +38,7 @@ KIMI = tuple(
     f"<|tool_{name}|>"
     for name in ("calls_section_begin", "call_begin", "call_argument_begin", "call_end", "calls_section_end")
 )
+SEED = ("<seed:think>", "</seed:think>", "<seed:tool_call>", "</seed:tool_call>")
 MISTRAL = ("[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]")
 GEMMA = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
 HARMONY = ("<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>")
@@ -76,6 +77,10 @@ FAMILIES = {
     "glm4.7": Family("glm47", "glm47", "glm4_7", added=GLM),
     "glm5.3": Family("glm47", "glm47", "glm5_3", off=REASONING, added=GLM),
     "kimi": Family("kimi_k2", "kimi_k2", on=UNDECIDED, control=KIMI),
+    "seed-oss": Family("seed_oss", "seed_oss", on=UNDECIDED, added=SEED),
+    "minimax": Family(
+        "minimax_m2", "minimax_m2", added=(*THINK, "<minimax:tool_call>", "</minimax:tool_call>")
+    ),
     "mistral": Family(
         *("mistral", "mistral", "mistral_medium_3_5", UNDECIDED, UNDECIDED, (), MISTRAL),
         switches=({"reasoning_effort": "high"}, {"reasoning_effort": "none"}),
@@ -186,3 +191,24 @@ def test_reasoning_ends_at_every_slot_of_a_window(family):
         compiler.close()
     assert [(reply.reasoning, reply.answer, reply.finish) for reply in replies] == wanted
     assert all(Origin.DRAFTED in {token.origin for token in reply.tokens} for reply in replies)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "seed_oss",
+            "<seed:tool_call>\n<function=note>\n<parameter=text>a\nb</parameter>\n"
+            "<parameter=count>2</parameter>\n</function>\n</seed:tool_call>",
+        ),
+        (
+            "minimax_m2",
+            '<minimax:tool_call>\n<invoke name="note">\n<parameter name="text">a\nb</parameter>\n'
+            '<parameter name="count">2</parameter>\n</invoke>\n</minimax:tool_call>',
+        ),
+    ],
+)
+def test_a_format_whose_template_is_not_installed_is_written_as_that_template_does(name, text):
+    form, calls = find_call_format(name), [("note", {"text": "a\nb", "count": 2})]
+    assert detect_call_format(text) is form and write_calls(form, calls) == text
+    assert parse(use_of(form), [text.encode()]) == (b"", calls, None)

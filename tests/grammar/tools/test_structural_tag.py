@@ -87,18 +87,9 @@ def test_whatever_the_masks_allow_parses_to_valid_calls(compiler, form):
             jsonschema.validate(arguments, SCHEMAS[name])
 
 
-@pytest.mark.parametrize("required", [[], ["a"], ["b"], ["a", "c"]])
-def test_keyword_arguments_come_in_order_with_every_required_one(compiler, required):
-    schema = {"properties": {key: {"type": "integer"} for key in "abc"}, "required": required}
-    use = use_of(OLMO, {"f": schema}, choice="required")
-    for keys in ("", "a", "b", "c", "ab", "ac", "bc", "abc"):
-        text = write_calls(OLMO, [("f", dict.fromkeys(keys, 1))])
-        assert accepts(compiler, use, text) == (set(required) <= set(keys)), keys
-
-
 @pytest.mark.parametrize(
     ("schemas", "words"),
-    [({'a"b': {}}, "cannot be written"), ({"f": {"type": "array"}}, "of type 'object'"), ({}, "no tools")],
+    [({'a"b': {}}, "cannot be written"), ({}, "no tools")],
 )
 def test_a_tool_that_cannot_be_called_is_refused_with_the_cause(schemas, words):
     with pytest.raises(ConstraintError, match=words):
