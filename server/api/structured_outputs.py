@@ -23,6 +23,7 @@ from thinkgate.server.errors import ApiError, Json, unsupported
 from thinkgate.server.inputs.request import AnswerFormat
 
 _ANY_OBJECT = {"type": "object"}
+_MAX_EMBEDDED_COMMAS = 200_000
 
 
 class _Format(RequestModel):
@@ -111,6 +112,7 @@ def _structured_answers(given: StructuredOutputs) -> list[AnswerFormat]:
 
 def json_text(value: Any, param: str) -> str:
     """A schema or tag, which vLLM's clients may send as JSON text, serialized one way for the cache."""
+    check_embedded_size(value, param)
     try:
         value = json.loads(value) if isinstance(value, str) else value
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
@@ -120,3 +122,10 @@ def json_text(value: Any, param: str) -> str:
     if not isinstance(value, dict | bool):
         raise ApiError(f"{param} must hold a JSON object, got {text:.100}.", param)
     return text
+
+
+def check_embedded_size(value: Any, param: str) -> None:
+    """JSON inside a string has passed none of the body's limits, and parsing it holds the GIL."""
+    if isinstance(value, str) and value.count(",") > _MAX_EMBEDDED_COMMAS:
+        message = f"{param} is JSON text with over {_MAX_EMBEDDED_COMMAS:,} commas; send it as an object."
+        raise ApiError(message, param)

@@ -11,7 +11,7 @@ from thinkgate.grammar.constraints import Tool
 from thinkgate.grammar.json_schema.repair import repair_schema
 from thinkgate.server.api.chat_messages import as_text
 from thinkgate.server.api.protocol import RequestModel
-from thinkgate.server.api.structured_outputs import json_text
+from thinkgate.server.api.structured_outputs import check_embedded_size, json_text
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.inputs.request import ToolChoice, ToolDefinition
 
@@ -24,6 +24,7 @@ _HOSTED = (
     "file_search",
     "image_generation",
     "mcp",
+    "programmatic_tool_calling",
     "server_tool_use",
     "text_editor_code_execution",
     "tool_search",
@@ -44,6 +45,7 @@ class Function(_Named):
     def definition(self, where: str) -> ToolDefinition:
         """The prompt shows the schema as the grammar reads it, which for an imperfect tool is a repaired one."""
         schema = self.parameters or _NO_ARGUMENTS
+        check_embedded_size(schema, f"{where}.parameters")
         if self.strict and not isinstance(schema, dict):
             raise ApiError(
                 f"{where}.parameters must be an object, got {schema!r:.100}.", f"{where}.parameters"

@@ -14,6 +14,7 @@ from thinkgate.server.errors import ApiError, Json
 
 # Claude Code starts its system prompt with this line. It differs in every request, so nothing after it is cached.
 _BILLING_LINE = re.compile(r"^[ \t]*x-anthropic-billing-header:.*\n*", re.MULTILINE | re.IGNORECASE)
+_SEARCHED = 1 << 18  # Characters of a block: a regex holds the GIL for as long as it runs.
 
 Blocks = list[tuple[Json, str]]
 """Each with its path in the request."""
@@ -42,8 +43,10 @@ class _ToolResult(RequestModel):
 
 
 def read_system(system: Any, where: str) -> list[Json]:
-    texts = (_BILLING_LINE.sub("", _text(*block)) for block in _blocks(system, where))
-    text = "\n".join(filter(None, texts))
+    texts = (_text(*block) for block in _blocks(system, where))
+    text = "\n".join(
+        filter(None, (_BILLING_LINE.sub("", each[:_SEARCHED]) + each[_SEARCHED:] for each in texts))
+    )
     return [{"role": "system", "content": text}] if text else []
 
 

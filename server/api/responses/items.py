@@ -7,6 +7,7 @@ from typing import Any
 from thinkgate.grammar.constraints import CUSTOM_ARGUMENT
 from thinkgate.server.api.chat_messages import CalledFunction, Message, result_text, text_of
 from thinkgate.server.api.protocol import RequestModel
+from thinkgate.server.api.responses.tools import TOOL_ITEMS
 from thinkgate.server.api.tools import is_hosted, namespace_prefix
 from thinkgate.server.errors import ApiError, Json
 
@@ -58,7 +59,7 @@ def _message(item: Json, where: str) -> Json | None:
         result = _CallOutput.read(item, where)
         text = result_text(result.output, f"{where}.output")
         return {"role": "tool", "content": text, "tool_call_id": result.call_id}
-    if is_hosted(kind):
+    if kind in TOOL_ITEMS or is_hosted(kind):
         return None
     if kind != "item_reference":
         raise ApiError(f"{where} has the type {kind!r:.100}, which is not supported.", f"{where}.type")

@@ -50,7 +50,7 @@ def prepare(data: Json, model: ServedModel) -> ResponsesWriter:
     if body.truncation == "auto":
         raise unsupported("truncation", "shorten the input yourself")
     instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    tools = ToolSet(body.tools)
+    tools = ToolSet(body.tools, body.input)
     conversation = replace(
         body.conversation(instructions + read_items(body.input), tools.definitions), param="input"
     )

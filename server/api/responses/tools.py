@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -19,6 +19,8 @@ from thinkgate.server.api.protocol import RequestModel
 from thinkgate.server.api.tools import distinct, is_hosted, namespace_prefix, read_function
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.inputs.request import ToolDefinition
+
+TOOL_ITEMS = ("additional_tools", "tool_search_output")
 
 _VALUE_START = re.compile(r':\s*"')
 # A high surrogate waits for the low one that completes its character.
@@ -37,10 +39,13 @@ class _Custom(RequestModel):
     format: _InputFormat = _InputFormat()
 
 
-class _Namespace(RequestModel):
+class _ToolList(RequestModel):
+    tools: list[Json] = Field(default_factory=list, max_length=10_000, fail_fast=True)
+
+
+class _Namespace(_ToolList):
     name: str = Field(min_length=1, max_length=256)
     description: str = ""
-    tools: list[Json] = Field(max_length=10_000, fail_fast=True)
 
 
 @dataclass(frozen=True)
@@ -51,14 +56,20 @@ class ClientTool:
 
 
 class ToolSet:
-    def __init__(self, given: list[Json]) -> None:
+    def __init__(self, given: list[Json], items: Any) -> None:
+        """`items` is the request's input, in which a client may add tools as the conversation goes on."""
         self.by_name: dict[str, ClientTool] = {}
         """By the name that the model sees."""
-        self.definitions = distinct(self._read(given))
+        definitions = list(self._read(given, "tools"))
+        for index, item in enumerate(items if isinstance(items, list) else ()):
+            if isinstance(item, dict) and item.get("type") in TOOL_ITEMS:
+                where = f"input[{index}]"
+                definitions += self._read(_ToolList.read(item, where).tools, f"{where}.tools")
+        self.definitions = distinct(definitions)
 
-    def _read(self, given: list[Json]) -> Iterator[ToolDefinition]:
+    def _read(self, given: list[Json], param: str) -> Iterator[ToolDefinition]:
         for index, tool in enumerate(given):
-            where = f"tools[{index}]"
+            where = f"{param}[{index}]"
             if tool.get("type") == "namespace":
                 namespace = _Namespace.read(tool, where)
                 for position, member in enumerate(namespace.tools):

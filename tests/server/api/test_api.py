@@ -266,6 +266,7 @@ def test_responses_items_give_the_same_prompt_as_chat_messages(model):
         (chat_route, chat(tools=[{}] * 10_001), "tools"),
         (chat_route, chat(logit_bias={str(token): "x" for token in range(9000)}), "logit_bias.0"),
         (chat_route, chat(max_tokens=0), "max_tokens"),
+        (chat_route, chat(json_schema=json.dumps({"enum": [0] * 200_002})), "json_schema"),
         (chat_route, chat(thinking_token_budget=-2), "thinking_token_budget"),
         (chat_route, chat(enable_thinking=True, think=False), "think"),
         (chat_route, chat(thinking={"type": "maybe"}), "thinking.type"),

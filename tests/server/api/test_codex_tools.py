@@ -11,9 +11,14 @@ from thinkgate.server.api.responses import request as responses
 from thinkgate.server.api.responses.tools import CustomInput
 
 PATCH = {"type": "custom", "name": "patch"}
+LARK = {
+    "type": "grammar",
+    "syntax": "lark",
+    "definition": 'start: "+" LINE LF LINE\nLINE: /.{1,3}/\n%import common.LF',
+}
 TOOLS = [
     {"type": "web_search"},
-    {"type": "namespace", "name": "fs", "description": "Files", "tools": [PATCH]},
+    {"type": "namespace", "name": "fs", "description": "Files", "tools": [PATCH | {"format": LARK}]},
 ]
 FLAT_WEATHER = {"type": "function", "name": "weather", "parameters": CITY, "strict": False}
 
@@ -60,6 +65,15 @@ def test_earlier_custom_calls_are_shown_and_hosted_ones_skipped(model):
     prompt = prompt_of(model, {"input": items, "tools": TOOLS}, responses)
     assert "tools\nfs__patch<" in prompt and "tool\nApplied.<" in prompt
     assert '{"name": "fs__patch", "arguments": {"input": "+a"}}' in prompt
+
+
+def test_tools_that_an_input_item_adds_can_be_called(model):
+    items = [
+        {"role": "user", "content": "Go."},
+        {"type": "additional_tools", "role": "developer", "tools": TOOLS},
+    ]
+    use = engine_request(model, {"input": items, "tools": [FLAT_WEATHER]}, responses).constraint
+    assert [tool.name for tool in use.tools] == ["weather", "fs__patch"]
 
 
 def test_a_custom_tools_text_is_the_same_wherever_its_arguments_are_cut():
