@@ -12,8 +12,9 @@ EFFORT_BUDGETS: dict[str, int | None] = {
     "max": None,
 }
 
-DEFAULT_BUDGET_MESSAGE = "I am out of time, so I will give my best answer now."
-_MAX_GRACE = 48
+DEFAULT_BUDGET_MESSAGE = "Time to answer."
+"""Every token of it is one less of the thought, and longer messages measured no better."""
+_MAX_GRACE = 32
 _MIN_ROOM = 8  # Tokens: the markers, and the shortest of answers.
 
 
@@ -28,5 +29,5 @@ def needs_reserve(limit: int, budget: int | None, setting: int | None = None) ->
 
 
 def grace_tokens(room: int) -> int:
-    """How long before the end of its `room` a thought is closed at the end of a sentence."""
-    return min(room // 4, _MAX_GRACE)
+    """How long before the end of its `room` a thought is closed at the end of a sentence. More costs accuracy."""
+    return min(room // 32, _MAX_GRACE)

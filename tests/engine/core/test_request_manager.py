@@ -225,6 +225,7 @@ def test_choices_whose_grammar_is_compiling_leave_room_for_a_plain_request():
     assert [output.request_id for output in run_until_idle(core) if output.finish] == ["plain"]
     stub.future.set_result(stub)
     assert sum(output.finish == "stop" for output in run_until_idle(core)) == 20
+    assert core.requests.take_report()[1].waiting == 0
 
 
 class LateMatcher:

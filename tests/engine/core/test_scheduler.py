@@ -132,3 +132,13 @@ def test_the_youngest_is_preempted_and_is_the_first_to_come_back():
     while core.step(lambda outputs, _: finished.extend(o.request_id for o in outputs if o.finish)):
         assert [sequence.request.id for sequence in core.scheduler.waiting] in ([], ["2"], ["1", "2"])
     assert finished == ["0", "1", "2"]
+
+
+def test_a_sequence_that_fits_exactly_preempts_nobody():
+    core, stats = (
+        scripted_core(VOCABULARY, checksum, max_model_len=28, block_size=4, kv_cache_memory_bytes=4 * 32),
+        [],
+    )
+    (reply,) = generate(core, [EngineCoreRequest("r", [1], 27, SamplingParams(temperature=0))], stats)
+    assert core.scheduler.pool.capacity == 7 and len(reply.ids) == 27
+    assert not sum(report.preemptions for report in stats)

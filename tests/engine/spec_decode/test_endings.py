@@ -90,8 +90,8 @@ def test_a_budget_holds_the_message_and_the_templates_whitespace(thinker, constr
 
 def test_a_sentence_that_ends_shortly_before_the_limit_ends_the_thought(thinker):
     for slot in SLOTS:
-        sentences = "Too early. " + "a" * (52 + slot) + " 3.5 is: b."
-        reply = thinker.ask(sentences + " More" * 20, thinking_budget=88, budget_message="Go.")
+        sentences = "a" * 290 + " Too early. " + "a" * slot + "bcde 3.5:\nb."
+        reply = thinker.ask(sentences + " More" * 20, thinking_budget=328, budget_message="Go.")
         assert reply.reasoning == sentences + "\n\nGo.\n"
 
 

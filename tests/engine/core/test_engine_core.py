@@ -1,0 +1,30 @@
+from unittest.mock import Mock
+
+from tests.support.scripted import generate, scripted_core
+from tests.support.tokenizer import build_vocabulary
+from thinkgate.engine.config import SpeculativeConfig
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
+
+
+def test_the_step_tells_the_length_policy_and_the_pacer_what_it_did():
+    def draft(context):
+        return 0 if len(context) % 3 == 2 else 5
+
+    speculative = SpeculativeConfig(
+        "draft_model", num_speculative_tokens=4, adaptive=False, forced_tokens=False
+    )
+    core, stats = scripted_core(build_vocabulary(), lambda context: 5, draft, speculative=speculative), []
+    core.policy, core.pacer = Mock(wraps=core.policy), Mock(wraps=core.pacer)
+    generate(core, [EngineCoreRequest("r", [1] * 20, 10, SamplingParams(temperature=0))], stats)
+
+    assert [outcome for call in core.policy.record_windows.call_args_list for outcome in call.args[0]] == [
+        (4, 2)
+    ] * 3
+    assert [call.kwargs["ordinary"] for call in core.policy.record_step.call_args_list] == [
+        False,
+        True,
+        True,
+        True,
+    ]
+    assert [length for report in stats for length in report.draft_lengths] == [4] * 4
+    assert [call.args[0] for call in core.pacer.record.call_args_list] == [20]
