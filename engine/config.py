@@ -41,14 +41,14 @@ class SpeculativeConfig:
 class EngineConfig:
     model: str
     revision: str | None = None
-    download_dir: str | None = None
-    """Where hub models are kept, in place of the Hugging Face cache."""
-    hf_overrides: dict[str, Any] | None = None
-    """Merged into the target's config.json."""
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantization: Quantization | None = None
     """Round the target's matrices as they are loaded."""
+    download_dir: str | None = None
+    """Where hub models are kept, in place of the Hugging Face cache."""
+    hf_overrides: dict[str, Any] | None = None
+    """Merged into the target's config.json."""
     model_impl: Literal["auto", "thinkgate", "transformers"] = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 256
