@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -263,10 +264,8 @@ def test_responses_items_give_the_same_prompt_as_chat_messages(model):
         (chat_route, chat(tool_choice="required"), "tool_choice"),
         (chat_route, chat(tools=[WEATHER, {"name": "weather"}]), "tools"),
         (chat_route, chat(tools=[{"name": "f", "parameters": [1], "strict": True}]), "tools[0].parameters"),
-        (chat_route, chat(tools=[{}] * 10_001), "tools"),
         (chat_route, chat(logit_bias={str(token): "x" for token in range(9000)}), "logit_bias.0"),
         (chat_route, chat(max_tokens=0), "max_tokens"),
-        (chat_route, chat(json_schema=json.dumps({"enum": [0] * 200_002})), "json_schema"),
         (chat_route, chat(thinking_token_budget=-2), "thinking_token_budget"),
         (chat_route, chat(enable_thinking=True, think=False), "think"),
         (chat_route, chat(thinking={"type": "maybe"}), "thinking.type"),
@@ -285,7 +284,6 @@ def test_responses_items_give_the_same_prompt_as_chat_messages(model):
             "continue_final_message",
         ),
         (completions, {"prompt": "a", "max_tokens": 0}, "max_tokens"),
-        (completions, {"prompt": ["a" * 900] * 60, "echo": True, "logprobs": 20}, "echo"),
         (responses, {"input": "a", "tools": [{"type": "local_shell"}]}, "tools[0].type"),
         (anthropic, chat([{"role": "user", "content": [{"type": "image"}]}]), "messages[0].content[0]"),
         (anthropic, chat(tools=[{"type": "bash_20250124", "name": "bash"}]), "tools[0].type"),
@@ -313,6 +311,38 @@ def test_a_bad_request_names_its_parameter(model, route, body, param):
     with pytest.raises(ApiError) as caught:
         route.prepare(body, model)
     assert caught.value.param == param and 400 <= caught.value.status < 500
+
+
+@pytest.mark.parametrize(
+    ("limit", "route", "body", "param"),
+    [
+        (10_000, responses, lambda n: {"input": [{"id": "rs_1"}] * (n - 1) + BEGUN[:1]}, "input"),
+        (10_000, responses, lambda n: {"input": "a", "tools": [{"type": "web_search"}] * n}, "tools"),
+        (200_000, chat_route, lambda n: chat(json_schema=json.dumps({"enum": [0] * (n + 1)})), "json_schema"),
+        (1024, chat_route, lambda n: chat(reasoning_budget_message="a" * n), "reasoning_budget_message"),
+        (
+            (1 << 20) // 21,
+            completions,
+            lambda n: {"prompt": [[1] * 25_000, [1] * (n - 25_000)], "echo": True, "logprobs": 20},
+            "echo",
+        ),
+    ],
+)
+def test_a_stated_limit_is_served_and_one_more_is_refused(model, limit, route, body, param):
+    model = replace(model, max_model_len=30_000)
+    assert engine_request(model, body(limit), route)
+    with pytest.raises(ApiError) as caught:
+        engine_request(model, body(limit + 1), route)
+    assert caught.value.param == param
+
+
+def test_calls_stream_by_the_request_and_then_the_flag_but_only_in_a_stream(model):
+    def streams_calls(model, **fields):
+        return chat_route.prepare(chat(**fields), model).processed.output_options.stream_calls
+
+    flagged = with_settings(model, tool_stream=True)
+    assert streams_calls(flagged, stream=True) and not streams_calls(model, stream=True)
+    assert not streams_calls(flagged, stream=True, tool_stream=False) and not streams_calls(flagged)
 
 
 def test_a_huge_prompt_is_refused_without_tokenizing_all_of_it(model):
