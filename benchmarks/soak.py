@@ -1,14 +1,21 @@
-"""20,000 mixed requests from 128 clients, with a small KV cache, disconnects, bad requests and three kills.
+"""Mixed requests from many clients, and then costly ones beside a steady stream.
 
-    python -m benchmarks.soak
+    python -m benchmarks.soak [--part mixed|neighbours]
 
-The server and the engine are the real ones; the model is scripted. Exits 1 unless every request ends in a valid
-answer, `length` or a clear error, every block is free at the end, and memory is flat over the second half.
+The server and the engine are the real ones; the model is scripted.
+
+mixed: 20,000 requests from 128 clients, with a small KV cache, disconnects, bad requests and three kills. Fails unless
+each ends in a valid answer, `length` or a clear error, every block is free at the end, and memory is flat over the
+second half.
+
+neighbours: the inputs of neighbours.py, under a memory cap. Fails unless the stream's worst and 99th-percentile gaps
+stay within three times those beside ordinary requests.
 """
 
 import argparse
 import asyncio
 import json
+import os
 import random
 import sys
 import tempfile
@@ -20,6 +27,7 @@ import jsonschema
 import psutil
 from tqdm import tqdm
 
+from benchmarks import neighbours
 from tests.support.scripted import Recital
 from tests.support.serving import (
     CITY,
@@ -147,19 +155,13 @@ async def soak(url, server, requests, clients):
             return outcomes, memory, await response.text()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--requests", type=int, default=20_000)
-    parser.add_argument("--clients", type=int, default=128)
-    args = parser.parse_args()
+def run_mixed(requests, clients):
     flags = (*FLAGS, f"--kv-cache-memory-bytes={KV_BYTES}", "--disable-log-requests")
     with (
         tempfile.TemporaryDirectory() as folder,
         serve_in_process(write_model(Path(folder)), Recital(REPLIES), *flags) as (process, url),
     ):
-        outcomes, memory, metrics = asyncio.run(
-            soak(url, psutil.Process(process.pid), args.requests, args.clients)
-        )
+        outcomes, memory, metrics = asyncio.run(soak(url, psutil.Process(process.pid), requests, clients))
         log = (Path(folder) / "log").read_text()
     left = {
         name: metric(metrics, name)
@@ -174,8 +176,28 @@ def main():
     wrong = any(outcome.startswith("WRONG") for outcome in outcomes) or "Traceback" in log
     if wrong or any(left.values()) or restarts != len(KILLS) or max(growth) > FLAT_MEGABYTES:
         print(f"FAILED. The server's log ends:\n{log[-3000:]}")
-        return 1
-    return 0
+        return False
+    return True
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--part", choices=("mixed", "neighbours"), help="default: both")
+    parser.add_argument("--requests", type=int, default=20_000)
+    parser.add_argument("--clients", type=int, default=128)
+    parser.add_argument(
+        "--tokenizer", default="HuggingFaceTB/SmolLM3-3B", help="for neighbours; no weights are read"
+    )
+    parser.add_argument("--memory-cap", type=int, default=3000, metavar="MB", help="for neighbours")
+    parser.add_argument(
+        "--only", default="", metavar="WORDS", help="the inputs of neighbours with this in their names"
+    )
+    args = parser.parse_args()
+    # The scripted model needs no more, and idle threads that spin would take the core of the HTTP process.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    passed = args.part == "neighbours" or run_mixed(args.requests, args.clients)
+    passed &= args.part == "mixed" or neighbours.run(args.tokenizer, args.memory_cap, args.only)
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":
