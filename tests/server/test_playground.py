@@ -16,7 +16,11 @@ expect = playwright.expect
 KEY = "open-sesame"
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 ANSWER = json.dumps({"name": MARKUP, "age": 7, "role": "mage"})
-REPLIES = (("ponder", "<think>" + "Step the " * 900), ("", f"<think>Zoë 🦊 {MARKUP}</think>\n\n{ANSWER}"))
+REPLIES = (
+    ("ponder", "<think>" + " ".join(map(str, range(300)))),
+    ("silent", "<think>Hm.</think>"),
+    ("", f"<think>Zoë 🦊 {MARKUP}</think>\n\n{ANSWER}"),
+)
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +32,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=60_000)
     with playwright.sync_playwright() as driver:
         # No name resolves, so that the browser calls nothing but our server.
         offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
@@ -44,11 +48,13 @@ def page(server, browser):
         page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
         page.on("request", lambda request: request.url.startswith(server) or trouble.append(request.url))
         page.goto(server)
-        expect(page.locator("#error")).to_contain_text("needs an API key")
+        expect(page.locator("#problem")).to_contain_text("needs an API key")
         page.fill("#key", KEY)
         page.press("#key", "Enter")
         expect(page.locator("#model")).to_have_text("acme/tiny")
+        expect(page.locator("#problem")).to_be_hidden()
         page.fill("#temperature", "0")
+        page.uncheck("#shown")
         yield page
         assert not trouble
 
@@ -70,7 +76,100 @@ def test_a_budget_cuts_reasoning_and_a_limit_cuts_the_answer(page):
     page.fill("#limit", "14")
     page.click("#send")
     expect(page.locator("#validity")).to_have_text("cut at the token limit")
-    expect(page.locator("#boundary")).to_contain_text("The budget cut reasoning")
+    expect(page.locator("#boundary")).to_contain_text("The budget cut reasoning after 5 tokens.")
+    page.fill("#budget", "")
+    page.fill("#limit", "24")
+    page.click("#send")
+    expect(page.locator("#boundary")).to_contain_text("The tokens kept for the answer cut reasoning")
+
+
+def test_an_empty_answer_is_not_shown_as_a_success(page):
+    page.select_option("#example", "Free text")
+    page.fill("#prompt", "silent")
+    page.click("#send")
+    expect(page.locator("#validity.bad")).to_have_text("empty")
+    expect(page.locator("#boundary")).to_contain_text("The model ended its reasoning")
+
+
+def test_an_answer_that_is_held_back_is_not_called_thinking(page):
+    page.select_option("#example", "A support ticket")
+    expect(page.locator("#report")).to_contain_text("uniqueItems")
+    states = page.evaluate("""() => {
+        const transcript = new Transcript(responseFormat());
+        return [["<think>", ""], ["Hm.", "Hm."], ["\\n", ""], ["</think>", ""]].map(([text, reasoning]) => {
+            transcript.add({delta: {reasoning}, token_details: [{id: 0, text, phase: "reasoning", origin: "target"}]});
+            return $("validity").textContent;
+        });
+    }""")
+    assert states == ["waiting", "thinking", "thinking", "held back until it is checked"]
+
+
+def test_a_schema_constrains_the_answer_in_every_form_that_people_paste(page):
+    named = {"name": "n", "strict": True, "schema": {"const": 10**20 + 1}}
+    whole = {"type": "json_schema", "json_schema": named}
+    page.fill("#budget", "0")
+    for form in (named["schema"], named, whole, {"type": "json_schema", **named}, {"response_format": whole}):
+        page.fill("#schema", json.dumps(form, indent=1))
+        page.click("#send")
+        expect(page.locator("#validity")).to_have_text("valid")
+        assert page.text_content("#answer").strip() == str(10**20 + 1)
+        assert "Enforced while writing: const at #" in page.text_content("#report")
+    page.fill("#schema", '{"tpye": "integer"}')
+    page.click("#send")
+    expect(page.locator("#report")).to_contain_text("constrains nothing")
+    expect(page.locator("#validity")).to_have_text("JSON, of any shape")
+
+
+def test_the_report_says_where_each_keyword_is(page):
+    formats = {name: {"type": "string", "format": name} for name in ("date", "colour")}
+    page.fill("#schema", json.dumps({"properties": formats}))
+    expect(page.locator("#report li", has_text="Only annotations")).to_contain_text(
+        "format at #/properties/colour"
+    )
+    assert "format at #/properties/date" in page.locator("#report li", has_text="Enforced").text_content()
+
+
+def test_what_was_typed_outlives_an_example_and_a_reload(page):
+    typed = {"#prompt": "Mine.", "#schema": "{unfinished", "#budget": "7"}
+    for field, text in typed.items():
+        page.fill(field, text)
+    page.select_option("#example", "A meeting")
+    page.fill("#prompt", "Also mine.")
+    page.reload()
+    assert page.input_value("#prompt") == "Also mine." and KEY not in page.evaluate(
+        "JSON.stringify(sessionStorage)"
+    )
+    page.select_option("#example", label="A hero (edited)")
+    assert {field: page.input_value(field) for field in typed} == typed
+    page.click("#reset")
+    assert page.input_value("#prompt").startswith("Create a hero")
+
+
+def test_on_a_phone_the_result_and_a_refused_key_come_into_view(page):
+    page.set_viewport_size({"width": 360, "height": 640})
+    page.click("#send")
+    expect(page.locator("#validity")).to_have_text("valid")
+    expect(page.locator("#answer")).to_be_in_viewport()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.fill("#key", "wröng 🦊")
+    page.click("#send")
+    expect(page.locator("#problem")).to_have_text("The server refused this API key.")
+    expect(page.locator("#problem")).to_be_in_viewport()
+    expect(page.locator("#key")).to_be_in_viewport()
+
+
+def test_the_page_outlives_a_restart_under_another_model_name(page):
+    page.route("**/v1/**", lambda route: route.abort())
+    page.click("#send")
+    expect(page.locator("#problem")).to_contain_text("The server cannot be reached")
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "before-the-restart"}]}))
+    page.route("**/v1/schemas/check", lambda route: route.continue_())
+    expect(page.locator("#model")).to_have_text("before-the-restart")
+    expect(page.locator("#problem")).to_be_hidden()
+    page.unroute_all()
+    page.click("#send")
+    expect(page.locator("#validity")).to_have_text("valid")
+    assert page.text_content("#model") == "acme/tiny"
 
 
 def test_every_example_is_served_and_a_bad_schema_is_explained_as_text(page):
@@ -86,6 +185,8 @@ def test_every_example_is_served_and_a_bad_schema_is_explained_as_text(page):
     page.click("#send")
     expect(page.locator("#error")).to_contain_text("<b>gone")
     assert page.locator("main b").count() == 0
+    page.fill("#schema", "{}")
+    expect(page.locator("#error")).to_be_hidden()
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
