@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
 from thinkgate.engine.config import StartupError
 from thinkgate.server import bench
 from thinkgate.server.batch import command as batch
 from thinkgate.server.cli import check, flags
 from thinkgate.server.cli.parser import Parser, normalize_flags
+from thinkgate.server.version import installed_version
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> Parser:
     parser = Parser(prog="thinkgate", description="Free thinking, then JSON or a tool call you can trust.")
-    parser.add_argument("--version", action="version", version=f"thinkgate {_version()}")
+    parser.add_argument("--version", action="version", version=f"thinkgate {installed_version()}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     serve = subparsers.add_parser(
         "serve", help="serve a model", usage="%(prog)s MODEL [FLAG ...]", description=flags.DESCRIPTION
@@ -47,10 +47,3 @@ def _serve(args: argparse.Namespace) -> int:
     from thinkgate.server.cli.serve import run
 
     return run(args)
-
-
-def _version() -> str:
-    try:
-        return metadata.version("thinkgate")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"

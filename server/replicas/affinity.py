@@ -20,7 +20,17 @@ _MAX_HASHES = 16384
 _LOAD_FACTOR, _LOAD_SLACK = 1.25, 4
 
 _PROMPT_FIELDS = ("tools", "instructions", "messages", "input", "prompt")
-_CONSTRAINT_FIELDS = ("response_format", "structured_outputs", "text", "tools")
+_CONSTRAINT_FIELDS = (
+    "response_format",
+    "structured_outputs",
+    "json_schema",
+    "grammar",
+    "regex",
+    "text",
+    "output_config",
+    "output_format",
+    "tools",
+)
 
 
 @dataclass(frozen=True)

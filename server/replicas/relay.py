@@ -20,7 +20,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from thinkgate.server.errors import ApiError
+from thinkgate.server.errors import ApiError, is_anthropic
 from thinkgate.server.http.body import parse_object, read_body
 from thinkgate.server.replicas.affinity import RoutingKey
 from thinkgate.server.settings import Limits
@@ -91,7 +91,7 @@ class Front:
         try:
             body = await read_body(Request(scope, receive), self._limits)
         except ApiError as error:
-            return await error.response()(scope, receive, send)
+            return await error.response(scope["path"])(scope, receive, send)
         routing_key = (
             self._routing_key(body)
             if len(body) < _INLINE_BYTES
@@ -136,12 +136,14 @@ async def _pass_on(reply: MessageStream, scope: Scope, receive: Receive, send: S
     except Exception as cause:
         logger.warning("A replica failed during a request: %s", type(cause).__name__)
     if not started:
-        await error.response()(scope, receive, send)
+        await error.response(scope["path"])(scope, receive, send)
     elif not finished and "event-stream" in Headers(raw=start["headers"]).get("content-type", ""):
         await send({"type": "http.response.body", "body": _error_event(error, scope["path"])})
 
 
 def _error_event(error: ApiError, path: str) -> bytes:
+    if is_anthropic(path):
+        return f"event: error\ndata: {json.dumps(error.anthropic_body())}\n\n".encode()
     body = error.body()
     if path.endswith("/responses"):
         return f"event: error\ndata: {json.dumps({**body['error'], **body, 'type': 'error'})}\n\n".encode()

@@ -31,32 +31,36 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab(server):
+    """One for all tests, since each costs a process. It lists errors, dialogs and requests to elsewhere."""
     expect.set_options(timeout=60_000)
     with playwright.sync_playwright() as driver:
         # No name resolves, so that the browser calls nothing but our server.
         offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=offline)
-
-
-@pytest.fixture
-def page(server, browser):
-    """The playground, with its key entered. It must raise nothing, and load nothing from elsewhere."""
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        page, trouble = context.new_page(), []
+        browser = driver.chromium.launch(executable_path=CHROMIUM, args=[*offline, "--disable-gpu"])
+        page, trouble = browser.new_page(permissions=["clipboard-read", "clipboard-write"]), []
         page.on("pageerror", lambda error: trouble.append(error))
         page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
         page.on("request", lambda request: request.url.startswith(server) or trouble.append(request.url))
-        page.goto(server)
-        expect(page.locator("#problem")).to_contain_text("needs an API key")
-        page.fill("#key", KEY)
-        page.press("#key", "Enter")
-        expect(page.locator("#model")).to_have_text("acme/tiny")
-        expect(page.locator("#problem")).to_be_hidden()
-        page.fill("#temperature", "0")
-        page.uncheck("#shown")
-        yield page
-        assert not trouble
+        yield page, trouble
+
+
+@pytest.fixture
+def page(server, tab):
+    """A fresh playground, with its key entered."""
+    page, trouble = tab
+    page.set_viewport_size({"width": 900, "height": 760})
+    page.goto(server)
+    expect(page.locator("#problem")).to_contain_text("needs an API key")
+    page.fill("#key", KEY)
+    page.press("#key", "Enter")
+    expect(page.locator("#model")).to_have_text("acme/tiny")
+    expect(page.locator("#problem")).to_be_hidden()
+    page.fill("#temperature", "0")
+    page.uncheck("#shown")
+    yield page
+    page.evaluate("sessionStorage.clear()")
+    assert not trouble
 
 
 def test_reasoning_streams_then_the_json_and_model_text_stays_text(page):

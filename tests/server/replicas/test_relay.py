@@ -66,13 +66,13 @@ def test_a_replica_that_dies_before_its_first_bytes_gives_a_503():
     assert (reply.status_code, reply.json()["error"]["code"]) == (503, "unavailable")
 
 
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses"])
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
 def test_a_replica_that_dies_in_a_stream_ends_it_with_an_error(path):
     first = {"type": "http.response.body", "body": b"data: {}\n\n", "more_body": True}
     text = front(dying_after(STREAM_START, first)).post(path, json={}).text
     last = json.loads(text.rpartition("data: ")[2])
     assert text.startswith("data: {}\n\n") and "replica" in last["error"]["message"]
-    assert (last.get("type") == "error") == path.endswith("responses")
+    assert (last.get("type") == "error") == ("chat" not in path)
 
 
 def test_a_client_that_leaves_cancels_the_request_in_the_replica():
