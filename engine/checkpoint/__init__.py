@@ -8,7 +8,7 @@ from __future__ import annotations
 import filecmp
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -55,8 +55,6 @@ class Checkpoint:
                 raise StartupError(f"The model path {name!r} is not a folder.")
             hub = HubModel(name, revision, download_dir)
             folder = hub.download(weights=weights)
-            # The folder is named after the commit, and later downloads must not come from a newer one.
-            hub = replace(hub, revision=folder.name)
         checkpoint = cls(name, folder, hf_overrides, hub)
         if weights and not checkpoint._has_weights():
             raise checkpoint._lacks(".safetensors files")
@@ -65,7 +63,10 @@ class Checkpoint:
     def fetch_weights(self) -> None:
         """For a checkpoint that was found without them."""
         if self.hub:
-            self.hub.download(weights=True)
+            if self.hub.download(weights=True) != self.folder:
+                raise StartupError(
+                    f"The model {self.name!r} changed on the hub during start-up; start again."
+                )
             vars(self).pop("tensors", None)  # The hub's headers leave out files that the index does not list.
         if not self._has_weights():
             raise self._lacks(".safetensors files")

@@ -20,6 +20,7 @@ from thinkgate.engine.kernels.checker import Checker
 from thinkgate.engine.kernels.cpu import abi, ops
 from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
 from thinkgate.engine.kernels.gpu.cards import Card
+from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
 from thinkgate.engine.kernels.reference import attention as reference_attention
 from thinkgate.engine.kernels.reference import elementwise as reference_elementwise
 from thinkgate.engine.kernels.reference import gemm as reference_gemm
@@ -33,9 +34,7 @@ from thinkgate.engine.kernels.types import (
     AttentionParams,
     Experts,
     Fusion,
-    Int4Matrix,
     LayerCache,
-    Matrix,
     RMSNorm,
     RotaryEmbedding,
 )
@@ -57,12 +56,13 @@ class Kernels:
     plan_attention: Callable[[AttentionMetadata, int, int], Any]
     attend: Callable[[Tensor, LayerCache, Any, AttentionParams], Tensor]
     fused_moe: Callable[[Tensor, Tensor, Experts], Tensor]
-    quantized_gemm: Callable[[Tensor, Matrix | Int4Matrix, Fusion], Tensor]
+    expert_gemm: Callable[[Tensor, AnyMatrix, Tensor], Tensor]
+    quantized_gemm: Callable[[Tensor, AnyMatrix, Fusion], Tensor]
     sample: Callable[[Tensor, SamplingMetadata], Tensor]
     apply_penalties: Callable[[Tensor, PenaltyMetadata], Tensor]
     fp8_gemm: Callable[[Tensor, Matrix], Tensor] | None = None
     """None on a device with no FP8 arithmetic, where such weights are widened as they are loaded."""
-    pack: Callable[[Sequence[Matrix], torch.dtype], PackedMatrix] | None = None
+    pack: Callable[[Sequence[AnyMatrix], torch.dtype], PackedMatrix] | None = None
     """For kernels whose GEMMs read a layout of their own."""
     graphable: bool = True
     """False where a reference, which waits for the device, stands in for a kernel."""
@@ -79,6 +79,7 @@ REFERENCE = Kernels(
     reference_attention.plan_attention,
     reference_attention.attend,
     reference_moe.fused_moe,
+    reference_moe.expert_gemm,
     reference_gemm.quantized_gemm,
     reference_sampling.sample,
     reference_penalties.apply_penalties,
@@ -89,7 +90,7 @@ _REFERENCES: dict[str, Callable[..., Any]] = {
     },
     **{
         name: getattr(REFERENCE, name)
-        for name in ("fused_moe", "quantized_gemm", "sample", "apply_penalties")
+        for name in ("fused_moe", "expert_gemm", "quantized_gemm", "sample", "apply_penalties")
     },
     "fp8_gemm": reference_gemm.gemm,
 }
@@ -152,6 +153,7 @@ def triton_kernels(card: Card, replaced: str = "") -> Kernels:
         partial(attention_plan.plan_attention, card),
         partial(attention.attend, card),
         moe.fused_moe,
+        moe.expert_gemm,
         quantized_gemm.quantized_gemm,
         sampling.sample,
         penalties.apply_penalties,

@@ -7,21 +7,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from thinkgate.engine.config import Quantization
-from thinkgate.engine.kernels.types import INT4_GROUP_SIZE, Int4Matrix, Matrix, int4_parameters
+from thinkgate.engine.kernels.matrices import INT4_GROUP_SIZE, AnyMatrix, Matrix, Matrix4Bit, int4_parameters
 
 _REFITS = 3
 _TINY = 1e-12
 _SLICE_WEIGHTS = 1 << 24  # Bounds the float32 temporaries.
 
 
-def quantize(matrix: Matrix, scheme: Quantization) -> Matrix | Int4Matrix:
+def quantize(matrix: Matrix, scheme: Quantization) -> AnyMatrix:
     outputs, inputs = matrix.weight.shape
     step, rounded = max(_SLICE_WEIGHTS // inputs, 1), _to_int8 if scheme == "int8" else _to_int4
     slices = [rounded(matrix.rows(slice(first, first + step)).float()) for first in range(0, outputs, step)]
     weight, parameters = map(torch.cat, zip(*slices, strict=True))
     if scheme == "int8":
         return Matrix(weight, parameters, matrix.bias)
-    return Int4Matrix(weight, parameters, inputs, matrix.bias)
+    return Matrix4Bit(weight, parameters, inputs, matrix.bias)
 
 
 def _to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:

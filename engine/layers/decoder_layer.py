@@ -10,7 +10,8 @@ from torch import Tensor
 
 from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.kernels.types import AttentionParams, Matrix, RotaryEmbedding
+from thinkgate.engine.kernels.matrices import Matrix
+from thinkgate.engine.kernels.types import AttentionParams, RotaryEmbedding
 from thinkgate.engine.layers.kv_cache import CacheView
 from thinkgate.engine.layers.linear import linear
 from thinkgate.engine.layers.mlp import Mlp, read_mlp

@@ -29,16 +29,15 @@ def fuse(layers: Sequence[DecoderLayer], breaks: Collection[int]) -> dict[int, S
     run: list[DecoderLayer] = []
     for index, layer in enumerate(layers):
         linears = _linears(layer)
-        if linears and isinstance(linears[0], PackedMatrix):
+        kinds = set(map(type, linears))
+        if kinds == {PackedMatrix}:
             size = sum(cast(PackedMatrix, each).data.nbytes for each in linears)
             if not run or index in breaks or (len(run) + 1) * size > _STAGE_BYTES:
                 run = runs[index] = []
             run.append(layer)
         else:
             run = []
-            stages[index] = (
-                EpilogueLayer(layer) if linears and isinstance(linears[0], QuantizedLinear) else layer
-            )
+            stages[index] = EpilogueLayer(layer) if kinds == {QuantizedLinear} else layer
     return dict(sorted((stages | {first: CLayers(run) for first, run in runs.items()}).items()))
 
 

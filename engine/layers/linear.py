@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ from torch.nn import functional
 
 from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.dispatch import Kernels, kernels_for
+from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix, Matrix4Bit, merge, same_layout
 from thinkgate.engine.kernels.quantize import quantize
-from thinkgate.engine.kernels.types import Fusion, Int4Matrix, Matrix, merged_bias
+from thinkgate.engine.kernels.types import Fusion
 from thinkgate.engine.models.base import LoadOptions
 
 _FEW_TOKENS = range(1, 65)
@@ -25,22 +26,29 @@ class Linear(Protocol):
         """[tokens, inputs] to [tokens, outputs]."""
 
     def rows(self, outputs: Tensor) -> Tensor:
-        """[count] to [count, inputs]: those outputs' weights, as an embedding reads them. Not for int4."""
+        """[count] to [count, inputs]: those outputs' weights, as an embedding reads them. Not for 4-bit weights."""
 
     def quantized(self, scheme: Quantization) -> Linear:
-        """A copy with rounded weights. Not for int4."""
+        """A copy with rounded weights. Those that have 4 bits already are shared."""
 
 
-def linear(parts: Sequence[Matrix], options: LoadOptions) -> Linear:
+def linear(parts: Sequence[AnyMatrix], options: LoadOptions) -> Linear:
     """One layer whose outputs are those of `parts`, in turn."""
-    kernels = kernels_for(options.device)
+    kernels, first = kernels_for(options.device), parts[0]
     layer: Linear
+    if not same_layout(parts):
+        return JoinedLinear([linear([part], options) for part in parts])
+    if isinstance(first, Matrix4Bit) and first.input_order is not None:
+        by_column = replace(cast(Matrix4Bit, merge(parts)), input_order=None)
+        return JoinedLinear([linear([by_column], options)], first.input_order)
     if kernels.pack:
         layer = kernels.pack(parts, options.dtype)
-    elif stays_fp8(matrix := merge(parts), options):
+    elif isinstance(matrix := merge(parts), Matrix4Bit):
+        layer = QuantizedLinear(matrix, kernels)
+    elif stays_fp8(matrix, options):
         layer = Fp8Linear(matrix, kernels)
     else:
-        layer = DenseLinear(Matrix(matrix.dequantized().to(options.dtype), None, matrix.bias), kernels)
+        layer = DenseLinear(widened(matrix, options), kernels)
     return layer.quantized(options.quantization) if options.quantization else layer
 
 
@@ -69,9 +77,9 @@ class Fp8Linear(DenseLinear):
 
 @dataclass(frozen=True)
 class QuantizedLinear:
-    """int8 or int4 weights. Its inputs keep their precision."""
+    """int8 or 4-bit weights. Its inputs keep their precision."""
 
-    matrix: Matrix | Int4Matrix
+    matrix: AnyMatrix
     kernels: Kernels
 
     def __call__(self, inputs: Tensor, fusion: Fusion | None = None) -> Tensor:
@@ -82,8 +90,28 @@ class QuantizedLinear:
         return self.matrix.rows(outputs)
 
     def quantized(self, scheme: Quantization) -> Linear:
-        assert isinstance(self.matrix, Matrix)
+        if isinstance(self.matrix, Matrix4Bit):
+            return self
         return QuantizedLinear(quantize(self.matrix, scheme), self.kernels)
+
+
+@dataclass(frozen=True)
+class JoinedLinear:
+    """Layers side by side that cannot share a GEMM, or one whose inputs are gathered first."""
+
+    layers: list[Linear]
+    input_order: Tensor | None = None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        inputs = inputs if self.input_order is None else inputs.index_select(1, self.input_order)
+        outputs = [layer(inputs) for layer in self.layers]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+    def rows(self, outputs: Tensor) -> Tensor:
+        raise TypeError("An embedding is one matrix of floats or int8.")
+
+    def quantized(self, scheme: Quantization) -> Linear:
+        return replace(self, layers=[layer.quantized(scheme) for layer in self.layers])
 
 
 def stays_fp8(matrix: Matrix, options: LoadOptions) -> bool:
@@ -94,16 +122,8 @@ def stays_fp8(matrix: Matrix, options: LoadOptions) -> bool:
     return groups == 1 or matrix.weight.shape[-1] // groups % 32 == 0
 
 
-def merge(matrices: Sequence[Matrix]) -> Matrix:
-    """One matrix whose outputs are those of all, in turn."""
-    if len(matrices) == 1:
-        return matrices[0]
-    bias = merged_bias(matrices)
-    scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
-    if len(scales) == len(matrices):
-        return Matrix(torch.cat([matrix.weight for matrix in matrices]), torch.cat(scales), bias)
-    dtype = next(matrix.weight.dtype for matrix in matrices if matrix.scales is None)
-    return Matrix(torch.cat([matrix.dequantized().to(dtype) for matrix in matrices]), None, bias)
+def widened(matrix: AnyMatrix, options: LoadOptions) -> Matrix:
+    return Matrix(matrix.dequantized().to(options.dtype), None, matrix.bias)
 
 
 def _blas_gemm(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

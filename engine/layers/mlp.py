@@ -9,16 +9,16 @@ from torch import Tensor
 
 from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.kernels.types import Matrix
+from thinkgate.engine.kernels.matrices import AnyMatrix
 from thinkgate.engine.layers.linear import linear
 from thinkgate.engine.models.base import LoadOptions
 from thinkgate.engine.models.weights import Weights
 
 
 class MlpMatrices(NamedTuple):
-    gate: Matrix
-    up: Matrix
-    down: Matrix
+    gate: AnyMatrix
+    up: AnyMatrix
+    down: AnyMatrix
 
 
 class Mlp:

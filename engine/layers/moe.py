@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix4Bit, merge, same_layout, stack
 from thinkgate.engine.kernels.reference.moe import route
-from thinkgate.engine.kernels.types import Experts, Matrix
-from thinkgate.engine.layers.linear import linear, merge, stays_fp8
+from thinkgate.engine.kernels.types import Experts
+from thinkgate.engine.layers.linear import linear, stays_fp8, widened
 from thinkgate.engine.layers.mlp import Mlp, MlpMatrices, intermediate_part, read_mlp
 from thinkgate.engine.models.base import LoadOptions
 from thinkgate.engine.models.config import MoeConfig
 from thinkgate.engine.models.weights import Weights
+
+logger = logging.getLogger(__name__)
 
 
 class ExpertMlp:
@@ -33,8 +36,8 @@ class ExpertMlp:
         if self._kernels.pack:
             self._experts = [Mlp(matrices, options) for matrices in each]
         else:
-            gate_up, down = zip(*((merge([gate, up]), down) for gate, up, down in each), strict=True)
-            stacks = _stack(gate_up, options), _stack(down, options)
+            gate_up, down = zip(*(([gate, up], [down]) for gate, up, down in each), strict=True)
+            stacks = stack_experts(gate_up, options, module), stack_experts(down, options, module)
             self._experts = Experts(*stacks, moe.top_k, moe.renormalize)
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -45,31 +48,40 @@ class ExpertMlp:
         return self._shard.sum(route(hidden, logits, runs, moe.top_k, moe.renormalize))
 
     def quantized(self, scheme: Quantization) -> ExpertMlp:
-        """Stacked experts have no quantized GEMM, and are shared as they are."""
+        """Stacked experts are shared as they are stored."""
         result = copy.copy(self)
         if isinstance(self._experts, list):
             result._experts = [expert.quantized(scheme) for expert in self._experts]
         return result
 
 
+def stack_experts(experts: Sequence[Sequence[AnyMatrix]], options: LoadOptions, module: str) -> AnyMatrix:
+    """Each expert's parts, merged, in one stack. They stay quantized if one GEMM can read them all."""
+    parts = [part for expert in experts for part in expert]
+    uniform, first = same_layout(parts), parts[0]
+    if not uniform:
+        logger.warning(
+            "The matrices in %s differ in their format or their order of inputs, so they take the memory of %s.",
+            module,
+            options.dtype,
+        )
+    if uniform and (isinstance(first, Matrix4Bit) or stays_fp8(first, options)):
+        return stack([merge(expert) for expert in experts])
+    return stack([merge([widened(part, options) for part in expert]) for expert in experts])
+
+
 def _read_experts(weights: Weights, module: str, hidden_size: int, moe: MoeConfig) -> Iterator[MlpMatrices]:
-    count, inner = moe.num_experts, moe.intermediate_size
-    if f"{module}.gate_up_proj" not in weights or weights.fp8:
-        return (read_mlp(weights, f"{module}.{expert}", hidden_size, inner) for expert in range(count))
-    # Stacked, as transformers holds them.
+    inner = moe.intermediate_size
     part = intermediate_part(weights, inner)
-    gates, ups = (
-        weights.weight(f"{module}.gate_up_proj", [count, 2 * inner, hidden_size], [range(count), outputs])
-        for outputs in (part, range(inner + part.start, inner + part.stop))
-    )
-    downs = weights.weight(
-        f"{module}.down_proj", [count, hidden_size, inner], [range(count), range(hidden_size), part]
-    )
-    return (MlpMatrices(*map(Matrix, expert)) for expert in zip(gates, ups, downs, strict=True))
-
-
-def _stack(matrices: Sequence[Matrix], options: LoadOptions) -> Matrix:
-    if all(stays_fp8(matrix, options) for matrix in matrices):
-        scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
-        return Matrix(torch.stack([matrix.weight for matrix in matrices]), torch.stack(scales))
-    return Matrix(torch.stack([matrix.dequantized().to(options.dtype) for matrix in matrices]))
+    for expert in range(moe.num_experts):
+        if f"{module}.gate_up_proj" not in weights:
+            yield read_mlp(weights, f"{module}.{expert}", hidden_size, inner)
+            continue
+        # Stacked, as transformers holds them.
+        gate, up = (
+            weights.matrix(f"{module}.gate_up_proj", [2 * inner, hidden_size], outputs, expert=expert)
+            for outputs in (part, range(inner + part.start, inner + part.stop))
+        )
+        yield MlpMatrices(
+            gate, up, weights.matrix(f"{module}.down_proj", [hidden_size, inner], None, part, expert)
+        )

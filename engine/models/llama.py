@@ -32,7 +32,7 @@ class LlamaModel:
 
         weights, table = Weights(checkpoint, options), rotary_table(self.config, options)
         # A checkpoint saved from the bare model, without its head, has no prefix.
-        root = "" if "embed_tokens.weight" in weights else "model."
+        root = "" if weights.has_matrix("embed_tokens") else "model."
         depth = len(arch.windows)
         progress = tqdm(range(depth), f"Loading {checkpoint.name}", unit="layer", disable=shard.rank > 0)
         self._layers = [
@@ -92,19 +92,19 @@ class LlamaModel:
         """All state is in the paged cache."""
 
     def _describe(self, weights: Weights) -> str:
-        words = f"thinkgate's {self.config.model_type} decoder, {self._kernels.name} kernels"
+        words = (
+            f"thinkgate's {self.config.model_type} decoder, {self._kernels.name} kernels{weights.describe()}"
+        )
         if scheme := weights.options.quantization:
             stacked = self.arch.moe and not self._kernels.pack
-            return f"{words}, {scheme} weights{' outside the experts' if stacked else ''}"
-        if weights.fp8:
-            return f"{words}, FP8 {'GEMMs' if self._kernels.fp8_gemm else 'weights widened on load'}"
+            return f"{words}, rounded to {scheme}{' outside the experts' if stacked else ''}"
         return words
 
     def _read_head(self, weights: Weights, embedding: str) -> Linear:
         """As in transformers, a head that is stored wins over a config that calls it tied."""
         options, shape = weights.options, [self.arch.vocab_size, self.arch.hidden_size]
         ids = self._shard.part(self.arch.vocab_size)
-        if self.arch.tied and "lm_head.weight" not in weights:
+        if self.arch.tied and not weights.has_matrix("lm_head"):
             return self.embed.table
         head = weights.matrix("lm_head", shape, ids)
         if self.arch.tied and head.dequantized().equal(weights.matrix(embedding, shape, ids).dequantized()):

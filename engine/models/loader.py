@@ -17,7 +17,7 @@ def load_model(checkpoint: Checkpoint, options: LoadOptions) -> Model:
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"The weights of {checkpoint.name!r} do not fit in the free memory of {options.device}; free "
-            "some, or use a smaller model, an FP8 checkpoint or a larger --tensor-parallel-size."
+            "some, or use a smaller model, a 4-bit or FP8 checkpoint or a larger --tensor-parallel-size."
         ) from error
 
 

@@ -1,121 +1,135 @@
-"""Reads tensors from a checkpoint's safetensors files, checked against the shapes that the config implies.
-
-Only the slices that are asked for are read, so a rank never touches another's shard.
-"""
+"""Reads a checkpoint's tensors and matrices, in any weight format, checked against the shapes in its config."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from thinkgate.engine.checkpoint import Checkpoint
-from thinkgate.engine.config import StartupError, first_line
+from thinkgate.engine.config import StartupError
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.kernels.types import Matrix, RMSNorm
-from thinkgate.engine.layers.quantization import fp8_format
+from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
+from thinkgate.engine.kernels.types import RMSNorm
 from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.models.tensor_files import StoredModule, TensorFiles, module_of
+from thinkgate.engine.models.weight_formats import weight_format
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
+FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 class Weights:
     def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
-        self.options = options
-        self.fp8 = fp8_format(checkpoint)
-        self._model = checkpoint.name
-        self._files: dict[str, Any] = {}
-        for path in _files(checkpoint):
-            try:
-                file = safe_open(path, "pt")
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"Cannot read the weights in {path}: {first_line(error)}.") from error
-            self._files |= dict.fromkeys(file.keys(), file)
+        self.options, self.format = options, weight_format(checkpoint)
+        self.files = TensorFiles(checkpoint.name, checkpoint.tensors)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self.files.headers
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._stored(name).get_shape())
-
-    def tensor(self, name: str, shape: Sequence[int] | None = None, part: Sequence[range] = ()) -> Tensor:
-        """A tensor on the device, or `part` of its first dimensions. Floats take the model's dtype."""
-        dtype = self.options.dtype if self._stored(name).get_dtype() in _FLOATS else None
-        # A copy, so that nothing depends on the file once it has been read.
-        return self._read(name, shape, part).to(
-            self.options.device, dtype, copy=True, memory_format=torch.contiguous_format
+    def renamed(self, names: Mapping[str, str]) -> Weights:
+        """Only these tensors, under new names. `names` is by the new name."""
+        result = copy.copy(self)
+        result.files = TensorFiles(
+            self.files.model, {new: self.files.header(old) for new, old in names.items()}
         )
+        return result
 
-    def weight(self, name: str, shape: Sequence[int], part: Sequence[range]) -> Tensor:
-        """As `tensor`, for a linear layer. Kernels that pack it read the file's own memory, with no copy between."""
-        read = self._read if kernels_for(self.options.device).pack else self.tensor
-        return read(name, shape, part)
+    def describe(self) -> str:
+        """For the start-up line. Empty for an unquantized checkpoint."""
+        if not self.format:
+            return ""
+        words = f", {self.format.name} weights"
+        if any(each.dtype == "F8_E4M3" and "scale" not in each.name for each in self.files.headers.values()):
+            words += " (FP8 GEMMs)" if kernels_for(self.options.device).fp8_gemm else " (FP8 widened on load)"
+        return words
+
+    def is_quantized(self, tensor: str) -> bool:
+        """Whether this tensor is, or is part of, a quantized weight."""
+        module, stacked = module_of(tensor)
+        stored = self._module(module, 0 if stacked else None)
+        return self.format is not None and not tensor.endswith("bias") and self.format.holds(stored)
+
+    def plain_name(self, tensor: str) -> str:
+        """The tensor of an unquantized checkpoint that this one is, or is part of."""
+        module, stacked = module_of(tensor)
+        return tensor if not self.is_quantized(tensor) else module if stacked else f"{module}.weight"
+
+    def has_matrix(self, module: str) -> bool:
+        return f"{module}.weight" in self or self.is_quantized(f"{module}.weight")
+
+    def tensor(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
+        """On the device. Floats take the model's dtype."""
+        return self._owned(self.files.read(name, shape), self.files.header(name).dtype in FLOATS)
 
     def norm(self, module: str, size: int, epsilon: float) -> RMSNorm:
         return RMSNorm(self.tensor(f"{module}.weight", [size]), epsilon)
 
     def matrix(
-        self, module: str, shape: Sequence[int], outputs: range | None = None, inputs: range | None = None
-    ) -> Matrix:
-        """A linear module of [outputs, inputs], or a part. Of parts to be summed, the first has the bias."""
+        self,
+        module: str,
+        shape: Sequence[int],
+        outputs: range | None = None,
+        inputs: range | None = None,
+        expert: int | None = None,
+    ) -> AnyMatrix:
+        """A linear module of [outputs, inputs], or a part. Of parts to be summed, the first has the bias.
+
+        `expert` picks one out of tensors that stack them all.
+        """
         outputs, inputs = outputs or range(shape[0]), inputs or range(shape[1])
-        name = f"{module}.weight"
-        stored = self._stored(name).get_dtype()
-        if stored not in (*_FLOATS, "F8_E4M3"):
+        matrix, stored = self.weight(module, shape, outputs, inputs, expert), self._module(module, expert)
+        if "bias" in stored and inputs.start == 0:
+            return replace(matrix, bias=self._owned(stored.on_host("bias", shape[:1], outputs), True))
+        return matrix
+
+    def weight(
+        self,
+        module: str,
+        shape: Sequence[int],
+        outputs: range | None = None,
+        inputs: range | None = None,
+        expert: int | None = None,
+    ) -> AnyMatrix:
+        """As `matrix`, without the bias."""
+        with self._refusing(module):
+            stored = self._module(module, expert)
+            return self._read(stored, shape, outputs or range(shape[0]), inputs or range(shape[1]))
+
+    def dequantized(self, module: str, expert: int | None = None) -> Tensor:
+        """The whole of a quantized module, in float32, in whatever shape it has."""
+        assert self.format is not None
+        with self._refusing(module):
+            shape = self.format.shape(self._module(module, expert))
+        return self.weight(module, shape, expert=expert).dequantized()
+
+    def _read(self, stored: StoredModule, shape: Sequence[int], outputs: range, inputs: range) -> AnyMatrix:
+        if self.format and self.format.holds(stored):
+            if (found := self.format.shape(stored)) != tuple(shape):
+                raise self.files.misfit(stored.full_name("weight"), found, shape)
+            return self.format.read(stored, outputs, inputs)
+        if stored.dtype("weight") not in (*FLOATS, None):
+            raise ValueError(f"weights in {stored.dtype('weight')} that no quantization_config accounts for")
+        weight = stored.on_host("weight", shape, outputs, inputs)
+        # Kernels that pack it read the file's own memory, with no copy between.
+        return Matrix(weight if kernels_for(self.options.device).pack else self._owned(weight, True))
+
+    def _module(self, name: str, expert: int | None) -> StoredModule:
+        return StoredModule(self.files, name, self.options.device, expert)
+
+    def _owned(self, tensor: Tensor, is_float: bool) -> Tensor:
+        """A copy, so that nothing depends on the file once it has been read."""
+        dtype = self.options.dtype if is_float else None
+        return tensor.to(self.options.device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    @contextmanager
+    def _refusing(self, module: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
             raise StartupError(
-                f"The model {self._model!r} stores {name} as {stored}, which is not supported."
-            )
-        weight = self.weight(name, shape, [outputs, inputs])
-        scales = self._scales(module, shape, outputs, inputs) if stored == "F8_E4M3" else None
-        biased = f"{module}.bias" in self and inputs.start == 0
-        return Matrix(weight, scales, self.tensor(f"{module}.bias", shape[:1], [outputs]) if biased else None)
-
-    def _scales(self, module: str, shape: Sequence[int], outputs: range, inputs: range) -> Tensor:
-        """Whatever the layout on disk, a row of scales for each output, so that matrices merge and split."""
-        names = [f"{module}.{suffix}" for suffix in ("weight_scale", "weight_scale_inv", "scale")]
-        name = next((name for name in names if name in self), names[0])
-        scales = self._read(name, None, ()).to(self.options.device).float()
-        if self.fp8 and self.fp8.block:
-            block_rows, block_columns = self.fp8.block
-        else:
-            block_rows, block_columns = shape[0] if scales.numel() == 1 else 1, shape[1]
-        grid = [math.ceil(shape[0] / block_rows), math.ceil(shape[1] / block_columns)]
-        if scales.numel() != math.prod(grid):
-            raise self._misfit(name, grid)
-        run = len(inputs) if grid[1] == 1 else math.gcd(block_columns, inputs.start, len(inputs))
-        rows = torch.arange(outputs.start, outputs.stop, device=scales.device) // block_rows
-        columns = torch.arange(inputs.start, inputs.stop, run, device=scales.device) // block_columns
-        return scales.view(grid)[rows[:, None], columns]
-
-    def _read(self, name: str, shape: Sequence[int] | None, part: Sequence[range]) -> Tensor:
-        if shape is not None and self.shape(name) != tuple(shape):
-            raise self._misfit(name, shape)
-        if not part:
-            return self._files[name].get_tensor(name)
-        return self._stored(name)[tuple(slice(span.start, span.stop) for span in part)]
-
-    def _stored(self, name: str) -> Any:
-        if name not in self:
-            raise StartupError(f"The model {self._model!r} has no tensor {name}; its files are incomplete.")
-        return self._files[name].get_slice(name)
-
-    def _misfit(self, name: str, shape: Sequence[int]) -> StartupError:
-        return StartupError(
-            f"The model {self._model!r} has {name} of shape {list(self.shape(name))}, "
-            f"where its config implies {list(shape)}."
-        )
-
-
-def _files(checkpoint: Checkpoint) -> list[Path]:
-    """Those that the index lists come last, and so win over a stray file with the same tensors."""
-    listed = set(checkpoint.document("model.safetensors.index.json").get("weight_map", {}).values())
-    listed = listed or {"model.safetensors"}
-    return sorted(checkpoint.folder.glob("*.safetensors"), key=lambda path: (path.name in listed, path.name))
+                f"Cannot read {module} of the model {self.files.model!r}, which has {error}."
+            ) from error

@@ -2,60 +2,59 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-
-from safetensors import safe_open
 
 from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.checkpoint.files import StoredTensor
 from thinkgate.engine.config import Quantization, StartupError
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.kernels.types import INT4_GROUP_SIZE
+from thinkgate.engine.kernels.matrices import INT4_GROUP_SIZE
 from thinkgate.engine.models.base import LoadOptions
 from thinkgate.engine.models.config import Architecture, is_native
+from thinkgate.engine.models.weights import FLOATS, Weights
 
-_QUANTIZED_BYTES = {"int8": 1.0, "int4": 0.5 + 4 / INT4_GROUP_SIZE}
+_ROUNDED_BYTES = {"int8": 1.0, "int4": 0.5 + 4 / INT4_GROUP_SIZE}
+_CODE_BYTES = {"I32": 4, "U8": 1, "I8": 1}
+_FP8_BLOCK = 128
+_MERGED_AWAY = ("qzeros", "zero_point", "g_idx")
 
 
 @dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    dtype: str
-    """As safetensors names it."""
-    shape: tuple[int, ...]
-
-
-def stored_tensors(folder: Path) -> Iterator[StoredTensor]:
-    for path in folder.glob("*.safetensors"):
-        try:
-            with safe_open(path, "pt") as file:
-                parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (not a dictionary)
-                found = [StoredTensor(name, p.get_dtype(), tuple(p.get_shape())) for name, p in parts.items()]
-        except Exception as error:
-            raise StartupError(f"Cannot read {path}: {error}.") from error
-        yield from found
+class _Loaded:
+    tensor: StoredTensor
+    quantized: bool
+    """It is, or is part of, a quantized weight."""
+    ours: bool
+    """Our GEMMs will hold it."""
+    copies: int
+    """Over all ranks."""
 
 
 class Footprint:
+    """Sizes are summed over the `options.shard.size` ranks, so what each holds whole counts once for each."""
+
     def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
-        self._tensors = list(stored_tensors(checkpoint.folder))
         self._checkpoint, self._options = checkpoint, options
         self._kernels = kernels_for(options.device)
+        self._weights = Weights(checkpoint, options)
         self._native = is_native(checkpoint.config, options)
+        self._loaded = self._natively() if self._native else self._by_transformers()
 
     def weight_bytes(self, scheme: Quantization | None) -> int:
         """At their peak: the Transformers backend quantizes only once it has loaded."""
-        scheme = scheme if self._native else None
         return int(
-            sum(math.prod(tensor.shape) * self._bytes_each(tensor, scheme) for tensor in self._tensors)
+            sum(each.copies * self._bytes(each, scheme if self._native else None) for each in self._loaded)
         )
 
     def copy_bytes(self, scheme: Quantization) -> int:
-        """Of a quantized copy, which shares what cannot be quantized."""
-        weights = sum(math.prod(tensor.shape) for tensor in self._tensors if self._is_linear(tensor))
-        return int(weights * _QUANTIZED_BYTES[scheme])
+        """Of the copy that `--draft self` makes, which shares what cannot be quantized."""
+        if any(each.quantized and each.tensor.dtype in _CODE_BYTES for each in self._loaded):
+            raise StartupError(
+                f"--draft self would be no faster than {self._checkpoint.name!r}, whose weights are packed already; "
+                "use a draft model, its MTP head, or --spec-method ngram."
+            )
+        weights = sum(each.tensor.numel for each in self._loaded if self._can_round(each.tensor))
+        return int(weights * _ROUNDED_BYTES[scheme])
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -63,18 +62,61 @@ class Footprint:
         if not self._native:
             return 0
         arch = Architecture.from_config(self._checkpoint.config)
-        return 2 * len(arch.windows) * arch.kv_heads * arch.head_size * self._options.dtype.itemsize
+        kv_heads = max(arch.kv_heads, self._options.shard.size)
+        return 2 * len(arch.windows) * kv_heads * arch.head_size * self._options.dtype.itemsize
 
-    def _is_linear(self, tensor: StoredTensor) -> bool:
+    def _natively(self) -> list[_Loaded]:
+        weights = self._weights
+        return [
+            _Loaded(
+                tensor, weights.is_quantized(name), not (weights.is_quantized(name) and "embed" in name), 1
+            )
+            for name, tensor in weights.files.headers.items()
+        ]
+
+    def _by_transformers(self) -> list[_Loaded]:
+        # Importing transformers' model code takes seconds.
+        from thinkgate.engine.models.hf.loader import needs_takeover, preview_takeover, reporting
+
+        weights, ranks = self._weights, self._options.shard.size
+        if not needs_takeover(weights):
+            return [_Loaded(tensor, False, False, 1) for tensor in weights.files.headers.values()]
+        with reporting(f"the model {self._checkpoint.name!r}"):
+            plan = preview_takeover(self._checkpoint.config, weights)
+        taken = plan.parameters
+        parameters = {name: parameter for parameter, source in plan.sources.items() for name in source.names}
+        return [
+            _Loaded(
+                tensor, weights.is_quantized(name), parameter in taken, 1 if taken.get(parameter) else ranks
+            )
+            for name, tensor in weights.files.headers.items()
+            if (parameter := parameters.get(weights.plain_name(name)))
+        ]
+
+    def _can_round(self, tensor: StoredTensor) -> bool:
         stacked = ".experts." in tensor.name and not (self._native and self._kernels.pack)
-        return len(tensor.shape) > 1 and not stacked
+        return len(tensor.shape) > 1 and not stacked and "scale" not in tensor.name
 
-    def _bytes_each(self, tensor: StoredTensor, scheme: Quantization | None) -> float:
-        if scheme and self._is_linear(tensor):
-            return 1 if "embed" in tensor.name or "lm_head" in tensor.name else _QUANTIZED_BYTES[scheme]
-        if tensor.dtype.startswith(("U8", "I8")) or (
-            tensor.dtype.startswith("F8") and self._kernels.fp8_gemm
-        ):
-            return 1
-        stays_narrow = tensor.dtype in ("BF16", "F16") and self._kernels.pack and self._is_linear(tensor)
-        return 2 if stays_narrow else self._options.dtype.itemsize
+    def _bytes(self, loaded: _Loaded, scheme: Quantization | None) -> float:
+        tensor, wide = loaded.tensor, self._options.dtype.itemsize
+        is_fp8 = tensor.dtype == "F8_E4M3" and "scale" not in tensor.name
+        if loaded.quantized and not is_fp8:
+            return self._packed_bytes(loaded)
+        if scheme and self._can_round(tensor):
+            return tensor.numel * (
+                1 if "embed" in tensor.name or "lm_head" in tensor.name else _ROUNDED_BYTES[scheme]
+            )
+        if is_fp8 and loaded.ours and self._kernels.fp8_gemm:
+            return tensor.numel * (1 + 4 / _FP8_BLOCK)
+        packs = self._kernels.pack and (loaded.ours or self._can_round(tensor))
+        return tensor.numel * (2 if packs and tensor.dtype in ("BF16", "F16") else wide)
+
+    def _packed_bytes(self, loaded: _Loaded) -> float:
+        tensor = loaded.tensor
+        if tensor.name.endswith(_MERGED_AWAY) or len(tensor.shape) < 2:
+            return 0
+        if tensor.dtype in _CODE_BYTES and "scale" not in tensor.name:
+            stored = tensor.numel * _CODE_BYTES[tensor.dtype]
+            return stored if loaded.ours else 2 * stored * self._options.dtype.itemsize
+        # An integer group's scale and zero point share a word, and an FP4 scale keeps its byte.
+        return loaded.ours * tensor.numel * (4 if tensor.dtype in FLOATS else 1)

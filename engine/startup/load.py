@@ -11,6 +11,7 @@ from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig, StartupError
 from thinkgate.engine.core.engine_core import EngineCore
 from thinkgate.engine.distributed.driver import Driver
+from thinkgate.engine.distributed.shard import Shard
 from thinkgate.engine.execution.platform import Platform, platform_for
 from thinkgate.engine.kernels.cpu.abi import library_path
 from thinkgate.engine.kernels.dispatch import kernels_for
@@ -31,12 +32,17 @@ def build_core(config: EngineConfig, platform: Platform | None = None) -> Engine
     platform = platform or platform_for(choose_device(config.device))
     device = platform.device
     checkpoint = Checkpoint.find(
-        config.model, config.revision, download_dir=config.download_dir, hf_overrides=config.hf_overrides
+        config.model,
+        config.revision,
+        weights=False,
+        download_dir=config.download_dir,
+        hf_overrides=config.hf_overrides,
     )
     dtype, context = _dtype(config, checkpoint, device), _context(config, checkpoint)
     options = LoadOptions(device, dtype, context, config.model_impl, config.quantization)
     draft_loader = _prepare_draft(config, checkpoint, options)
-    check_fit(config, checkpoint, draft_loader, options, platform)
+    ranks = config.tensor_parallel_size
+    check_fit(config, checkpoint, draft_loader, replace(options, shard=Shard(0, ranks)), platform)
     if not platform.asynchronous:
         # A CPU's launch returns when its work is done, so running ahead would only hold tokens back.
         config = replace(config, async_scheduling=False)
@@ -46,9 +52,9 @@ def build_core(config: EngineConfig, platform: Platform | None = None) -> Engine
                 "install a C compiler, then thinkgate again."
             )
     vocabulary = checkpoint.vocabulary(config.reasoning)
+    checkpoint.fetch_weights()
     compiler = Compiler(vocabulary, config.grammar)
     try:
-        ranks = config.tensor_parallel_size
         target = Driver(checkpoint, options, ranks) if ranks > 1 else load_model(checkpoint, options)
         draft = draft_loader.load(target) if draft_loader else None
         core = assemble(config, LoadedModels(target, draft, options, platform), vocabulary, compiler)

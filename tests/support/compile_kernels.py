@@ -3,6 +3,7 @@
 `python -m tests.support.compile_kernels L4 H100` prints one JSON line for each compilation.
 """
 
+import argparse
 import json
 import os
 import re
@@ -20,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support.cards import CARDS
 from thinkgate.engine.kernels.dispatch import triton_kernels
+from thinkgate.engine.kernels.matrices import Encoding, Matrix, Matrix4Bit
 from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata
 from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.kernels.types import (
@@ -27,12 +29,12 @@ from thinkgate.engine.kernels.types import (
     AttentionParams,
     Experts,
     Fusion,
-    Int4Matrix,
     LayerCache,
-    Matrix,
     RMSNorm,
     RotaryEmbedding,
 )
+
+KINDS_OF_4_BITS = [(Encoding.INT4, 32), (Encoding.INT4, 128), (Encoding.MXFP4, 32), (Encoding.NVFP4, 32)]
 
 
 def blank(*shape, dtype=torch.bfloat16):
@@ -47,6 +49,18 @@ def scaled(dtype, *shape, groups):
     return Matrix(blank(*shape, dtype=dtype), blank(*shape[:-1], groups, dtype=torch.float32))
 
 
+def four_bits(encoding, group_size, *shape):
+    *outputs, inputs = shape
+    groups, nvfp4 = inputs // group_size, encoding is Encoding.NVFP4
+    parameters = blank(
+        *outputs, groups << nvfp4, dtype=torch.int32 if encoding is Encoding.INT4 else torch.uint8
+    )
+    output_scales = blank(*outputs, dtype=torch.float32) if nvfp4 else None
+    return Matrix4Bit(
+        blank(*outputs, inputs // 2, dtype=torch.uint8), parameters, inputs, None, encoding, output_scales
+    )
+
+
 def attention(kernels, tokens, heads, kv_heads, size, params):
     req_indices = min(tokens, 256)
     rows = AttentionMetadata(
@@ -59,8 +73,11 @@ def attention(kernels, tokens, heads, kv_heads, size, params):
     kernels.attend(queries, cache, kernels.plan_attention(rows, heads, kv_heads), params)
 
 
-def launch_everything(kernels, tokens):
-    """At the sizes of Qwen3-8B, Qwen3-0.6B and Qwen3-30B-A3B, and with a head as large as Gemma's."""
+def launch_everything(kernels, tokens, share):
+    """At the sizes of Qwen3-8B, Qwen3-0.6B and Qwen3-30B-A3B, and with a head as large as Gemma's.
+
+    `share` is a slice of the weight encodings. The sampler, whose tiles are the same on any card, goes with the first.
+    """
     hidden, fp8 = blank(tokens, 4096), torch.float8_e4m3fn
     kernels.add_norm(hidden, hidden, RMSNorm(blank(4096), 1e-6))
     kernels.silu_multiply(blank(tokens, 2 * 12288))
@@ -77,9 +94,16 @@ def launch_everything(kernels, tokens):
         stream, scaled(torch.int8, 6144, 1024, groups=1), Fusion(RMSNorm(blank(1024), 1e-6), True)
     )
     kernels.quantized_gemm(stream, scaled(torch.int8, 1024, 1024, groups=1), Fusion(residual=stream))
-    int4 = Int4Matrix(blank(24576, 2048, dtype=torch.uint8), indices(24576, 64), 4096)
-    kernels.quantized_gemm(hidden, int4, Fusion(RMSNorm(blank(4096), 1e-6), True))
-    kernels.quantized_gemm(hidden, int4, Fusion())
+    norm = RMSNorm(blank(4096), 1e-6)
+    kernels.quantized_gemm(hidden, four_bits(Encoding.INT4, 64, 24576, 4096), Fusion(norm, True))
+    kernels.quantized_gemm(hidden, four_bits(Encoding.INT4, 64, 24576, 4096), Fusion())
+    for encoding, size in KINDS_OF_4_BITS[share]:
+        kernels.quantized_gemm(hidden, four_bits(encoding, size, 24576, 4096), Fusion(norm, True))
+        if share.step is None:
+            kernels.quantized_gemm(stream, four_bits(encoding, size, 2048, 1024), Fusion())
+        kernels.expert_gemm(hidden, four_bits(encoding, size, 128, 2048, 4096), indices(tokens, 8))
+    if share.start:
+        return
     integers, floats, table = (
         indices(tokens),
         blank(tokens, dtype=torch.float32),
@@ -104,7 +128,7 @@ def describe(kernel):
     return {"shared": kernel.metadata.shared, "registers": registers, "stack": stack, "instructions": found}
 
 
-def compile_for(number, card):
+def compile_for(number, card, share):
     driver = SimpleNamespace(
         get_current_device=lambda: number,
         get_current_stream=lambda device: 0,
@@ -121,25 +145,30 @@ def compile_for(number, card):
 
     with patch.object(triton.JITFunction, "run", compile_only):
         for tokens in (1, 2048, 2, 16, 17, 320):
-            launch_everything(triton_kernels(card), tokens)
+            launch_everything(triton_kernels(card), tokens, share)
 
 
-def compiled(names):
-    """In two processes of their own: the interpreter cannot be turned off in one that has it on."""
+def compiled(names, divided=False):
+    """In two processes of their own: the interpreter cannot be turned off in one that has it on.
+
+    If `divided`, each of the two compiles only a share of what does not depend on the card.
+    """
     environment = os.environ | {"TRITON_INTERPRET": "0"}
 
-    def run(share):
-        command = [sys.executable, "-m", "tests.support.compile_kernels", *share]
+    def run(half):
+        options = [f"--half={half}"] * divided
+        command = [sys.executable, "-m", "tests.support.compile_kernels", *options, *names[half::2]]
         return subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True)
 
     with ThreadPoolExecutor(2) as pool:
-        return [
-            json.loads(line)
-            for text in pool.map(run, (names[::2], names[1::2]))
-            for line in text.splitlines()
-        ]
+        return [json.loads(line) for text in pool.map(run, (0, 1)) for line in text.splitlines()]
 
 
 if __name__ == "__main__":
-    for number, name in enumerate(sys.argv[1:]):
-        compile_for(number, CARDS[name].card)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cards", nargs="*")
+    parser.add_argument("--half", type=int)
+    arguments = parser.parse_args()
+    share = slice(None) if arguments.half is None else slice(arguments.half, None, 2)
+    for number, name in enumerate(arguments.cards):
+        compile_for(number, CARDS[name].card, share)

@@ -6,6 +6,7 @@ import torch
 
 from tests.support.decoders import MAX_NUM_SEQS, make_batch
 from tests.support.kernels import DEVICE, normal
+from thinkgate.engine.kernels.matrices import Encoding, Matrix4Bit
 from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, LayerCache
 
@@ -83,3 +84,23 @@ def varied_logits(settings):
     masks[1, [0, 249]] = torch.tensor([6, -(2**31)], dtype=torch.int32, device=DEVICE)
     rows = make_rows([settings] * len(shapes), masks, [-1] * 6 + [0, 1])
     return torch.stack(shapes), rows
+
+
+def matrix_4bit(encoding, *shape, group_size=32, device=DEVICE):
+    """[..., outputs, inputs], with every kind of code, scale and zero point, and a bias."""
+    *outputs, inputs = shape
+    groups = -(-inputs // group_size)
+    weight = torch.randint(256, (*outputs, groups * group_size // 2), dtype=torch.uint8)
+    if encoding is Encoding.INT4:
+        scales = (0.02 * torch.randn(*outputs, groups)).view(torch.int32)
+        parameters = scales & ~0xFF | torch.randint(241, scales.shape, dtype=torch.int32)
+    elif encoding is Encoding.MXFP4:
+        parameters = torch.randint(118, 124, (*outputs, groups), dtype=torch.uint8)
+    else:
+        parameters = torch.randint(127, (*outputs, 2 * groups), dtype=torch.uint8)
+    output_scales = (torch.rand(outputs) / 1000).to(device) if encoding is Encoding.NVFP4 else None
+    tensors = (each.to(device) for each in (weight, parameters))
+    return Matrix4Bit(*tensors, inputs, torch.randn(outputs).to(device), encoding, output_scales)
+
+
+KINDS_OF_4_BITS = [(Encoding.INT4, 32), (Encoding.INT4, 128), (Encoding.MXFP4, 32), (Encoding.NVFP4, 32)]

@@ -21,6 +21,8 @@ class Format(IntEnum):
     FLOAT16 = 2
     INT8 = 3
     INT4 = 4
+    MXFP4 = 5
+    NVFP4 = 6
 
 
 FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}

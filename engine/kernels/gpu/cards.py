@@ -68,16 +68,28 @@ def attention_tile(card: Card, rows: int, head_size: int, element_bytes: int) ->
     )
 
 
-def quantized_tile(tokens: int, outputs: int, element_bytes: int, int4: bool) -> Tile:
-    """Unpacking int4 takes registers, so its tiles are shallower or have more warps."""
+def quantized_tile(tokens: int, outputs: int, element_bytes: int, group_size: int, gated: bool) -> Tile:
+    """Unpacking 4-bit weights takes registers, so their tiles are shallower or have more warps.
+
+    `group_size` is 0 for int8.
+    """
+    four_bit = group_size > 0
     if tokens <= 16:
         # Narrow tiles give a small matrix enough programs to draw the memory's bandwidth.
         columns = 16 if outputs <= 2048 else 32
-        return Tile(16, columns, (256 if int4 else 512) // element_bytes, columns // 8, 4)
-    return Tile(64, 64, 128 // element_bytes, 8 if int4 else 4, 4)
+        return Tile(16, columns, (256 if four_bit else 512) // element_bytes, columns // 8, 4)
+    # A gated GEMM unpacks two tiles of weights at once. Only groups of 64 then spill less in the wider tile.
+    return Tile(
+        64, 32 if gated and group_size not in (0, 64) else 64, 128 // element_bytes, 8 if four_bit else 4, 4
+    )
 
 
 def grouped_tile(rows_per_expert: float, element_bytes: int) -> Tile:
     """For FP8 and for experts. Hopper's matrix instruction wants 64 outputs, however few the tokens."""
     rows = 16 if rows_per_expert <= 16 else 64
     return Tile(rows, 64, 128 // element_bytes, 4, 6 if rows == 16 else 4)
+
+
+def grouped_4bit_tile(rows_per_expert: float, element_bytes: int) -> Tile:
+    rows = 16 if rows_per_expert <= 16 else 64
+    return Tile(rows, 64, (256 if rows == 16 else 128) // element_bytes, 4, 4)

@@ -12,53 +12,63 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from thinkgate.engine.kernels.gpu.cards import grouped_tile
+from thinkgate.engine.kernels.gpu.cards import grouped_4bit_tile, grouped_tile
+from thinkgate.engine.kernels.gpu.four_bit import load_4bit
+from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix4Bit
 from thinkgate.engine.kernels.reference.gemm import FP8_LARGEST
-from thinkgate.engine.kernels.types import Matrix
 
 _FP8_LARGEST = tl.constexpr(FP8_LARGEST)
 
 
 @dataclass(frozen=True)
 class Routes:
-    """Which rows each expert serves. A token has `top_k` rows in turn, one for each expert that it chose."""
+    """Which rows each expert serves. A token has a row for each expert that it chose."""
 
     counts: Tensor
     """[experts]"""
     rows: Tensor
-    """[experts, tokens], each filled up to its count."""
-    top_k: int
+    """[experts, capacity], each filled up to its count."""
+    output: Tensor
+    """[rows, outputs]. A row that no expert serves is left as it is."""
 
 
-def gemm(inputs: Tensor, matrix: Matrix, routes: Routes | None = None) -> Tensor:
-    """[tokens, inputs] to [tokens, outputs]. With routes, [tokens or rows, inputs] to [rows, outputs]."""
-    out_features, in_features = matrix.weight.shape[-2:]
-    experts, tokens = routes.rows.shape if routes else (1, len(inputs))
-    rows = tokens * routes.top_k if routes else tokens
-    output = inputs.new_empty(rows, out_features)
-    inputs, input_scales, groups = inputs.contiguous(), None, 1
-    if matrix.scales is not None:
-        groups = matrix.scales.shape[-1]
-        inputs, input_scales = _to_fp8(inputs, groups)
-    tile = grouped_tile(rows / experts, inputs.element_size())
+def gemm(inputs: Tensor, matrix: AnyMatrix, routes: Routes | None = None) -> Tensor:
+    """[tokens, inputs] to [tokens, outputs]. With routes, [tokens or rows, inputs] to their output."""
+    out_features = matrix.weight.shape[-2]
+    experts, capacity = routes.rows.shape if routes else (1, len(inputs))
+    output = routes.output if routes else inputs.new_empty(len(inputs), out_features)
+    inputs, rows = inputs.contiguous(), len(output)
+    scales = input_scales = output_scales = None
+    groups, encoding = 1, 0
+    if isinstance(matrix, Matrix4Bit):
+        inputs = inputs if matrix.input_order is None else inputs.index_select(1, matrix.input_order)
+        scales, output_scales, encoding = matrix.parameters, matrix.output_scales, int(matrix.encoding)
+        tile, group_size = grouped_4bit_tile(rows / experts, inputs.element_size()), matrix.group_size
+        step = max(tile.depth, group_size)
+    else:
+        if matrix.scales is not None:
+            scales, groups = matrix.scales, matrix.scales.shape[-1]
+            inputs, input_scales = _to_fp8(inputs, groups)
+        tile, group_size = grouped_tile(rows / experts, inputs.element_size()), inputs.shape[1] // groups
+        step = tile.depth if groups == 1 else math.gcd(tile.depth, group_size)
     # Each expert in use may leave one tile part empty.
     tiles = min(rows, experts + rows // tile.rows) if routes else triton.cdiv(rows, tile.rows)
     _gemm[(tiles, triton.cdiv(out_features, tile.columns))](
-        inputs, input_scales, matrix.weight, matrix.scales, matrix.bias, output,
-        routes and routes.counts, routes and routes.rows, tokens, rows // len(inputs), out_features,
-        in_features, groups, experts, triton.next_power_of_2(experts),
-        tile.rows, tile.columns, tile.depth if groups == 1 else math.gcd(tile.depth, in_features // groups),
-        num_warps=tile.warps, num_stages=tile.stages,
+        inputs, input_scales, matrix.weight, scales, output_scales, matrix.bias, output,
+        routes and routes.counts, routes and routes.rows, capacity, rows // len(inputs), out_features,
+        inputs.shape[1], group_size, encoding, experts, triton.next_power_of_2(experts),
+        tile.rows, tile.columns, step, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return output
 
 
-@triton.jit(do_not_specialize=["tokens", "rows_per_input"])
+@triton.jit(do_not_specialize=["capacity", "rows_per_input"])
 def _gemm(
-    inputs: tl.tensor, input_scales: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor,
-    output: tl.tensor, counts: tl.tensor, routed: tl.tensor,
-    tokens: tl.tensor, rows_per_input: tl.tensor, out_features: tl.tensor,
-    IN_FEATURES: tl.constexpr, GROUPS: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
+    inputs: tl.tensor, input_scales: tl.tensor, weight: tl.tensor, scales: tl.tensor, output_scales: tl.tensor,
+    bias: tl.tensor, output: tl.tensor, counts: tl.tensor, routed: tl.tensor,
+    capacity: tl.tensor, rows_per_input: tl.tensor, out_features: tl.tensor,
+    IN_FEATURES: tl.constexpr, GROUP: tl.constexpr, ENCODING: tl.constexpr,
+    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
     TILE: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Weights are the left operand: Hopper's matrix instruction wants 64 rows there, and tokens may be few."""
@@ -66,31 +76,35 @@ def _gemm(
     weight_rows = tl.minimum(outputs, out_features - 1).to(tl.int64)
     if counts is None:
         rows = tl.program_id(0) * TILE + tl.arange(0, TILE)
-        used = rows < tokens
+        used = rows < capacity
     else:
         expert, first, count = _find_tile(counts, EXPERTS, PADDED_EXPERTS, TILE)
         if first >= count:
             return
         used = first + tl.arange(0, TILE) < count
-        rows = tl.load(routed + expert * tokens + first + tl.arange(0, TILE), used, 0)
+        rows = tl.load(routed + expert * capacity + first + tl.arange(0, TILE), used, 0)
         weight_rows += expert.to(tl.int64) * out_features
     sources = tl.where(used, rows // rows_per_input, 0).to(tl.int64)
 
     total = tl.zeros([OUTPUTS, TILE], tl.float32)
     for start in range(0, IN_FEATURES, STEP):
         columns = start + tl.arange(0, STEP)[None, :]
-        left = tl.load(weight + weight_rows[:, None] * IN_FEATURES + columns, columns < IN_FEATURES, 0.0)
-        right = tl.trans(
-            tl.load(inputs + sources[:, None] * IN_FEATURES + columns, columns < IN_FEATURES, 0.0)
-        )
-        if scales is None:
-            total = tl.dot(left, right, total, input_precision="ieee")
+        inside = columns < IN_FEATURES
+        if ENCODING:
+            left = load_4bit(weight, scales, weight_rows, start, IN_FEATURES, STEP, GROUP, ENCODING)
+        else:
+            left = tl.load(weight + weight_rows[:, None] * IN_FEATURES + columns, inside, 0.0)
+        right = tl.trans(tl.load(inputs + sources[:, None] * IN_FEATURES + columns, inside, 0.0))
+        if input_scales is None:
+            total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
         else:
             # Adding each step in float32 also makes up for the short accumulator of FP8 tensor cores.
-            group = start // (IN_FEATURES // GROUPS)
-            left_scales = tl.load(scales + weight_rows * GROUPS + group)
-            right_scales = tl.load(input_scales + sources * GROUPS + group)
+            group = start // GROUP
+            left_scales = tl.load(scales + weight_rows * (IN_FEATURES // GROUP) + group)
+            right_scales = tl.load(input_scales + sources * (IN_FEATURES // GROUP) + group)
             total += tl.dot(left, right) * left_scales[:, None] * right_scales[None, :]
+    if output_scales is not None:
+        total *= tl.load(output_scales + weight_rows)[:, None]
     if bias is not None:
         total += tl.load(bias + weight_rows).to(tl.float32)[:, None]
     offsets = rows.to(tl.int64)[None, :] * out_features + outputs[:, None]

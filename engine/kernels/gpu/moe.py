@@ -11,27 +11,58 @@ from torch import Tensor
 
 from thinkgate.engine.kernels.gpu.elementwise import silu_multiply
 from thinkgate.engine.kernels.gpu.gemm import Routes, gemm
+from thinkgate.engine.kernels.matrices import AnyMatrix
 from thinkgate.engine.kernels.types import Experts
 
 _COLUMNS = 512
+_LISTED_ROWS = 128
 
 
 def fused_moe(hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
     (tokens, count), hidden_size, top_k = router_logits.shape, hidden.shape[1], experts.top_k
     counts = hidden.new_zeros(count, dtype=torch.int32)
-    routes = Routes(counts, counts.new_empty(count, tokens), top_k)
+    lists = counts.new_empty(count, tokens)
     shares = hidden.new_empty(tokens, top_k, dtype=torch.float32)
     _route[(tokens,)](
-        router_logits.contiguous(), counts, routes.rows, shares, tokens,
+        router_logits.contiguous(), counts, lists, shares, tokens,
         count, triton.next_power_of_2(count), top_k, experts.renormalize,
         num_warps=1,
     )  # fmt: skip
-    results = gemm(silu_multiply(gemm(hidden, experts.gate_up, routes)), experts.down, routes)
+
+    def project(inputs: Tensor, stacked: AnyMatrix) -> Tensor:
+        return gemm(
+            inputs, stacked, Routes(counts, lists, inputs.new_empty(tokens * top_k, stacked.weight.shape[1]))
+        )
+
+    results = project(silu_multiply(project(hidden, experts.gate_up)), experts.down)
     output = hidden.new_empty(tokens, hidden_size)
     _combine[(tokens, triton.cdiv(hidden_size, _COLUMNS))](
         results, shares, output, hidden_size, top_k, _COLUMNS
     )
     return output
+
+
+def expert_gemm(inputs: Tensor, stacked: AnyMatrix, expert_ids: Tensor) -> Tensor:
+    (count, outputs), rows = stacked.weight.shape[:2], expert_ids.numel()
+    counts = inputs.new_zeros(count, dtype=torch.int32)
+    # A router may give one token the same expert twice, so each list has room for all the rows.
+    routes = Routes(counts, counts.new_empty(count, rows), inputs.new_zeros(rows, outputs))
+    _list_rows[(triton.cdiv(rows, _LISTED_ROWS),)](
+        expert_ids.contiguous(), counts, routes.rows, rows, count, _LISTED_ROWS
+    )
+    return gemm(inputs, stacked, routes)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _list_rows(
+    expert_ids: tl.tensor, counts: tl.tensor, lists: tl.tensor, row_count: tl.tensor,
+    EXPERTS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    experts = tl.load(expert_ids + rows, rows < row_count, -1)
+    served = (experts >= 0) & (experts < EXPERTS)
+    entries = tl.atomic_add(counts + experts, 1, served, sem="relaxed")
+    tl.store(lists + experts * row_count + entries, rows, served)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -6,15 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix, Matrix4Bit
 from thinkgate.engine.kernels.reference.elementwise import add_norm, silu_multiply
-from thinkgate.engine.kernels.types import Fusion, Int4Matrix, Matrix
+from thinkgate.engine.kernels.types import Fusion
 
 FP8_LARGEST = 448.0
 _SLICE_OUTPUTS = 4096
 
 
-def gemm(inputs: Tensor, matrix: Matrix) -> Tensor:
+def gemm(inputs: Tensor, matrix: AnyMatrix) -> Tensor:
     """[tokens, inputs] to [tokens, outputs]. FP8 weights meet inputs that are rounded to FP8 too."""
+    if isinstance(matrix, Matrix4Bit):
+        return quantized_gemm(inputs, matrix, Fusion())
     if matrix.scales is None:
         return functional.linear(inputs, matrix.weight, matrix.bias)
     runs = inputs.float().unflatten(1, (matrix.scales.shape[-1], -1))
@@ -24,8 +27,8 @@ def gemm(inputs: Tensor, matrix: Matrix) -> Tensor:
     return output if matrix.bias is None else output + matrix.bias
 
 
-def quantized_gemm(inputs: Tensor, matrix: Matrix | Int4Matrix, fusion: Fusion) -> Tensor:
-    """A GEMM with int4 weights, or int8 ones that have a scale for each output, and the steps around it."""
+def quantized_gemm(inputs: Tensor, matrix: AnyMatrix, fusion: Fusion) -> Tensor:
+    """A GEMM with 4-bit weights, or int8 ones that have a scale for each output, and the steps around it."""
     if fusion.norm:
         inputs, _ = add_norm(inputs, None, fusion.norm)
     if (
@@ -47,6 +50,6 @@ def quantized_gemm(inputs: Tensor, matrix: Matrix | Int4Matrix, fusion: Fusion) 
     return (output if fusion.residual is None else output + fusion.residual).to(inputs.dtype)
 
 
-def _slices(matrix: Matrix | Int4Matrix) -> list[slice]:
+def _slices(matrix: AnyMatrix) -> list[slice]:
     """Of its outputs. An LM head, dequantized whole, would take gigabytes."""
     return [slice(first, first + _SLICE_OUTPUTS) for first in range(0, len(matrix.weight), _SLICE_OUTPUTS)]

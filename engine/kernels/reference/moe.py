@@ -8,9 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from thinkgate.engine.kernels.matrices import AnyMatrix
 from thinkgate.engine.kernels.reference.elementwise import silu_multiply
 from thinkgate.engine.kernels.reference.gemm import gemm
-from thinkgate.engine.kernels.types import Experts, Matrix
+from thinkgate.engine.kernels.types import Experts
 
 
 def fused_moe(hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
@@ -40,11 +41,31 @@ def route(
     return output.to(hidden.dtype)
 
 
+def expert_gemm(inputs: Tensor, stacked: AnyMatrix, expert_ids: Tensor) -> Tensor:
+    """For a router of the model's own: [tokens * top k, outputs], a row for each of [tokens, top k] ids.
+
+    `inputs` has a row for each token, or one for each id. An id outside the stack, as another rank's is, gets zeros.
+    """
+    runs = [partial(_expert_gemm, stacked, expert) for expert in range(len(stacked.weight))]
+    return by_expert(inputs, runs, stacked.weight.shape[1], expert_ids)
+
+
+def by_expert(
+    inputs: Tensor, experts: Sequence[Callable[[Tensor], Tensor]], outputs: int, expert_ids: Tensor
+) -> Tensor:
+    """`expert_gemm`, with a function for each expert."""
+    ids = expert_ids.flatten()
+    output = inputs.new_zeros(len(ids), outputs)
+    for expert in ids.unique().tolist():
+        if 0 <= expert < len(experts):
+            (rows,) = torch.where(ids == expert)
+            output[rows] = experts[expert](inputs[rows // (len(ids) // len(inputs))])
+    return output
+
+
 def _run_expert(experts: Experts, expert: int, inputs: Tensor) -> Tensor:
-    return _expert_gemm(silu_multiply(_expert_gemm(inputs, experts.gate_up, expert)), experts.down, expert)
+    return _expert_gemm(experts.down, expert, silu_multiply(_expert_gemm(experts.gate_up, expert, inputs)))
 
 
-def _expert_gemm(inputs: Tensor, stacked: Matrix, expert: int) -> Tensor:
-    return gemm(
-        inputs, Matrix(stacked.weight[expert], None if stacked.scales is None else stacked.scales[expert])
-    )
+def _expert_gemm(stacked: AnyMatrix, expert: int, inputs: Tensor) -> Tensor:
+    return gemm(inputs, stacked.select(expert))

@@ -84,7 +84,7 @@ class Eagle3Head:
         self._settings = settings = Eagle3Settings.read(checkpoint, target)
         arch, table = Architecture.from_config(settings.config), rotary_table(settings.config, options)
         self._target_hidden_size, depth = target.config.hidden_size, len(arch.windows)
-        embeds = f"{root}embed_tokens.weight" in weights
+        embeds = weights.has_matrix(f"{root}embed_tokens")
         if arch.hidden_size != self._target_hidden_size and not (embeds and settings.aux_layers):
             raise misfit(
                 checkpoint, f"its hidden size is {arch.hidden_size}, so it needs its own embed_tokens and fc"
@@ -106,7 +106,7 @@ class Eagle3Head:
         self._ids = _read_ids(checkpoint, weights, settings)
         # A head with the whole vocabulary may leave out the output matrix, to share the target's.
         shares = (
-            "lm_head.weight" not in weights
+            not weights.has_matrix("lm_head")
             and self._ids is None
             and arch.hidden_size == self._target_hidden_size
         )

@@ -9,7 +9,6 @@ import copy
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers import MODEL_MAPPING
 
@@ -17,6 +16,7 @@ from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.models.base import Batch
 from thinkgate.engine.models.heads.native_layer import Normalize
 from thinkgate.engine.models.hf.backbone import Backbone, fix_rotary_scaling
+from thinkgate.engine.models.hf.linears import Linears
 from thinkgate.engine.models.hf.loader import read_pretrained, reporting
 from thinkgate.engine.models.hf.probe import SAMPLE_TOKENS, choose_executor
 from thinkgate.engine.models.weights import Weights
@@ -27,10 +27,12 @@ class TransformersMtpLayer:
         """With more residual streams than one, `run` takes them side by side, and returns them after the state."""
         self._weights, options = weights, weights.options
         with reporting(f"the MTP head of {checkpoint.name!r}"):
-            tensors = _read_as_first_layer(checkpoint, layer, norm)
-            config = _one_layer(checkpoint.config, routed=any(".experts." in name for name in tensors))
-            tensors["embed_tokens.weight"] = torch.zeros(config.vocab_size, config.hidden_size)
-            module = read_pretrained(MODEL_MAPPING[type(config)], config, options, tensors)
+            own = _as_first_layer(weights, layer, norm)
+            config = _one_layer(
+                checkpoint.config, routed=any(".experts." in name for name in own.files.headers)
+            )
+            embedding = {"embed_tokens.weight": torch.zeros(config.vocab_size, config.hidden_size)}
+            module = read_pretrained(MODEL_MAPPING[type(config)], config, own, Linears(options), embedding)
             fix_rotary_scaling(module, options)
             rng = torch.Generator().manual_seed(0)
             sample = torch.randn(SAMPLE_TOKENS, streams * config.hidden_size, generator=rng)
@@ -68,24 +70,20 @@ class _StreamBackbone(Backbone):
             return super().__call__(streams[:, 0], positions, **arguments)
 
 
-def _read_as_first_layer(checkpoint: Checkpoint, layer: str, norm: str) -> dict[str, Tensor]:
-    """As stored: routers and scales must keep their float32. What the model has no use for is ignored."""
+def _as_first_layer(weights: Weights, layer: str, norm: str) -> Weights:
+    """What the model has no use for is ignored."""
     # The first prefix that fits counts. DeepSeek-V4 mixes its streams down with the hc_head tensors.
     renamings = {f"{norm}.": "norm.", f"{layer}.hc_head": "hc_head", f"{layer}.": "layers.0."}
-    tensors = {}
-    for path in sorted(checkpoint.folder.glob("*.safetensors")):
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118  (not a dictionary)
-                if prefix := next(filter(name.startswith, renamings), None):
-                    tensors[renamings[prefix] + name.removeprefix(prefix)] = file.get_tensor(name)
-    return tensors
+    names = {}
+    for name in weights.files.headers:
+        if prefix := next(filter(name.startswith, renamings), None):
+            names[renamings[prefix] + name.removeprefix(prefix)] = name
+    return weights.renamed(names)
 
 
 def _one_layer(whole: Any, routed: bool) -> Any:
     """The layer attends as the target's last does, but is never recurrent or compressed."""
     config = copy.deepcopy(whole.get_text_config(decoder=True))
-    if quantization := getattr(whole, "quantization_config", None):
-        config.quantization_config = quantization
     config.num_hidden_layers, config.vocab_size = 1, 1
     config.pad_token_id = config.bos_token_id = config.eos_token_id = None
     if kinds := getattr(config, "layer_types", None):

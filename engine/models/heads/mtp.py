@@ -14,7 +14,7 @@ from torch import Tensor
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.kernels.types import Matrix
+from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
 from thinkgate.engine.layers.linear import linear
 from thinkgate.engine.models.base import Batch, LoadOptions
 from thinkgate.engine.models.config import unsupported
@@ -120,7 +120,7 @@ def _find_layout(checkpoint: Checkpoint, weights: Weights, target: Target) -> La
     """By the tensors, since many a fine-tuned model still counts in its config a head that it has dropped."""
     for layout in LAYOUTS:
         root = layout.root.format(depth=target.config.num_hidden_layers)
-        if f"{root}.{layout.projections[0]}.weight" in weights and (
+        if weights.has_matrix(f"{root}.{layout.projections[0]}") and (
             layout.reads_stream or _streams(target) == 1
         ):
             return replace(layout, root=root)
@@ -131,7 +131,7 @@ def _find_layout(checkpoint: Checkpoint, weights: Weights, target: Target) -> La
     )
 
 
-def _read_projection(layout: Layout, weights: Weights, hidden_size: int) -> Matrix:
+def _read_projection(layout: Layout, weights: Weights, hidden_size: int) -> AnyMatrix:
     modules = [f"{layout.root}.{module}" for module in layout.projections]
     parts = [weights.matrix(module, [hidden_size, 2 * hidden_size // len(modules)]) for module in modules]
     return (

@@ -37,7 +37,7 @@ class MtpLayer(Protocol):
 class NativeMtpLayer:
     def __init__(self, weights: Weights, layer: str, norm: str, config: Any) -> None:
         options, arch = weights.options, Architecture.from_config(config)
-        routed = arch.moe if f"{layer}.mlp.gate.weight" in weights else None
+        routed = arch.moe if weights.has_matrix(f"{layer}.mlp.gate") else None
         self._arch = arch = replace(
             arch, windows=arch.windows[-1:], moe=routed and replace(routed, layers=frozenset([0]))
         )

@@ -6,12 +6,10 @@ import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import Quantization, StartupError
@@ -19,16 +17,21 @@ from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.models.base import Batch, LoadOptions
 from thinkgate.engine.models.hf.backbone import fix_rotary_scaling, split
 from thinkgate.engine.models.hf.linears import Linears, narrow_weights
-from thinkgate.engine.models.hf.loader import quantization_method, read_pretrained, reporting
+from thinkgate.engine.models.hf.loader import read_pretrained, reporting, text_model_class
 from thinkgate.engine.models.hf.probe import SAMPLE_TOKENS, choose_executor
+from thinkgate.engine.models.weights import Weights
 
 
 class TransformersModel:
-    def __init__(self, hf_model: Any, options: LoadOptions) -> None:
-        self._hf_model, self._options = hf_model, options
+    def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        weights, kernels = Weights(checkpoint, options), kernels_for(options.device)
+        self._linears = Linears(options)
         self._own_weights: Callable[[], AbstractContextManager[None]] = nullcontext
-        if _packs(options):
-            _ = self._linears
+        with narrow_weights(weights) if kernels.pack else nullcontext():
+            hf_model = read_pretrained(*text_model_class(checkpoint.config), weights, self._linears)
+        self._hf_model = hf_model
+        if kernels.pack:
+            self._linears.adopt(hf_model)
         fix_rotary_scaling(hf_model, options)
         self._backbone, self._lm_head = split(hf_model, options.device)
         self._embedding = hf_model.get_input_embeddings()
@@ -36,22 +39,20 @@ class TransformersModel:
         rng = torch.Generator().manual_seed(0)
         sample = torch.randint(self.config.vocab_size, (SAMPLE_TOKENS,), generator=rng, dtype=torch.int32)
         self._executor, traits = choose_executor(self._backbone, sample.to(options.device), options)
-        words = f"{traits.description}, {kernels_for(options.device).name} kernels"
+        words = f"{traits.description}, {kernels.name} kernels{weights.describe()}"
         # Only now: the trial's tolerances leave no room for rounded inputs.
         if options.quantization:
+            self._linears.adopt(hf_model)
             self._linears.quantize(options.quantization)
             words += f", {options.quantization} linear layers"
         self.traits = replace(traits, description=words, vocab_size=self._lm_head.vocab_size)
         for layer in self._backbone.layers:
             layer.register_forward_hook(lambda *_: options.progress.advance())
 
-    @cached_property
-    def _linears(self) -> Linears:
-        return Linears(self._hf_model, self._options)
-
     def quantized(self, scheme: Quantization) -> TransformersModel:
         """As a native model's."""
         linears, result = self._linears, copy.copy(self)
+        linears.adopt(self._hf_model)
         result._own_weights = partial(linears.using, linears.quantized(scheme))
         return result
 
@@ -80,32 +81,5 @@ class TransformersModel:
 
 
 def load_transformers(checkpoint: Checkpoint, options: LoadOptions) -> TransformersModel:
-    config, name = checkpoint.config, f"the model {checkpoint.name!r}"
-    if config.is_encoder_decoder:
-        raise StartupError(f"Cannot load {name}: {config.model_type} is an encoder-decoder model.")
-    if options.quantization and options.shard.size > 1:
-        raise StartupError(f"Cannot quantize {name} over several ranks; drop --quantization or -tp.")
-    narrow = _packs(options) and not quantization_method(config)
-    with reporting(name):
-        with narrow_weights(checkpoint.folder) if narrow else nullcontext():
-            hf_model = read_pretrained(_builder(config), config, options, checkpoint.folder)
-        model = TransformersModel(hf_model, options)
-    if method := quantization_method(config):
-        model.traits = replace(model.traits, description=f"{model.traits.description}, {method} widened")
-    return model
-
-
-def _packs(options: LoadOptions) -> bool:
-    """Sharded weights stay with transformers."""
-    return kernels_for(options.device).pack is not None and options.shard.size == 1
-
-
-def _builder(config: Any) -> Any:
-    """Some multimodal models, which can serve text as well, are not listed as causal."""
-    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return AutoModelForCausalLM
-    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText
-
-    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return AutoModelForImageTextToText
-    raise ValueError(f"{config.model_type} is not a causal language model")
+    with reporting(f"the model {checkpoint.name!r}"):
+        return TransformersModel(checkpoint, options)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +15,13 @@ from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
 from thinkgate.engine.config import Quantization
-from thinkgate.engine.kernels.types import Matrix
+from thinkgate.engine.distributed.shard import Shard
+from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
 from thinkgate.engine.layers.linear import Linear, linear
 from thinkgate.engine.models.base import LoadOptions
-from thinkgate.engine.startup.footprint import stored_tensors
+from thinkgate.engine.models.hf.takeover import Split
+from thinkgate.engine.models.weights import Weights
 
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -27,22 +29,40 @@ _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 class Linears:
     """The layers in use, in one list, so that a quantized copy is another list."""
 
-    def __init__(self, hf_model: Any, options: LoadOptions) -> None:
+    def __init__(self, options: LoadOptions) -> None:
         self.layers: list[Linear] = []
+        self._options = replace(options, quantization=None)
+        self._takes_any_dtype = kernels_for(options.device).pack is not None
         self._embeddings: set[int] = set()
         """Of the layers that turn tokens into states or states into logits."""
+
+    def load(self, module: Any, stored: str, split: Split, weights: Weights) -> None:
+        """Read this rank's part of a layer that transformers has left without its weight."""
+        shard, shape = self._options.shard, (module.out_features, module.in_features)
+        outputs = (
+            shard.part(shape[0]) if split in (Split.OUTPUTS, Split.OUTPUTS_THEN_GATHER) else range(shape[0])
+        )
+        inputs = shard.part(shape[1]) if split in (Split.INPUTS, Split.INPUTS_OF_WHOLE) else range(shape[1])
+        matrix = weights.weight(stored.removesuffix(".weight"), shape, outputs, inputs)
+        del module.weight
+        stand_in = module._parameters["weight"] = self._add(matrix, (len(outputs), len(inputs)), False)
+        module.forward = partial(self._multiply, stand_in.number, module, split)
+
+    def adopt(self, hf_model: Any) -> None:
+        """Take over the layers that still have the weights which transformers loaded."""
         stand_ins: dict[int, _Weight] = {}
-        head, options = hf_model.get_output_embeddings(), replace(options, quantization=None)
+        head = hf_model.get_output_embeddings()
         for module in filter(_is_replaceable, hf_model.modules()):
             weight, transposed = module.weight, isinstance(module, Conv1D)
-            if id(weight) not in stand_ins:  # Else it is tied to an earlier one.
-                stand_ins[id(weight)] = _Weight(self, len(self.layers), weight.shape, transposed, options)
-                self.layers.append(linear([Matrix(weight.data.T if transposed else weight.data)], options))
-            stand_in = module._parameters["weight"] = stand_ins[id(weight)]
+            if not isinstance(weight, _Weight):
+                if id(weight) not in stand_ins:  # Else it is tied to an earlier one.
+                    matrix = Matrix(weight.data.T if transposed else weight.data)
+                    stand_ins[id(weight)] = self._add(matrix, weight.shape, transposed)
+                stand_in = module._parameters["weight"] = stand_ins[id(weight)]
+                if not isinstance(module, nn.Embedding):
+                    module.forward = partial(self._multiply, stand_in.number, module, Split.NONE)
             if isinstance(module, nn.Embedding) or module is head:
-                self._embeddings.add(stand_in.number)
-            if not isinstance(module, nn.Embedding):
-                module.forward = partial(self._multiply, stand_in.number, module)
+                self._embeddings.add(cast(_Weight, module.weight).number)
 
     def quantize(self, scheme: Quantization) -> None:
         """In place, layer by layer. The embedding and the LM head keep 8 bits, as in a native model."""
@@ -62,10 +82,28 @@ class Linears:
         finally:
             self.layers = usual
 
-    def _multiply(self, index: int, module: Any, inputs: Tensor) -> Tensor:
-        outputs = self.layers[index](inputs.reshape(-1, inputs.shape[-1]))
-        outputs = outputs.view(*inputs.shape[:-1], outputs.shape[1])
-        return outputs if module.bias is None else outputs + module.bias
+    def _add(self, matrix: AnyMatrix, shape: Sequence[int], transposed: bool) -> _Weight:
+        self.layers.append(linear([matrix], self._options))
+        return _Weight(self, len(self.layers) - 1, torch.Size(shape), transposed, self._options)
+
+    def _multiply(self, index: int, module: Any, split: Split, inputs: Tensor) -> Tensor:
+        shard, rows, bias = self._options.shard, inputs.reshape(-1, inputs.shape[-1]), module.bias
+        if split is Split.INPUTS_OF_WHOLE:
+            rows = _part(rows, shard)
+        outputs = self.layers[index](rows if self._takes_any_dtype else rows.to(self._options.dtype))
+        if split in (Split.INPUTS, Split.INPUTS_OF_WHOLE):
+            outputs = shard.sum(outputs)
+        elif split is Split.OUTPUTS_THEN_GATHER:
+            outputs = shard.join(outputs, module.out_features)
+        outputs = outputs.to(inputs.dtype).view(*inputs.shape[:-1], outputs.shape[1])
+        if bias is None:
+            return outputs
+        return outputs + (_part(bias, shard) if split is Split.OUTPUTS else bias)
+
+
+def _part(values: Tensor, shard: Shard) -> Tensor:
+    part = shard.part(values.shape[-1])
+    return values[..., part.start : part.stop]
 
 
 class _Weight(Tensor):
@@ -99,13 +137,13 @@ class _Weight(Tensor):
 
 
 @contextmanager
-def narrow_weights(folder: Path) -> Iterator[None]:
+def narrow_weights(weights: Weights) -> Iterator[None]:
     """Within this, transformers leaves the 16-bit weights that `Linears` will take over as they are stored.
 
     It loads each tensor in the dtype of the empty parameter. Names change on the way, so shapes decide.
     """
     dtypes = defaultdict(set)
-    for stored in stored_tensors(folder):
+    for stored in weights.files.headers.values():
         dtypes[stored.shape].add(_NARROW.get(stored.dtype))
 
     def narrowed(module: nn.Module, name: str, empty: nn.Parameter) -> Any:

@@ -13,10 +13,10 @@ def test_a_hub_model_is_found_in_the_download_folder(tmp_path, monkeypatch):
     commit = "a" * 40
     snapshot = tmp_path / "models--someone--tiny" / "snapshots" / commit
     snapshot.mkdir(parents=True)
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs" / "main").write_text(commit)
     (snapshot / "config.json").write_text("{}")
-    assert (
-        Checkpoint.find("someone/tiny", commit, weights=False, download_dir=str(tmp_path)).folder == snapshot
-    )
+    assert Checkpoint.find("someone/tiny", weights=False, download_dir=str(tmp_path)).folder == snapshot
     with pytest.raises(StartupError, match=r"--download-dir .* is not a folder"):
         Checkpoint.find("someone/tiny", download_dir=str(snapshot / "config.json"))
 

@@ -14,6 +14,7 @@ from tests.support.decoders import (
     save_tiny,
     served_logits,
 )
+from tests.support.ranks import on_ranks
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.distributed.driver import Driver
@@ -58,8 +59,7 @@ def test_three_ranks_share_a_kv_head_and_split_fp8_experts_unevenly(tmp_path):
     shapes = {"num_attention_heads": 6, "num_key_value_heads": 1, "head_dim": 8, "moe_intermediate_size": 128}
     save_tiny(tmp_path, "qwen3_moe", **MIXTURE | shapes)
     reference = save_as_fp8(tmp_path, "block")
-    with sharded(tmp_path, 3) as model:
-        assert_same_logits(model, reference)
+    on_ranks(3, lambda shard: assert_same_logits(load(tmp_path, shard=shard), reference))
 
 
 def test_the_transformers_backend_is_split_by_transformers_plan(tmp_path):

@@ -78,28 +78,6 @@ def test_an_int4_layer_on_the_triton_kernels_gives_what_the_references_give(tmp_
     assert relative_error(*logits) < 1e-3
 
 
-@pytest.mark.parametrize(
-    ("settings", "name"),
-    [
-        ({"quant_method": "awq", "bits": 4}, "awq"),
-        ({"quant_method": "gptq", "bits": 4}, "gptq"),
-        ({"quant_method": "fp8", "weight_block_size": [0]}, r"fp8 in blocks of \[0\]"),
-        (
-            {
-                "quant_method": "compressed-tensors",
-                "config_groups": {"all": {"weights": {"type": "int", "num_bits": 4, "strategy": "group"}}},
-            },
-            "int4 by group",
-        ),
-    ],
-)
-def test_other_quantizations_are_refused_by_name(tmp_path, settings, name):
-    save_tiny(tmp_path, "llama")
-    update_config(tmp_path, quantization_config=settings)
-    with pytest.raises(StartupError, match=name):
-        load(tmp_path)
-
-
 def test_experts_may_be_stored_stacked(tmp_path):
     reference, texts = save_tiny(tmp_path, "qwen3_moe", **MIXTURE), random_texts([9])
     save_file(reference.state_dict(), tmp_path / "model.safetensors")

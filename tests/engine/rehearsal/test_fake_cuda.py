@@ -9,6 +9,7 @@ import torch
 import yaml
 
 from tests.support.cards import QWEN3_06B, QWEN3_8B
+from tests.support.weight_formats import hollow_awq
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig
 from thinkgate.engine.execution.buffers import SampleTable
 from thinkgate.engine.execution.model_runner import ModelRunner
@@ -37,10 +38,13 @@ def models(tmp_path_factory):
     shapes = {"Qwen/Qwen3-8B": QWEN3_8B, "Qwen/Qwen3-0.6B": QWEN3_06B}
     shapes |= {"target": QWEN3_8B | shallow, "draft": QWEN3_06B | shallow}
     shapes["moe"] = QWEN3_8B | shallow | experts | {"hidden_size": 2048, "family": "qwen3_moe"}
-    return {
+    shapes["awq"] = shapes["moe"] | {"num_experts": 16, "mlp_only_layers": [0]}
+    folders = {
         name: fake_cuda.save_hollow(tmp_path_factory.mktemp("model"), **shape)
         for name, shape in shapes.items()
     }
+    hollow_awq(folders["awq"])
+    return folders
 
 
 @contextmanager
@@ -90,6 +94,7 @@ def serve_a_mix(core):
         ("A100", "self", {}),
         ("RTX 5090", "ngram", {"quantization": "int4", "max_num_seqs": 200}),
         ("H100", "draft_model", {"model": "moe"}),
+        ("RTX 4090", None, {"model": "awq"}),
         ("A10", "draft_model", {"enforce_eager": True, "dtype": "float16"}),
     ],
 )

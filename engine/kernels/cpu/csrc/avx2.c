@@ -19,6 +19,12 @@ INLINE Halves to_float16(Floats values) { return (Halves)_mm256_cvtps_ph(values,
 INLINE Words widen(Halves values) { return (Words)_mm256_cvtepu16_epi32((__m128i)values); }
 INLINE Ints load_int8(const void *source) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(source)); }
 
+INLINE Floats from_uint4(Words codes) { return _mm256_cvtepi32_ps((__m256i)(codes & 15)); }
+INLINE Floats from_e2m1(Words codes) {
+    Floats magnitude = _mm256_permutevar8x32_ps((Floats){0, .5, 1, 1.5, 2, 3, 4, 6}, (__m256i)codes);
+    return (Floats)((Words)magnitude | codes >> 3 << 31);
+}
+
 INLINE Quad sum_each(Floats a, Floats b, Floats c, Floats d) {
     __m256 ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
     __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);

@@ -12,6 +12,15 @@ INLINE Halves to_float16(Floats values) { return (Halves)_mm512_maskz_cvtps_ph(0
 INLINE Words widen(Halves values) { return (Words)_mm512_cvtepu16_epi32((__m256i)values); }
 INLINE Ints load_int8(const void *source) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(source)); }
 
+INLINE Floats from_uint4(Words codes) {
+    return _mm512_permutexvar_ps((__m512i)codes,
+                                 (Floats){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
+}
+INLINE Floats from_e2m1(Words codes) {
+    Floats values = {0, .5, 1, 1.5, 2, 3, 4, 6, 0, -.5, -1, -1.5, -2, -3, -4, -6};
+    return _mm512_permutexvar_ps((__m512i)codes, values);
+}
+
 INLINE Quad sum_each(Floats a, Floats b, Floats c, Floats d) {
     __m512 ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
     __m512 cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);

@@ -4,7 +4,6 @@
 // The inputs are first copied into the order in which a tile reads them: [input block][token][inputs].
 
 enum {
-    PREFETCH_BYTES = 2048,
     // Taking a task interrupts the stream of weights.
     TASK_BYTES = 256 << 10,
     // The inputs of one pass over the weights are to stay in the last-level cache.
@@ -157,36 +156,41 @@ INLINE void multiply_int4(int rows, int groups, int group_size, const char *weig
 }
 
 // `rows` is a constant wherever this is inlined, which lets the sums live in registers.
-INLINE void multiply_rows(const GemmJob *job, int rows, const char *weights, const char *staged,
-                          Sums result) {
+INLINE void multiply_rows(const GemmJob *job, Format format, int rows, int blocks, const char *weights,
+                          const char *staged, Sums result) {
     Sums sums;
     UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-        sums[row][v] = splat(0);
-    Format format = job->matrix->format;
+        sums[row][v] = result[row][v];
     if (format == INT4) {
         if (rows <= INT4_TILE_ROWS)
-            multiply_int4(rows, job->blocks, job->block_size, weights, staged, sums);
+            multiply_int4(rows, blocks, job->block_size, weights, staged, sums);
 #if defined(HAS_BFLOAT16_DOT)
     } else if (job->kind == BFLOAT16_INPUTS) {
-        multiply_bfloat16(rows, job->blocks, weights, staged, sums);
+        multiply_bfloat16(rows, blocks, weights, staged, sums);
 #endif
     } else if (format == BFLOAT16) {
-        multiply_floats(BFLOAT16, rows, job->blocks, weights, staged, sums);
+        multiply_floats(BFLOAT16, rows, blocks, weights, staged, sums);
     } else if (format == FLOAT16) {
-        multiply_floats(FLOAT16, rows, job->blocks, weights, staged, sums);
+        multiply_floats(FLOAT16, rows, blocks, weights, staged, sums);
     } else if (format == INT8) {
-        multiply_floats(INT8, rows, job->blocks, weights, staged, sums);
+        multiply_floats(INT8, rows, blocks, weights, staged, sums);
     } else {
-        multiply_floats(FLOAT32, rows, job->blocks, weights, staged, sums);
+        multiply_floats(FLOAT32, rows, blocks, weights, staged, sums);
     }
     UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
         result[row][v] = sums[row][v];
 }
 
-static void multiply_tile(const GemmJob *job, int rows, const char *weights, const char *staged, Sums sums) {
+// Adds `blocks` blocks of inputs, from `first_block` on, to a tile's sums. `weights` starts at that block.
+static void multiply_tile(const GemmJob *job, int tile, Format format, int first_block, int blocks,
+                          const char *weights, Sums sums) {
+    int first = first_token(job, tile), rows = first_token(job, tile + 1) - first;
+    const char *staged = job->staged + ((int64_t)first * job->blocks + first_block * rows) * job->block_bytes;
+    if (first_block == 0)
+        memset(sums, 0, rows * sizeof sums[0]);
 #define CASE(count)                                                                                          \
     case count:                                                                                              \
-        multiply_rows(job, MIN(count, TILE_ROWS), weights, staged, sums);                                    \
+        multiply_rows(job, format, MIN(count, TILE_ROWS), blocks, weights, staged, sums);                    \
         break
     if (rows > TILE_ROWS)
         __builtin_unreachable();
@@ -207,23 +211,48 @@ static void multiply_tile(const GemmJob *job, int rows, const char *weights, con
 #undef CASE
 }
 
+static void store_tile(const GemmJob *job, int64_t panel, int tile, Sums sums) {
+    const Matrix *matrix = job->matrix;
+    int first = first_token(job, tile), rows = first_token(job, tile + 1) - first;
+    for (int row = 0; row < rows; row++)
+        for (int v = 0; v < TILE_VECTORS; v++) {
+            int64_t at = panel * PANEL + v * LANES;
+            Floats values = matrix->scales ? sums[row][v] * load(matrix->scales + at) : sums[row][v];
+            if (matrix->bias)
+                values += load_within(FLOAT32, matrix->bias, at, matrix->outputs);
+            float *outputs = job->outputs + (int64_t)(first + row) * matrix->outputs;
+            store_within(FLOAT32, outputs, at, matrix->outputs, values);
+        }
+}
+
+// 4-bit weights and float inputs. Weights are widened once for all tiles, into a buffer that stays in the
+// cache.
+static void multiply_widened_panel(const GemmJob *job, int64_t panel) {
+    enum { BLOCKS = MAX_GROUP_SIZE / INPUT_BLOCK };
+    Floats widened[MAX_GROUP_SIZE * TILE_VECTORS];
+    Sums sums[CEIL_DIV(PASS_TOKENS, TILE_ROWS)];
+    const Matrix *matrix = job->matrix;
+    for (int first = 0; first < job->blocks; first += BLOCKS) {
+        int blocks = MIN(BLOCKS, job->blocks - first);
+        int count = ROUND_UP(blocks * INPUT_BLOCK, matrix->group_size);
+        widen_inputs(matrix, panel_of(matrix, panel), first * INPUT_BLOCK, count, (float *)widened);
+        for (int tile = 0; tile < job->tiles; tile++)
+            multiply_tile(job, tile, FLOAT32, first, blocks, (const char *)widened, sums[tile]);
+    }
+    for (int tile = 0; tile < job->tiles; tile++)
+        store_tile(job, panel, tile, sums[tile]);
+}
+
 static void multiply_panel(const GemmJob *job, int64_t panel) {
     const Matrix *matrix = job->matrix;
+    if (matrix->format >= INT4 && job->kind == FLOAT_INPUTS) {
+        multiply_widened_panel(job, panel);
+        return;
+    }
     for (int tile = 0; tile < job->tiles; tile++) {
-        int first = first_token(job, tile), rows = first_token(job, tile + 1) - first;
-        const char *staged = job->staged + (int64_t)first * job->blocks * job->block_bytes;
         Sums sums;
-        multiply_tile(job, rows, panel_of(matrix, panel), staged, sums);
-        for (int row = 0; row < rows; row++)
-            for (int v = 0; v < TILE_VECTORS; v++) {
-                int64_t at = panel * PANEL + v * LANES;
-                Floats values =
-                    matrix->format == INT8 ? sums[row][v] * load(matrix->scales + at) : sums[row][v];
-                if (matrix->bias)
-                    values += load_within(FLOAT32, matrix->bias, at, matrix->outputs);
-                float *outputs = job->outputs + (int64_t)(first + row) * matrix->outputs;
-                store_within(FLOAT32, outputs, at, matrix->outputs, values);
-            }
+        multiply_tile(job, tile, matrix->format, 0, job->blocks, panel_of(matrix, panel), sums);
+        store_tile(job, panel, tile, sums);
     }
 }
 
@@ -236,7 +265,7 @@ static void multiply_panels(void *context, int64_t task) {
 
 static bool gemm(const Matrix *matrix, const float *inputs, int32_t tokens, float *outputs) {
     GemmJob job = {matrix, .kind = FLOAT_INPUTS, .block_size = INPUT_BLOCK, .block_bytes = 4 * INPUT_BLOCK};
-    if (matrix->format == INT4) {
+    if (matrix->format == INT4 && matrix->round_inputs) {
         job.kind = INT8_INPUTS;
         job.block_size = matrix->group_size;
         job.block_bytes = matrix->group_size + sizeof(GroupTail);
@@ -254,7 +283,7 @@ static bool gemm(const Matrix *matrix, const float *inputs, int32_t tokens, floa
     if (!job.staged)
         return false;
     int passes = CEIL_DIV(tokens, PASS_TOKENS),
-        tile_rows = matrix->format == INT4 ? INT4_TILE_ROWS : TILE_ROWS;
+        tile_rows = job.kind == INT8_INPUTS ? INT4_TILE_ROWS : TILE_ROWS;
     for (int64_t pass = 0; pass < passes; pass++) {
         int64_t first = tokens * pass / passes;
         job.tokens = tokens * (pass + 1) / passes - first;

@@ -11,24 +11,26 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 } Format;
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, MXFP4, NVFP4 } Format;
 
-// Inputs are padded with zeros to a multiple of this, and an int4 group is a multiple of it.
-enum { INPUT_BLOCK = 32 };
+// Inputs are padded with zeros to a multiple of INPUT_BLOCK. A group of 4-bit weights is a multiple of that,
+// and divides MAX_GROUP_SIZE.
+enum { INPUT_BLOCK = 32, MAX_GROUP_SIZE = 128 };
 
 // A weight matrix in panels of `Backend.panel` outputs, so that a GEMM reads it as one stream.
 //
 // A panel is [inputs][panel]. BFLOAT16 is [inputs / 2][panel][2], as the dot product instruction wants it.
-// INT4 is, for each group of inputs, [group_size / 8][panel] words of nibbles and then [panel] words of
-// parameters: the words of `Int4Matrix` in types.py, transposed.
+// A 4-bit format is, for each group of inputs, [group_size / 8][panel] words of nibbles and then the group's
+// parameters: [panel] words for INT4, [panel] bytes for MXFP4, and [2][panel] bytes for NVFP4. They are those
+// of `Matrix4Bit` in matrices.py, transposed.
 typedef struct {
     void *data;
-    float *scales;     // INT8: one for each output, padded to whole panels.
+    float *scales;     // NULL, or one for each output, padded to whole panels.
     const float *bias; // Or NULL.
     int64_t panel_bytes;
     int32_t format, outputs, inputs;
-    int32_t group_size; // INT4 alone.
-    bool round_inputs;  // BFLOAT16 alone: inputs may be rounded to bfloat16, where that is faster.
+    int32_t group_size; // The 4-bit formats alone.
+    bool round_inputs;  // Where that is faster: to bfloat16 for BFLOAT16, and to int8 for INT4.
 } Matrix;
 
 typedef struct {

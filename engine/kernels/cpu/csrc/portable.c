@@ -45,6 +45,13 @@ INLINE Ints load_int8(const void *source) {
     return (Ints)((Words){word, word, word, word} << (Words){24, 16, 8, 0}) >> 24;
 }
 
+INLINE Floats from_uint4(Words codes) { return __builtin_convertvector((Ints)(codes & 15), Floats); }
+INLINE Floats from_e2m1(Words codes) {
+    Words level = codes & 7;
+    Words magnitude = blend(level < 2, (Words)(from_uint4(level) * 0.5f), (level << 22) + (126 << 23));
+    return (Floats)(magnitude | codes >> 3 << 31);
+}
+
 INLINE Quad sum_each(Floats a, Floats b, Floats c, Floats d) {
     Quad ab = (Quad){a[0], a[2], b[0], b[2]} + (Quad){a[1], a[3], b[1], b[3]};
     Quad cd = (Quad){c[0], c[2], d[0], d[2]} + (Quad){c[1], c[3], d[1], d[3]};

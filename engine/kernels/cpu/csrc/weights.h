@@ -1,6 +1,6 @@
 // Makes the matrices that `gemm.h` reads: from a checkpoint's rows, and quantized from another.
 
-enum { PANEL = TILE_VECTORS * LANES, WORD_ROW_BYTES = 4 * PANEL, INT4_REFITS = 3 };
+enum { PANEL = TILE_VECTORS * LANES, WORD_ROW_BYTES = 4 * PANEL, INT4_REFITS = 3, PREFETCH_BYTES = 2048 };
 
 INLINE char *panel_of(const Matrix *matrix, int64_t panel) {
     return (char *)matrix->data + panel * matrix->panel_bytes;

@@ -15,6 +15,7 @@ from tests.support.decoders import (
     random_texts,
     served_logits,
 )
+from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.kernels.dispatch import CPU_KERNELS_VARIABLE
 from thinkgate.engine.layers import fused_cpu as fused
 from thinkgate.engine.models.base import LoadOptions
@@ -47,9 +48,8 @@ def load(tmp_path, monkeypatch, backend):
     settings = {"model_type": "mistral", "num_hidden_layers": 3, "intermediate_size": 72, "head_dim": 24}
     settings |= {"rms_norm_eps": 1e-6, "tie_word_embeddings": True, "rope_parameters": {"rope_theta": 100.0}}
     config = SimpleNamespace(**TINY | settings, sliding_window=20)
-    checkpoint = SimpleNamespace(
-        name="tiny", folder=tmp_path, config=config, config_fields={}, document=lambda file: {}
-    )
+    checkpoint = Checkpoint("tiny", tmp_path)
+    vars(checkpoint)["config"] = config
 
     def load(dtype=torch.float32, quantization=None):
         model = LlamaModel(checkpoint, LoadOptions(torch.device("cpu"), dtype, 64, quantization=quantization))

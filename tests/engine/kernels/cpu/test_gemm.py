@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from tests.support.kernels import relative_error
+from tests.support.operands import KINDS_OF_4_BITS, matrix_4bit
+from thinkgate.engine.kernels.matrices import INT4_GROUP_SIZE, Encoding, Matrix
 from thinkgate.engine.kernels.quantize import quantize
-from thinkgate.engine.kernels.types import INT4_GROUP_SIZE, Matrix
 
 SHAPES = [(1, 1), (33, 31), (70, 192), (37, 333)]
 
@@ -110,3 +111,28 @@ def test_a_tokens_result_has_the_same_bits_in_any_batch_and_nan_stays_in_its_tok
     assert alone.isnan().all(1).tolist() == [token == 1 for token in range(200)]
     for tokens in (*range(2, 15), 97, 200):
         torch.testing.assert_close(packed(inputs[:tokens]), alone[:tokens], atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("encoding", "group_size"), KINDS_OF_4_BITS)
+@pytest.mark.parametrize("shape", [(1, 1), (37, 333)], ids=str)
+def test_a_checkpoints_4_bit_weights_meet_float32_inputs_with_the_same_bits_in_any_batch(
+    kernels, encoding, group_size, shape
+):
+    matrix = matrix_4bit(encoding, *shape, group_size=group_size, device="cpu")
+    packed, inputs = kernels.pack([matrix], torch.float32), torch.randn(100, shape[1])
+    exact = inputs.double() @ matrix.dequantized().double().T + matrix.bias
+    torch.testing.assert_close(packed(inputs), exact.float(), atol=1e-4, rtol=1e-5)
+    for tokens in (0, 1, 5, 13):
+        assert packed(inputs[:tokens]).equal(packed(inputs)[:tokens])
+
+
+@pytest.mark.parametrize("group_size", [32, 128])
+def test_int4_on_request_rounds_the_inputs_of_a_checkpoints_weights_and_shares_them(kernels, group_size):
+    matrix, inputs = (
+        matrix_4bit(Encoding.INT4, 40, 300, group_size=group_size, device="cpu"),
+        torch.randn(7, 300),
+    )
+    packed = kernels.pack([matrix], torch.float32)
+    rounding = packed.quantized("int4")
+    assert rounding.data is packed.data
+    assert 1e-4 < relative_error(rounding(inputs), packed(inputs)) < 0.01

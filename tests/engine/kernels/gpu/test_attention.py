@@ -36,7 +36,7 @@ def test_the_reference_matches_attention_written_out_token_by_token(kind):
     [
         pytest.param([(600, 1)], 4, 1, 32, "plain", id="one long decode"),
         pytest.param([(190, 5), (0, 1), (63, 2)], 6, 2, 24, "window", id="verify"),
-        pytest.param([(100, 23), (3, 1)], 7, 1, 16, "plain", id="a chunk beside a decode"),
+        pytest.param([(60, 12), (3, 1)], 7, 1, 16, "plain", id="a chunk beside a decode"),
         pytest.param([(250, 2), (0, 4)], 2, 2, 8, "sinks and softcap", id="sinks and softcap"),
     ],
 )

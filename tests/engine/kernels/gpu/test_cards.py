@@ -13,9 +13,9 @@ GEMMS = ("_attend", "_gemm", "_quantized_gemm")
 
 @pytest.fixture(scope="module")
 def compiled(pytestconfig):
-    return compile_kernels.compiled(
-        ARCHITECTURES if pytestconfig.getoption("all_cards") else ["RTX 4090", "H100"]
-    )
+    if pytestconfig.getoption("all_cards"):
+        return compile_kernels.compiled(ARCHITECTURES)
+    return compile_kernels.compiled(["H100", "RTX 4090"], divided=True)
 
 
 @pytest.mark.timeout(1200)

@@ -2,10 +2,12 @@ import pytest
 import torch
 
 from tests.support.kernels import DEVICE, DTYPES, TRITON, assert_close, normal, relative_error, use_fp8
+from tests.support.operands import KINDS_OF_4_BITS, matrix_4bit
 from thinkgate.engine.kernels.dispatch import REFERENCE
+from thinkgate.engine.kernels.matrices import Matrix
 from thinkgate.engine.kernels.quantize import quantize
 from thinkgate.engine.kernels.reference import gemm as reference_gemm
-from thinkgate.engine.kernels.types import Experts, Fusion, Matrix, RMSNorm
+from thinkgate.engine.kernels.types import Experts, Fusion, RMSNorm
 
 
 def fp8_matrix(*shape, groups, bias=None):
@@ -79,3 +81,28 @@ def test_the_int4_gemm_matches_its_reference(dtype, tokens, in_features, fused):
     operands = normal(tokens, in_features, dtype=dtype), matrix, fusion
     tolerance = 1e-5 if dtype == torch.float32 else 1e-2
     assert relative_error(TRITON.quantized_gemm(*operands), REFERENCE.quantized_gemm(*operands)) < tolerance
+
+
+@pytest.mark.parametrize(("encoding", "group_size"), KINDS_OF_4_BITS)
+@pytest.mark.parametrize(("tokens", "dtype"), [(2, DTYPES[0]), (19, DTYPES[1])])
+def test_a_checkpoints_4_bit_weights_match_their_reference_alone_and_as_experts(
+    encoding, group_size, tokens, dtype
+):
+    stacked, inputs = (
+        matrix_4bit(encoding, 2, 40, 176, group_size=group_size),
+        normal(tokens, 176, dtype=dtype),
+    )
+    tolerance = 1e-5 if dtype == torch.float32 else 1e-2
+    operands = inputs, stacked.select(1), Fusion(gated=True)
+    assert relative_error(TRITON.quantized_gemm(*operands), REFERENCE.quantized_gemm(*operands)) < tolerance
+    operands = inputs, stacked, torch.arange(2 * tokens, device=DEVICE).view(-1, 2) % 2
+    assert relative_error(TRITON.expert_gemm(*operands), REFERENCE.expert_gemm(*operands)) < tolerance
+
+
+@pytest.mark.parametrize("rows", [3, 6])
+def test_an_expert_may_be_chosen_twice_and_another_ranks_gives_zeros(rows):
+    stacked, inputs = Matrix(normal(2, 24, 16), None, normal(2, 24)), normal(rows, 16)
+    ids = torch.tensor([[1, 1], [-1, 1], [1, 2]], device=DEVICE)
+    expected = inputs.repeat_interleave(6 // rows, 0) @ stacked.weight[1].T + stacked.bias[1]
+    for kernels in (TRITON, REFERENCE):
+        assert_close(kernels.expert_gemm(inputs, stacked, ids), expected * (ids == 1).view(-1, 1))

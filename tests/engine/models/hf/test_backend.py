@@ -4,13 +4,12 @@ import random
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.support.decoders import load, make_batch, random_texts, reference_logits, served_logits
 from tests.support.families import (
     edit_config,
     edit_tensors,
-    fp8_copy,
     save,
     tiny_config,
     tiny_model,
@@ -139,35 +138,10 @@ def test_a_multimodal_checkpoint_serves_its_text_as_a_text_checkpoint_would(tmp_
     assert_serves(model, hf_model)
 
 
-def test_an_fp8_checkpoint_is_widened(tmp_path):
-    narrow = fp8_copy(save(tiny_model("glm4_moe"), tmp_path / "wide"), tmp_path / "narrow")
-    model = load_transformers(narrow)
-    assert "fp8 widened" in model.traits.description
-    assert_serves(model, AutoModelForCausalLM.from_pretrained(tmp_path / "wide"))
-
-
-def test_an_mxfp4_checkpoint_is_widened(tmp_path):
-    hf_model = tiny_model("gpt_oss", intermediate_size=64)
-    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    packed = {}
-    for name, weight in hf_model.named_parameters():
-        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-            codes = torch.randint(16, weight.mT.shape)
-            weight.copy_(torch.cat([values, -values])[codes].mT / 16)
-            blocks = (codes[..., ::2] + 16 * codes[..., 1::2]).unflatten(-1, (-1, 16)).byte()
-            packed |= {f"{name}_blocks": blocks, f"{name}_scales": torch.full_like(blocks[..., 0], 127 - 4)}
-    save(hf_model, tmp_path)
-    edit_tensors(
-        tmp_path, lambda held: {key: held[key] for key in held if f"{key}_blocks" not in packed} | packed
-    )
-    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
-    assert_serves(load_transformers(tmp_path), hf_model)
-
-
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "quantized with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"intermediate_size": 50}, r"down_proj.weight of shape \[32, 48\]"),
         ({"num_hidden_layers": 5}, "no tensor for model.layers.4"),
         ({"model_type": "t5"}, "encoder-decoder"),

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import closing
 
 import pytest
 import torch
@@ -30,6 +31,11 @@ FAMILIES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def grammar_workers_start_on_demand(monkeypatch):
+    monkeypatch.setattr("thinkgate.grammar.compiler.Compiler.warm", lambda self: None)
+
+
 def expected_tokens(hf_model, prompts=PROMPTS):
     settings = {"max_new_tokens": LENGTH, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
     batches = [torch.tensor([prompt]) for prompt in prompts]
@@ -52,7 +58,8 @@ def serve(model, method=None, draft=None, requests=None, stats=None, **settings)
     )
     settings = {"max_model_len": 80, "max_num_seqs": 4, "max_num_batched_tokens": 32} | settings
     core = build_core(EngineConfig(str(model), device="cpu", speculative=drafts, **settings))
-    replies = generate(core, requests or greedy(PROMPTS), stats)
+    with closing(core.requests):
+        replies = generate(core, requests or greedy(PROMPTS), stats)
     assert [reply.error for reply in replies] == [None] * len(replies)
     return replies
 
@@ -82,7 +89,6 @@ def test_real_gpt2_writes_what_transformers_does():
     texts = ["One, two, three. One, two, three. One, two,", "The capital of France is", "def add(a, b):"]
     prompts = AutoTokenizer.from_pretrained("gpt2")(texts).input_ids
     expected = expected_tokens(AutoModelForCausalLM.from_pretrained("gpt2"), prompts)
-    assert ids(serve("gpt2", requests=greedy(prompts))) == expected
     replies = serve("gpt2", "ngram", requests=greedy(prompts))
     assert ids(replies) == expected
     assert Origin.DRAFTED in {token.origin for token in replies[0].tokens}

@@ -1,0 +1,64 @@
+"""The formats of quantized checkpoints. A format is one file and one row of `FORMATS`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import StartupError
+from thinkgate.engine.models.weight_formats.awq import Awq
+from thinkgate.engine.models.weight_formats.base import WeightFormat
+from thinkgate.engine.models.weight_formats.compressed_tensors import CompressedTensors
+from thinkgate.engine.models.weight_formats.fp8 import Fp8
+from thinkgate.engine.models.weight_formats.gptq import Gptq
+from thinkgate.engine.models.weight_formats.modelopt import ModelOpt
+from thinkgate.engine.models.weight_formats.mxfp4 import Mxfp4
+
+FORMATS: dict[str, type[WeightFormat]] = {
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fbgemm_fp8": Fp8,
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
+}
+"""By `quant_method`."""
+_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
+"""Where some tools write their settings in place of config.json."""
+
+
+def weight_format(checkpoint: Checkpoint) -> WeightFormat | None:
+    """None for an unquantized checkpoint. Any other that cannot be read is refused by name."""
+    settings = _settings(checkpoint)
+    if not settings:
+        return None
+    method = str(
+        (settings.get("quant_method") if isinstance(settings, dict) else settings) or "an unnamed method"
+    )
+    if method.lower() in FORMATS and isinstance(settings, dict):
+        try:
+            return FORMATS[method.lower()](settings)
+        except (ValueError, TypeError, AttributeError) as error:
+            method = f"{method} ({error})"
+    raise StartupError(
+        f"The model {checkpoint.name!r} is quantized with {method}, which is not supported; use a checkpoint in "
+        "FP8, AWQ, GPTQ, W4A16, MXFP4 or NVFP4, or the original with --quantization int4."
+    )
+
+
+def _settings(checkpoint: Checkpoint) -> Any:
+    config = checkpoint.config_fields
+    stated = (
+        config.get("quantization_config")
+        or (config.get("text_config") or {}).get("quantization_config")
+        or config.get("compression_config")
+    )
+    for file, method in _SIDE_FILES.items():
+        if (
+            isinstance(stated or {}, dict)
+            and "quant_method" not in (stated or {})
+            and (side := checkpoint.document(file))
+        ):
+            return {"quant_method": method} | side
+    return stated

@@ -1,0 +1,111 @@
+"""The memory check against what a load really holds, and at published sizes with nothing downloaded."""
+
+import gc
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.decoders import MIXTURE, save_tiny
+from tests.support.families import save, tiny_model
+from tests.support.kernels import TRITON
+from tests.support.weight_formats import SCHEMES, quantized_copy
+from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
+from thinkgate.engine.distributed.shard import Shard
+from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.models.hf.linears import Linears
+from thinkgate.engine.models.hf.loader import read_pretrained, text_model_class
+from thinkgate.engine.models.llama import LlamaModel
+from thinkgate.engine.models.weights import Weights
+from thinkgate.engine.startup import memory
+from thinkgate.engine.startup.footprint import Footprint
+from thinkgate.engine.startup.load import build_core
+
+LARGER = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}
+
+
+@pytest.fixture
+def options(monkeypatch):
+    """Matrices are laid out as for a GPU."""
+    monkeypatch.setattr("thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name: TRITON)
+    return lambda shard: LoadOptions(torch.device("cpu"), torch.bfloat16, 8, shard=shard)
+
+
+def held_bytes(root):
+    """Of every tensor that can be reached, short of going through modules and classes."""
+    storages, seen, pending = {}, set(), [root]
+    while pending:
+        each = pending.pop()
+        if id(each) in seen or isinstance(each, type | type(gc)):
+            continue
+        seen.add(id(each))
+        if type(each) in (torch.Tensor, torch.nn.Parameter):
+            storages[each.untyped_storage().data_ptr()] = (
+                0 if each.is_meta else each.untyped_storage().nbytes()
+            )
+        else:
+            pending += (
+                getattr(each, "__closure__", None) or ()
+                if hasattr(each, "__code__")
+                else gc.get_referents(each)
+            )
+    return sum(storages.values())
+
+
+@pytest.mark.parametrize("scheme", ["W4A16", "AWQ", "GPTQ", "NVFP4", "MXFP4"])
+def test_a_native_model_takes_what_was_foreseen(tmp_path, options, scheme):
+    save_tiny(tmp_path / "plain", "qwen3_moe", **MIXTURE | LARGER | {"num_experts": 2, "vocab_size": 136})
+    checkpoint, whole = Checkpoint.find(str(quantized_copy(tmp_path / "plain", scheme))), options(Shard())
+    foreseen = Footprint(checkpoint, whole).weight_bytes(None)
+    assert held_bytes(LlamaModel(checkpoint, whole)) == pytest.approx(foreseen, rel=0.03)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(("family", "scheme"), [("gpt_oss", "gpt-oss"), ("deepseek_v4", "DeepSeek-V4")])
+def test_a_rank_of_the_transformers_backend_takes_what_was_foreseen(tmp_path, options, family, scheme, ranks):
+    plain = save(tiny_model(family, **LARGER), tmp_path / "plain")
+    checkpoint, rank = Checkpoint.find(str(quantized_copy(plain, scheme))), options(Shard(0, ranks))
+    hf_model = read_pretrained(*text_model_class(checkpoint.config), Weights(checkpoint, rank), Linears(rank))
+    foreseen = Footprint(checkpoint, rank).weight_bytes(None) / ranks
+    assert held_bytes(hf_model) == pytest.approx(foreseen, rel=0.07)
+
+
+@pytest.fixture
+def gpt_oss_120b(tmp_path, monkeypatch):
+    """On a hub that gives its config and its headers, and fails the test if it is asked for the weights."""
+    config = AutoConfig.for_model("gpt_oss", quantization_config=SCHEMES["gpt-oss"][0])
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        shapes = {
+            name: each.shape for name, each in AutoModelForCausalLM.from_config(config).named_parameters()
+        }
+    tensors = {name: ("BF16", shape) for name, shape in shapes.items() if len(shape) < 3}
+    for name in shapes.keys() - tensors.keys():
+        grid = (shapes[name][0], shapes[name][2], shapes[name][1] // 32)
+        tensors |= {f"{name}_blocks": ("U8", (*grid, 16)), f"{name}_scales": ("U8", grid)}
+    header = SimpleNamespace(
+        tensors={name: SimpleNamespace(dtype=d, shape=s) for name, (d, s) in tensors.items()}
+    )
+
+    def download(*_, allow_patterns, **__):
+        assert "*.safetensors" not in allow_patterns, "the download began"
+        return tmp_path
+
+    metadata = SimpleNamespace(files_metadata={"model.safetensors": header})
+    monkeypatch.setattr("huggingface_hub.get_safetensors_metadata", lambda *_, **__: metadata)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    return "openai/gpt-oss-120b"
+
+
+@pytest.mark.parametrize(("ranks", "need"), [(1, r"60\.\d"), (4, r"17\.\d")])
+def test_what_cannot_fit_is_refused_before_its_download(gpt_oss_120b, monkeypatch, ranks, need):
+    monkeypatch.setattr(memory, "available_bytes", lambda config, platform: 16 << 30)
+    with pytest.raises(StartupError, match=f"need {need} GiB"):
+        build_core(EngineConfig(gpt_oss_120b, device="cpu", dtype="bfloat16", tensor_parallel_size=ranks))
+
+
+def test_a_packed_model_is_not_its_own_draft(gpt_oss_120b):
+    with pytest.raises(StartupError, match="--draft self would be no faster"):
+        build_core(EngineConfig(gpt_oss_120b, device="cpu", speculative=SpeculativeConfig("self")))
