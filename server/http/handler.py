@@ -40,6 +40,8 @@ Prepare = Callable[[Json, ServedModel], Writer]
 # Proxies cut a silent stream, and hidden reasoning or a held-back answer is silent for long.
 _PING_SECONDS = 15
 _MAX_TOKENS_ON_LOOP = 4096
+# A larger body leaves the queue if its client does. Preparing a smaller one costs less than watching for that.
+_MAX_UNWATCHED_BYTES = 64 << 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +108,9 @@ class _RequestHandler:
             with self._service.places(1):
                 body = await read_body(self._request, self._limits)
                 preparing = self._service.off_loop(len(body), partial(self._prepare, body))
-                writer, outputs = await _unless(self._until_disconnect(), preparing)
+                if len(body) > _MAX_UNWATCHED_BYTES:
+                    preparing = _unless(self._until_disconnect(), preparing)
+                writer, outputs = await preparing
             del body
             processed = self._processed = writer.processed
             respond = self._stream if processed.requests[0].streamed else self._respond_in_full
