@@ -41,7 +41,7 @@ SWAPS = {
     ast.And: ast.Or,
     ast.Or: ast.And,
 }
-SECONDS = 90
+CPU_SECONDS = 90
 
 
 def mutate(node):
@@ -66,7 +66,9 @@ def survives(path, tree, tests):
     loader.get_code = lambda self, name: (
         compile(tree, self.path, "exec") if path.samefile(self.path) else get_code(self, name)
     )
-    signal.alarm(SECONDS)
+    # A mutant may spin or hang. The clock is generous, so that a busy machine kills none.
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    signal.alarm(5 * CPU_SECONDS)
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     os._exit(pytest.main([*tests, "-x", "-p", "no:cacheprovider", "-p", "no:timeout", "-W", "ignore"]))
 

@@ -78,6 +78,8 @@ class RequestManager:
         if sequence := self.sequences.pop(request_id, None):
             sequence.held_output = None
             self._scheduler.finish(sequence)
+            if sequence.compiling is not None:
+                sequence.compiling.cancel()
 
     def drain_inbox(self) -> None:
         while not self.inbox.empty():
@@ -188,7 +190,11 @@ class RequestManager:
     def _compile(self, constraint: Constraint) -> Future[Grammar]:
         started, future = time.monotonic(), self._compiler.compile(constraint)
         if not future.done():
-            future.add_done_callback(lambda _: self._compile_seconds.put(time.monotonic() - started))
+            future.add_done_callback(
+                lambda _: (
+                    None if future.cancelled() else self._compile_seconds.put(time.monotonic() - started)
+                )
+            )
         return future
 
     def _on_compiled(self, sequence: Sequence, grammar: Grammar) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import math
 import struct
 import time
 from concurrent.futures import Future
@@ -47,10 +46,10 @@ class Sequence:
         self.max_length = len(request.prompt_token_ids) + request.max_tokens
         self.gate = gate
         self.logprobs = params.logprobs
-        self.logit_bias = params.logit_bias + tuple((token, -math.inf) for token in banned)
+        self.banned = banned
         self._penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
         self.has_penalties = self._penalties != (1, 0, 0)
-        self.adjusts_logits = self.has_penalties or bool(self.logit_bias)
+        self.adjusts_logits = self.has_penalties or bool(params.logit_bias or banned)
         self._reasoning_end_token_id = reasoning_end_token_id
 
         # Written by the methods below.

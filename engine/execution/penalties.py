@@ -6,13 +6,16 @@ penalized as it would be with no drafts.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from thinkgate.engine.core.sequence import Sequence
@@ -36,6 +39,8 @@ class Penalties:
         self.counts = torch.empty((max_requests, vocab_size), dtype=torch.int16, device=platform.device)
         self.biases = torch.empty((max_requests, vocab_size), dtype=torch.float32, device=platform.device)
         self._counted: dict[int, _Counted] = {}
+        self._last_bias: tuple[object, NDArray[np.float64]] = None, np.empty((2, 0))
+        """As it came, and as [token ids, values]. A request's choices share one, which may cover every token."""
 
     def update(self, sequences: Iterable[Sequence]) -> None:
         """Bring these requests' rows up to their committed tokens, in one upload. A bias is sent once."""
@@ -64,11 +69,22 @@ class Penalties:
 
     def _begin(self, sequence: Sequence) -> _Counted:
         self.counts[sequence.req_index].zero_()
-        self._write(self.biases[sequence.req_index].zero_(), dict(sequence.logit_bias), np.float32)
+        biases, pairs = self.biases[sequence.req_index].zero_(), sequence.request.sampling.logit_bias
+        if pairs:
+            if pairs is not self._last_bias[0]:
+                self._last_bias = pairs, np.fromiter(chain.from_iterable(pairs), np.float64).reshape(-1, 2).T
+            token_ids, values = self._last_bias[1]
+            self._upload(biases, token_ids, values, np.float32)
+        self._write(biases, dict.fromkeys(sequence.banned, -math.inf), np.float32)
         prompt = sequence.request.prompt_token_ids if sequence.has_penalties else []
         return _Counted(sequence.num_rewinds, len(prompt), Counter(dict.fromkeys(prompt, IN_PROMPT)))
 
     def _write(self, table: Tensor, values: dict[int, Any], dtype: type[np.generic]) -> None:
         if values:
-            indices = to_device(list(values), np.int64, self._platform)
-            table.view(-1).index_copy_(0, indices, to_device(list(values.values()), dtype, self._platform))
+            self._upload(table, list(values), list(values.values()), dtype)
+
+    def _upload(self, table: Tensor, indices: ArrayLike, values: ArrayLike, dtype: type[np.generic]) -> None:
+        platform = self._platform
+        table.view(-1).index_copy_(
+            0, to_device(indices, np.int64, platform), to_device(values, dtype, platform)
+        )

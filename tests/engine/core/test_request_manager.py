@@ -228,6 +228,14 @@ def test_choices_whose_grammar_is_compiling_leave_room_for_a_plain_request():
     assert core.requests.take_report()[1].waiting == 0
 
 
+def test_a_request_that_leaves_cancels_its_compilation():
+    stub = Stub(compiled=False)
+    core = core_for("a", compiler=stub)
+    core.requests.add(request())
+    core.requests.abort("r")
+    assert stub.future.cancelled() and run_until_idle(core) == []
+
+
 class LateMatcher:
     """Each of its masks waits for a permit. Like a library's, all matchers of one grammar share a lock."""
 
