@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from thinkgate.engine.models.base import LoadOptions
 
-_CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
+CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
 
 
 class Backbone:
@@ -28,7 +28,7 @@ class Backbone:
         self.config = module.config.get_text_config(decoder=True)
         self.aux_layers: Sequence[int] = ()
         parameters = inspect.signature(module.forward).parameters
-        self.cache_keyword = next((name for name in _CACHE_KEYWORDS if name in parameters), None)
+        self.cache_keyword = next((name for name in CACHE_KEYWORDS if name in parameters), None)
         self.takes_positions = "position_ids" in parameters
         depth = getattr(self.config, "num_hidden_layers", None)
         lists = (part for part in module.get_decoder().modules() if isinstance(part, nn.ModuleList))

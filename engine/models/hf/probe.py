@@ -83,10 +83,15 @@ def choose_executor(backbone: Backbone, sample: Tensor, options: LoadOptions) ->
         if (error := trial.error(lambda: paged()[0])) < tolerance:
             return paged()
         reason = trial.failure if error == math.inf else f"Its result is off by {error:.2g}."
-        logger.warning("Paged attention does not suit this model, so requests run one at a time. %s", reason)
+        logger.warning(
+            "Paged attention does not suit this model, so each request keeps its own cache. %s", reason
+        )
     in_runs = replace(rules, continues_in_runs=True)
     if trial.error(lambda: PerRequestExecutor(backbone, in_runs)) < tolerance:
         rules = in_runs
+    joint = replace(rules, joint=True)
+    if rules.standard_cache and trial.error(lambda: PerRequestExecutor(backbone, joint)) < tolerance:
+        rules = joint
     return _per_request(backbone, sample[: options.max_model_len], rules)
 
 
@@ -131,7 +136,7 @@ def _stepwise_rules(backbone: Backbone, inputs: Tensor) -> tuple[CacheRules, Any
         CacheRules(Rollback.SNAPSHOT, type(cache) is DynamicCache, continues_in_runs=False),
         RequestState(),
     )
-    PerRequestExecutor(backbone, rules).run_request(state, 0, inputs)
+    PerRequestExecutor(backbone, rules).run_requests([(state, 0, inputs)])
     if holds_only_keys_and_values(state.cache):
         rules = replace(rules, rollback=Rollback.CROP)
     return rules, state.cache
@@ -161,13 +166,13 @@ def _per_request(backbone: Backbone, sample: Tensor, rules: CacheRules) -> tuple
     sizes = []
     for length in (step, 2 * step):
         state = RequestState()
-        executor.run_request(state, 0, sample[:length])
+        executor.run_requests([(state, 0, sample[:length])])
         snapshot = Snapshot(state.cache, length) if rules.rollback is Rollback.SNAPSHOT else None
         sizes.append(weigh(state) + SNAPSHOTS * weigh(snapshot))
     per_token = math.ceil((sizes[1] - sizes[0]) / step)
     stride = "" if rules.continues_in_runs else ", one token a pass"
     return executor, ModelTraits(
-        f"transformers' {backbone.config.model_type}, {rules.rollback.value}{stride}",
+        f"transformers' {backbone.config.model_type}, {rules.rollback.value}{stride}{', MLPs batched' * rules.joint}",
         backbone.config.vocab_size,
         per_token,
         paged=False,

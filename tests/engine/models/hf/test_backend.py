@@ -56,6 +56,9 @@ def test_chunks_padding_and_rejected_drafts_leave_the_logits_as_transformers_has
     model = load_transformers(save(hf_model, tmp_path))
     assert PATHS[family] in model.traits.description
     assert ("one token a pass" in model.traits.description) <= (family == "mamba")
+    assert ("MLPs batched" in model.traits.description) == (
+        PATHS[family] in ("cropping", "snapshots") and family != "bloom"
+    )
     assert model.traits.paged == (PATHS[family] == "paged")
     assert_serves(model, hf_model)
 
@@ -94,6 +97,19 @@ def test_a_rejected_draft_costs_a_bounded_replay_and_the_traits_cover_the_memory
     assert held == pytest.approx(traits.state_bytes_per_request + 153 * traits.kv_bytes_per_token, rel=0.01)
     model.release(0)
     assert weigh(model._executor._states) == 0
+
+
+@pytest.mark.parametrize(("family", "mixer"), [("deepseek_v4", "self_attn"), ("qwen3_5_text", "linear_attn")])
+def test_a_batch_goes_through_an_mlp_once_and_through_a_stateful_module_once_a_request(
+    tmp_path, family, mixer
+):
+    model, seen = load_transformers(save(tiny_model(family), tmp_path)), []
+    layer = model._backbone.layers[0]
+    projection = next(part for part in getattr(layer, mixer).modules() if isinstance(part, torch.nn.Linear))
+    for name, module in (("mixer", projection), ("mlp", layer.mlp)):
+        module.register_forward_pre_hook(lambda _, given, name=name: seen.append((name, given[0].shape[1])))
+    model.forward(make_batch([(0, 0, [1, 2]), (1, 0, [3]), (2, 0, [4, 5, 6])], padding=2))
+    assert seen == [("mixer", 2), ("mixer", 1), ("mixer", 3), ("mlp", 6)]
 
 
 def test_a_batch_of_nothing_but_padding_has_the_right_shape(tmp_path):
