@@ -31,11 +31,6 @@ FAMILIES = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def grammar_workers_start_on_demand(monkeypatch):
-    monkeypatch.setattr("thinkgate.grammar.compiler.Compiler.warm", lambda self: None)
-
-
 def expected_tokens(hf_model, prompts=PROMPTS):
     settings = {"max_new_tokens": LENGTH, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
     batches = [torch.tensor([prompt]) for prompt in prompts]
