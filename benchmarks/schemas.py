@@ -1,6 +1,6 @@
 """Coverage, correctness and speed on real schemas, beside each library's own JSON Schema support.
 
-python -m benchmarks.schemas DATA --tokenizer MODEL [--subjects thinkgate llguidance xgrammar] [--limit N]
+python -m benchmarks.schemas DATA --tokenizer MODEL [--subjects thinkgate tools llguidance xgrammar]
 
 DATA has a JSON object a line (plain or .xz) with `name`, `schema` and `tests`, each with `data` and `valid`:
 the form of MaskBench in guidance-ai/jsonschemabench. Masks are timed on each schema's first valid instance.
@@ -13,7 +13,9 @@ import multiprocessing
 import signal
 import time
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -22,7 +24,14 @@ from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.grammar.backends.guidance import Guidance
 from thinkgate.grammar.backends.xgrammar import XGrammar
 from thinkgate.grammar.compiler import Compiler
-from thinkgate.grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
+from thinkgate.grammar.constraints import (
+    ConstraintError,
+    GrammarSettings,
+    JsonSchema,
+    StructuralTag,
+    Tool,
+    ToolUse,
+)
 from thinkgate.grammar.json_schema.document import Document
 from thinkgate.grammar.json_schema.normal_form import Array, Object, admits
 from thinkgate.grammar.json_schema.normaliser import Normaliser
@@ -126,14 +135,57 @@ def measure(entry, compile_schema, vocabulary, validates):
                 result = "refused" if violation else result
                 outcome.counts.update(["valid", result])
                 outcome.notes += [f"valid refused: {violation or text[:300]}"] * (result == "refused")
+                outcome.notes += [f"key order: {text[:300]}"] * (result == "key order")
             else:
                 accepted = result in ("as is", "key order") and not violation
                 outcome.counts.update(["invalid"] + ["invalid accepted"] * accepted)
                 outcome.notes += [f"invalid accepted: {text[:300]}"] * accepted
     except (ConstraintError, MatcherError) as error:
         return Outcome(notes=[str(error)])
-    outcome.counts.update(served=1, held=int(validates and grammar.checked_afterwards))
+    outcome.counts.update(
+        served=1, held=int(validates and grammar.checked_afterwards), slow=int(validates and grammar.slow)
+    )
     return outcome
+
+
+class AsArguments:
+    """A schema as a strict tool's parameters, in the `mistral` format, behind the interface of an answer's grammar.
+
+    Arguments are an object, so any other schema is a structural tag that allows the same orders of keys.
+    """
+
+    def __init__(self, compiler, vocabulary, text):
+        schema = json.loads(text)
+        is_object = isinstance(schema, dict) and schema.get("type") == "object"
+        content = {"type": "json_schema", "json_schema": schema, "any_order": True}
+        tag = StructuralTag(json.dumps({"type": "structural_tag", "format": content}))
+        use = ToolUse("mistral", (Tool("f", text),), "required", parallel=False)
+        self._grammar = compiler.compile(use if is_object else tag).result()
+        self._checker = self._grammar if is_object else compiler.compile(JsonSchema(text)).result()
+        self._header = "[TOOL_CALLS]f[ARGS]" * is_object
+        self._tokens, self.checked_afterwards = (
+            vocabulary.encode(self._header),
+            self._grammar.checked_afterwards,
+        )
+
+    @property
+    def slow(self):
+        return self._grammar.slow
+
+    def matcher(self):
+        matcher = self._grammar.matcher()
+        assert all(map(matcher.accept, self._tokens))
+        return matcher
+
+    def check(self, answer):
+        return self._checker.check(self._header.encode() + answer)
+
+
+def tools(entries, vocabulary):
+    with closing(Compiler(vocabulary, GrammarSettings())) as compiler:
+        compiler.warm()
+        for entry in entries:
+            yield measure(entry, partial(AsArguments, compiler, vocabulary), vocabulary, True)
 
 
 def thinkgate(entries, vocabulary):
@@ -193,6 +245,7 @@ def report(name, total, schemas):
     counts, valid = total.counts, max(total.counts["valid"], 1)
     ready, masks = np.percentile(total.ready, [50, 99]) * 1e3, np.percentile(total.masks, [50, 99]) * 1e6
     print(f"{name}: served {counts['served']} of {schemas}, {counts['held']} checked afterwards")
+    print(f"  masks moved off the engine's thread: {counts['slow']}")
     print(f"  invalid accepted: {counts['invalid accepted']} of {counts['invalid']}")
     shares = (
         f"{kind} {counts[kind]} ({counts[kind] / valid:.1%})"
@@ -204,7 +257,7 @@ def report(name, total, schemas):
 
 
 def main():
-    subjects = {subject.__name__: subject for subject in (thinkgate, llguidance, xgrammar)}
+    subjects = {subject.__name__: subject for subject in (thinkgate, tools, llguidance, xgrammar)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data")
     parser.add_argument("--tokenizer", default="Qwen/Qwen3-0.6B")

@@ -285,4 +285,6 @@ class GuidanceMatcher:
 
 def _cause(matcher: LLMatcher) -> str:
     error = matcher.get_error().strip()
+    if "u16::MAX" in error:
+        return "it needs more than 65,000 distinct rules and terminals, which is the limit."
     return DEAD_END if error.startswith("NoExtension") else error.splitlines()[0][:300]

@@ -63,7 +63,7 @@ def lower(constraint: Constraint, tokenizer_info: TokenizerInfo, any_whitespace:
         lowered.start = lowering.join.close(lowering.constraint(constraint))
     except TooComplex:
         raise ConstraintError(_TOO_COMPLEX) from None
-    prune(lowered.start)
+    prune(lowered.start, lowering.translated)
     if not lowered.start.alternatives:
         raise ConstraintError("No text fits the constraint.")
     if isinstance(constraint.answer if isinstance(constraint, ToolUse) else constraint, StructuralTag):
@@ -77,6 +77,7 @@ def lower(constraint: Constraint, tokenizer_info: TokenizerInfo, any_whitespace:
 class _Lowering:
     def __init__(self, tokenizer_info: TokenizerInfo, any_whitespace: bool) -> None:
         self.lowered, self.join = Lowered(), Joiner()
+        self.translated: list[Rule] = []
         self._tokenizer_info, self._any_whitespace = tokenizer_info, any_whitespace
         self._schemas: dict[tuple[str | Tool, Syntax], Rule] = {}
 
@@ -129,7 +130,7 @@ class _Lowering:
 
     def _translate(self, document: Document, syntax: Syntax) -> Rule:
         translator = Translator(document, syntax, self.lowered.keys)
-        rule = translator.translate()
+        self.translated.append(rule := translator.translate())
         self.lowered.findings = translator.findings()
         self.lowered.checked_afterwards |= bool(self.lowered.findings.checked_afterwards)
         self.lowered.is_predictable &= all(map(is_predictable, document.patterns))

@@ -25,7 +25,7 @@ from thinkgate.grammar.ir.unordered import expanded, parametric_rules
 CONTROL_PREFIX = b"\xfe"
 """Put before a control token's bytes. UTF-8 never has it, so only a `Control` matches such a token."""
 
-MAX_RULE_DEPTH = 20_000
+MAX_RULE_DEPTH = 10_000
 """llguidance recurses once for each rule that it enters, on a stack of a fixed size."""
 
 # Longer parts get a name, which bounds nesting and writes a shared part once.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 Ranges = tuple[tuple[int, int], ...]
 """Sorted, disjoint, inclusive ranges of code points."""
@@ -138,15 +139,12 @@ def parts(expression: Expression) -> tuple[Expression, ...]:
 
 def is_plain(expression: Expression) -> bool:
     """It has no intersection or difference, so it matches something unless it is `NOTHING`."""
-    seen, waiting = {expression}, [expression]
-    while waiting:
-        current = waiting.pop()
-        if isinstance(current, Intersection):
-            return False
-        fresh = [part for part in parts(current) if part not in seen]
-        seen.update(fresh)
-        waiting += fresh
-    return True
+    return isinstance(expression, Text | Chars | Control) or _has_plain_parts(expression)
+
+
+@lru_cache(maxsize=8192)
+def _has_plain_parts(expression: Expression) -> bool:
+    return not isinstance(expression, Intersection) and all(map(is_plain, parts(expression)))
 
 
 def ranges_of(characters: str) -> Ranges:

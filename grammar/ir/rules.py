@@ -7,7 +7,7 @@ that can start at the same place also end at the same place, or part ways before
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from thinkgate.grammar.ir.expressions import NOTHING, Expression
@@ -63,8 +63,8 @@ def rules_in(symbol: Symbol) -> list[Rule]:
     return [symbol] if isinstance(symbol, Rule) else [symbol.rule] if isinstance(symbol, Many) else []
 
 
-def reachable(start: Rule) -> list[Rule]:
-    found, seen = [start], {start}
+def reachable(start: Rule, stop_at: Collection[Rule] = ()) -> list[Rule]:
+    found, seen = [start], {start, *stop_at}
     for rule in found:
         for alternative in rule.alternatives:
             for symbol in alternative:
@@ -75,13 +75,14 @@ def reachable(start: Rule) -> list[Rule]:
     return found
 
 
-def prune(start: Rule) -> None:
+def prune(start: Rule, pruned: Collection[Rule] = ()) -> None:
     """Drop every alternative that cannot be finished, so that no mask leads into a dead end.
 
-    A rule that has no finite text is left without alternatives.
+    A rule that has no finite text is left without alternatives. `pruned` are rules that have been through this
+    already, and have some.
     """
-    rules = reachable(start)
-    finite = _finite(rules)
+    rules = reachable(start, pruned)
+    finite = _finite(rules, set(pruned))
     for rule in rules:
         rule.alternatives = [
             tuple(symbol for symbol in symbols if not isinstance(symbol, Many) or symbol.rule in finite)
@@ -114,18 +115,17 @@ def _has_enough(alternative: Symbols, finite: set[Rule]) -> bool:
     )
 
 
-def _finite(rules: list[Rule]) -> set[Rule]:
+def _finite(rules: list[Rule], finite: set[Rule]) -> set[Rule]:
     waiting: dict[Rule, list[tuple[Rule, Symbols, set[Rule]]]] = defaultdict(list)
     candidates: list[tuple[Rule, Symbols]] = []
     for rule in rules:
         for alternative in rule.alternatives:
             if NOTHING not in alternative:
-                missing = set(_needs(alternative))
+                missing = set(_needs(alternative)) - finite
                 if not missing:
                     candidates.append((rule, alternative))
                 for needed in missing:
                     waiting[needed].append((rule, alternative, missing))
-    finite: set[Rule] = set()
     while True:
         known, short_of_members = len(finite), []
         for rule, alternative in candidates:
