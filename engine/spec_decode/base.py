@@ -16,6 +16,7 @@ from thinkgate.engine.execution.buffers import DeviceBuffers
 from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.model_worker import ModelWorker
 from thinkgate.engine.models.base import LoadOptions, Model
+from thinkgate.engine.protocol import Origin
 
 MAX_FORCED_TOKENS = 8
 """How far forced tokens may take a window past the draft length."""
@@ -68,7 +69,7 @@ class DraftContext:
 
 
 class Drafter:
-    """On its own, the drafter that guesses nothing. One with no model overrides only `propose`."""
+    """On its own, the drafter that guesses nothing. One with no model overrides only `guess`."""
 
     def __init__(self, context: DraftContext) -> None:
         self._config = context.config
@@ -88,11 +89,27 @@ class Drafter:
         """Launch what can be done before the samples are known. False if a backlog made it cost more."""
         return True
 
+    def guess(self, sequence: Sequence, count: int) -> list[int]:
+        """Up to `count` tokens to follow `sequence.tokens` and `sequence.window.input_ids`. Any will do."""
+        return []
+
     def propose(self, committed: dict[Sequence, int], draft_length: int) -> None:
         """Fill the windows of these sequences, which have just committed so many tokens each.
 
-        For each window, call `request`, then `push` until it refuses or has `_max_size` tokens.
+        Each gets up to `draft_length` guesses, and before and after those the tokens that its grammar forces.
         """
+        masks = self._buffers.masks
+        forcing = self._config.forced_tokens and len(committed) <= MAX_FORCING_SEQUENCES
+        for sequence in committed:
+            window, max_size = sequence.window, self._max_size(sequence)
+            window.request(draft_length)
+            if forcing:
+                window.push_forced(max_size, masks)
+            for token in self.guess(sequence, min(draft_length, max_size - window.size)):
+                if not window.push(token, Origin.DRAFTED, masks):
+                    break
+            if forcing:
+                window.push_forced(max_size, masks)
 
     def collect(self) -> None:
         """Wait for drafts that are still on the device, and push them into their windows."""

@@ -25,7 +25,11 @@ class ModelDrafter(AutoregressiveDrafter):
 
     @classmethod
     def prepare(cls, source: DraftSource) -> DraftLoader:
-        checkpoint = Checkpoint.find(str(source.speculative.model), source.speculative.revision)
+        checkpoint = Checkpoint.find(
+            str(source.speculative.model),
+            source.speculative.revision,
+            download_dir=source.config.download_dir,
+        )
         if not checkpoint.shares_tokenizer(source.target):
             raise StartupError(
                 f"The draft {checkpoint.name!r} has another tokenizer than {source.target.name!r}; choose a draft "

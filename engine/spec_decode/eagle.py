@@ -33,7 +33,9 @@ class EagleDrafter(AutoregressiveDrafter):
         speculative, options = source.speculative, replace(source.options, quantization=None)
         method = cast(Literal["mtp", "eagle3"], speculative.method)
         checkpoint = (
-            Checkpoint.find(speculative.model, speculative.revision) if speculative.model else source.target
+            Checkpoint.find(speculative.model, speculative.revision, download_dir=source.config.download_dir)
+            if speculative.model
+            else source.target
         )
         return DraftLoader(lambda target: load_head(method, checkpoint, target, options))
 

@@ -6,8 +6,7 @@ from array import array
 from itertools import cycle, islice
 
 from thinkgate.engine.core.sequence import Sequence
-from thinkgate.engine.protocol import Origin
-from thinkgate.engine.spec_decode.base import MAX_FORCING_SEQUENCES, DraftContext, Drafter
+from thinkgate.engine.spec_decode.base import DraftContext, Drafter
 
 _ID_BYTES = array("i").itemsize
 _REACH = 32_768 * _ID_BYTES  # How far back to look, so that a step's cost is bounded.
@@ -19,24 +18,10 @@ class NgramDrafter(Drafter):
         self._texts: dict[int, tuple[int, bytearray]] = {}
         """By request index: its rewinds so far, and its committed tokens as bytes, which C searches quickly."""
 
-    def propose(self, committed: dict[Sequence, int], draft_length: int) -> None:
-        masks = self._buffers.masks
-        forcing = self._config.forced_tokens and len(committed) <= MAX_FORCING_SEQUENCES
-        for sequence in committed:
-            window, max_size = sequence.window, self._max_size(sequence)
-            window.request(draft_length)
-            if forcing:
-                window.push_forced(max_size, masks)
-            for token in self._look_up(sequence, min(draft_length, max_size - window.size)):
-                if not window.push(token, Origin.DRAFTED, masks):
-                    break
-            if forcing:
-                window.push_forced(max_size, masks)
-
     def release(self, req_index: int) -> None:
         self._texts.pop(req_index, None)
 
-    def _look_up(self, sequence: Sequence, count: int) -> list[int]:
+    def guess(self, sequence: Sequence, count: int) -> list[int]:
         num_rewinds, text = self._texts.get(sequence.req_index, (None, bytearray()))
         if num_rewinds != sequence.num_rewinds:
             text = bytearray()

@@ -53,5 +53,5 @@ def test_the_answer_keeps_a_share_of_the_limit(limit, setting, kept):
         ("{{ '<think>' }}", "qwen3"),
     ],
 )
-def test_a_marker_that_merely_ends_like_qwens_is_not_taken_for_it(template, name):
+def test_a_format_is_detected_from_its_template(template, name):
     assert detect_format(template).name == name

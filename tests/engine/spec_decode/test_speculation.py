@@ -16,6 +16,7 @@ from thinkgate.engine.models.base import LoadOptions
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.models.self_draft import SelfDraft
 from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
+from thinkgate.engine.spec_decode.methods import METHODS
 from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.formats import Phase, find_format
 
@@ -67,7 +68,7 @@ def build(pair):
 
     def build(drafter=None, length=5, adaptive=False, implementation="auto", **settings):
         if drafter:
-            method = drafter if drafter in ("ngram", "self") else "draft_model"
+            method = "draft_model" if drafter in ("draft", "target") else drafter
             settings["speculative"] = SpeculativeConfig(
                 method, None, None, length, adaptive, prompt_lookup_min=1
             )
@@ -119,7 +120,9 @@ def test_the_oracle_thinks_and_then_gives_valid_answers(expected):
 
 
 @pytest.mark.parametrize("length", [1, 2, 5, 10])
-@pytest.mark.parametrize("drafter", ["ngram", "draft", "target", "self"])
+@pytest.mark.parametrize(
+    "drafter", ["draft", "target", *(name for name, row in METHODS.items() if row.model == "none")]
+)
 def test_tokens_are_the_same_with_any_drafter_and_length(build, expected, drafter, length):
     replies = generate(build(drafter, length), REQUESTS)
     assert_same(replies, expected)

@@ -49,10 +49,14 @@ ON, OFF = {"enable_thinking": True, "thinking": True}, {"enable_thinking": False
 class Family:
     reasoning: str | None
     calls: str
+    """Its call format, or "described" for a model that has none of its own."""
     template: str | None = None
+    """The name of a file in trl's collection."""
     on: Phase = REASONING
+    """Where that template starts a reply with thinking on, and then with it off."""
     off: Phase = ANSWER
     added: tuple[str, ...] = THINK
+    """The markers that are tokens of their own, and then those that are control tokens."""
     control: tuple[str, ...] = ()
     switches: tuple[dict, dict] = field(default=(ON, OFF))
     writes_calls: bool = True
