@@ -37,7 +37,7 @@ class Closing:
             return (*((token, table.visible[token]) for token in tokens if token >= 0), *hidden)
 
         mid_line = writing((_PARAGRAPH if message[:1].strip() else "") + message + before)
-        line_start = writing(message + before if message else "")
+        line_start = writing(message + before)
         return cls(mid_line, line_start, max(len(mid_line), len(line_start)) - len(table.to_tokens(marker)))
 
     def after(self, tail: bytes) -> ForcedTokens:
