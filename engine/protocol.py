@@ -55,8 +55,6 @@ class EngineCoreRequest:
     """An end of turn or a loop inside the thought closes the thought, unless `ignore_eos` is set."""
     turn_start_token_ids: tuple[int, ...] = ()
     """In a conversation, control tokens that open another turn, and so end this one."""
-    early_exit: bool = False
-    """Under a constraint, stop thinking once the model is sure of a trial answer."""
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
@@ -131,8 +129,6 @@ class EngineCoreOutput:
     """This and the fields below are running totals."""
     discarded_tokens: int = 0
     """Tokens of answers that failed final validation and were resampled."""
-    trial_tokens: int = 0
-    """Tokens of an early exit's trials that were dropped."""
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     reasoning_end: ReasoningEnd | None = None

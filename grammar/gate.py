@@ -12,7 +12,6 @@ import numpy as np
 
 from thinkgate.grammar.boundary_masks import BoundaryMasks, Flags
 from thinkgate.grammar.matcher import Grammar, Mask, Matcher, MatcherError
-from thinkgate.reasoning.early_exit import EarlyExit
 from thinkgate.reasoning.tracker import (
     ANSWERING,
     CLOSING,
@@ -20,7 +19,6 @@ from thinkgate.reasoning.tracker import (
     GAP,
     OPENING,
     THINKING,
-    ReasoningEnd,
     TokenState,
     Tracker,
 )
@@ -28,8 +26,8 @@ from thinkgate.reasoning.tracker import (
 
 class Gate:
     __slots__ = (
-        *("_boundary", "_committed", "_edge_masks", "_ending", "_grammar", "_mark", "_matcher"),
-        *("_min_tokens", "_pending", "_prefetched", "_slow", "_stalled", "_tracker", "early_exit", "last"),
+        *("_boundary", "_committed", "_edge_masks", "_grammar", "_mark", "_matcher"),
+        *("_min_tokens", "_pending", "_prefetched", "_slow", "_stalled", "_tracker", "ending", "last"),
     )
 
     def __init__(
@@ -38,7 +36,6 @@ class Gate:
         boundary: BoundaryMasks,
         first: TokenState,
         min_tokens: int = 0,
-        early_exit: EarlyExit | None = None,
     ) -> None:
         self._tracker = tracker
         self._boundary = boundary
@@ -51,8 +48,8 @@ class Gate:
         self._edge_masks: dict[object, Mask] = {}
         self._committed = first
         self._mark = first  # The end of reasoning, once it has been passed.
-        self._ending = first.ending
-        self.early_exit = early_exit
+        self.ending = first.ending
+        """Why the thought ended, once that is committed."""
         self.last = first
         """The state after the last token pushed."""
 
@@ -97,16 +94,6 @@ class Gate:
         """The reply's length at the end of reasoning."""
         return self._mark.length
 
-    @property
-    def in_trial(self) -> bool:
-        """The answer began as a trial of an early exit, and may yet be dropped."""
-        return self.early_exit is not None and self.early_exit.fork is not None
-
-    @property
-    def ending(self) -> ReasoningEnd | None:
-        """Why the thought ended, once that is final."""
-        return None if self.early_exit and self.in_trial and not self.early_exit.settled else self._ending
-
     def push(self, token: int) -> bool:
         """Advance by `token`, unless it is forbidden here."""
         last = self.last
@@ -142,7 +129,7 @@ class Gate:
             self._mark = self.last
         elif previous.stage < GAP:
             for state in states:
-                self._ending = state.ending or self._ending
+                self.ending = state.ending or self.ending
                 if state.stage < GAP or previous.stage in (THINKING, CLOSING):
                     self._mark = state
                 previous = state
@@ -203,20 +190,11 @@ class Gate:
 
     def restart_answer(self) -> int:
         """Go back to the end of reasoning, and say how many tokens that drops."""
-        return self._rewind(self._mark)
-
-    def drop_trial(self) -> int:
-        """Go back to where the thought was closed for a trial, and say how many tokens that drops."""
-        assert self.early_exit is not None
-        self._ending = None
-        return self._rewind(self.early_exit.drop_trial())
-
-    def _rewind(self, state: TokenState) -> int:
         assert self._grammar is not None
-        dropped, self._prefetched = self._committed.length - state.length, None
-        self.last = self._committed = self._mark = state
+        dropped, self._prefetched = self._committed.length - self._mark.length, None
+        self.last = self._committed = self._mark
         self.bind(self._grammar)
-        if not self._feed(state.feed):
+        if not self._feed(self._mark.feed):
             raise MatcherError("The grammar refuses the bytes that it took after the end marker.")
         return dropped
 

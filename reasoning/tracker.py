@@ -5,14 +5,13 @@
        |                       '--------------call opener-------------|
        '--------------------------------anything else-----------------'
 
-The server closes a thought at its budget, at an end of turn, in a loop, and to try an answer. A `TokenState` is
+The server closes a thought at its budget, at an end of turn, and in a loop. A `TokenState` is
 immutable, so taking a token back is going on from the state before it.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum, auto
 from functools import cache
@@ -50,7 +49,6 @@ class ReasoningEnd(StrEnum):
     RESERVE = auto()
     END_OF_TURN = auto()
     LOOP = auto()
-    EARLY_EXIT = auto()
 
 
 class TokenState(NamedTuple):
@@ -137,7 +135,7 @@ class Tracker:
     closing: Closing
     """For a thought that is cut short."""
     quiet_closing: Closing
-    """The same with no message, for a thought that has come to a rest."""
+    """The same with no message, for a thought in which the model ends its turn."""
     limit: ThoughtLimit
     stops: frozenset[int]
     """The tokens that can end the reply."""
@@ -146,7 +144,6 @@ class Tracker:
     turn_starts: frozenset[int]
     """Of those, the openers of another turn. They close a thought too."""
     closes_loops: bool
-    trial_is_due: Callable[[int], bool] | None = None
     _tokens: list[int] = field(default_factory=list)
     """The reply up to the thought's latest token. A token that was taken back is overwritten by the next."""
 
@@ -170,7 +167,6 @@ class Tracker:
                 or not length % CHECK_EVERY
                 or state.held
                 or token in self.markers.scanner.starters
-                or self.trial_is_due
             ):
                 return self._think(state, token)
             text = table.visible[token]
@@ -214,9 +210,6 @@ class Tracker:
             return self._close(state, self.closing, self.limit.reason)
         if self.closes_loops and not state.length % CHECK_EVERY and THOUGHT_LOOP.matches(self._tokens):
             return self._close(state, self.closing, ReasoningEnd.LOOP)
-        due = self.trial_is_due is not None and self.trial_is_due(state.length)
-        if due and not state.held and self._tail().endswith(b"\n\n"):
-            return self._close(state, self.quiet_closing, ReasoningEnd.EARLY_EXIT)
         return state
 
     def _stop_thinking(self, state: TokenState, token: int) -> TokenState:

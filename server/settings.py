@@ -55,7 +55,6 @@ class Settings:
     answer_reserve: int | None = None
     reasoning_budget_message: str | None = None
     """Written before an end marker that the server forces. None is the default message, and "" is none."""
-    thinking_early_exit: bool = False
     tool_stream: bool = False
     show_schema: bool = False
     allow_control_tokens: bool = False

@@ -1,19 +1,17 @@
 """Asks each question under every setting, on an engine in this process.
 
 Noise is keyed by position, so under one seed every setting has the same thought until it is closed. The thought is
-therefore generated once, with every trial of an early exit noted and dropped. A gate says where a budget would
-close it, and the answer is generated from there.
+therefore generated once. A gate says where a budget would close it, and the answer is generated from there.
 """
 
 import itertools
 import json
 import time
 from dataclasses import replace
-from unittest.mock import patch
 
 from transformers import AutoTokenizer
 
-from benchmarks.accuracy.report import BUDGETS, EARLY_EXIT, FREE, NO_THINKING
+from benchmarks.accuracy.report import BUDGETS, FREE, NO_THINKING
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig
 from thinkgate.engine.core.sequence_factory import SequenceFactory
@@ -21,7 +19,6 @@ from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.engine.startup.load import build_core
 from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.budget import DEFAULT_BUDGET_MESSAGE
-from thinkgate.reasoning.early_exit import EarlyExit
 from thinkgate.reasoning.formats import Phase, find_format
 from thinkgate.reasoning.tracker import CLOSING, THINKING, ReasoningEnd
 from thinkgate.server.bench.scoring import is_right
@@ -30,23 +27,6 @@ SCHEMA = {"type": "object", "properties": {"answer": {"type": "integer"}}, "requ
 FORMAT, PADDING = find_format("qwen3"), ("\n", "\n")
 MAX_THOUGHT, MAX_ANSWER = 2048, 64
 BATCH = 24
-
-
-class NotingTrials(EarlyExit):
-    """Drops every trial, and notes each whole one: the report then applies any threshold."""
-
-    def __init__(self, *args):
-        super().__init__(*args)
-        self.trials = []
-
-    def _judge(self, start, cost):
-        spent = self.num_dropped_tokens
-        with patch("thinkgate.reasoning.early_exit.MAX_DOUBT", -1):
-            super()._judge(start, cost)
-        answer = self._answer.decode(errors="replace")
-        self.trials.append(
-            {"answer": answer, "doubt": self._doubt, "tokens": start + cost, "trial_tokens": spent}
-        )
 
 
 class Runs:
@@ -63,25 +43,19 @@ class Runs:
         self.core.requests.close()
 
     def answer_all(self, questions):
-        with patch("thinkgate.engine.core.sequence_factory.EarlyExit", NotingTrials):
-            yield from self._run([self._answer(question) for question in questions], BATCH)
+        return self._run([self._answer(question) for question in questions], BATCH)
 
     def time(self, question):
-        """A salt keeps the settings from finding one another's question in the prefix cache."""
-        row = {"line": question.line}
-        for name in (FREE, EARLY_EXIT):
-            request = replace(self._request(question), early_exit=name == EARLY_EXIT, cache_salt=name)
-            started = time.perf_counter()
-            (row[name],) = self._run([self._timed(question, request)], 1)
-            row[name]["seconds"] = time.perf_counter() - started - row[name]["first_token_seconds"]
+        (row,) = self._run([self._timed(question)], 1)
         return row
 
-    def _timed(self, question, request):
-        started = time.perf_counter()
+    def _timed(self, question):
+        """After a first request has put the prompt into the prefix cache."""
+        request = self._request(question)
         yield replace(request, max_tokens=1)
-        first_token_seconds = time.perf_counter() - started
-        tokens, output, _ = yield request
-        return _result(question, tokens, output) | {"first_token_seconds": first_token_seconds}
+        started = time.perf_counter()
+        tokens, _ = yield request
+        return {"line": question.line, "tokens": len(tokens), "seconds": time.perf_counter() - started}
 
     def _request(self, question, thinking=True):
         text = self.tokenizer.apply_chat_template(
@@ -104,14 +78,9 @@ class Runs:
         """Yields requests, is sent their replies, and returns the question's row."""
         request = self._request(question)
         row = {"line": question.line}
-        row[NO_THINKING] = _result(question, *(yield self._request(question, thinking=False))[:2])
-        tokens, output, sequence = yield replace(request, early_exit=True)
-        row[EARLY_EXIT] = _result(question, tokens, output)
-        row[FREE] = row[EARLY_EXIT] | {"trial_tokens": 0}
-        row["trials"] = [
-            trial | {"right": is_right(trial["answer"], question.expected)}
-            for trial in sequence.gate.early_exit.trials
-        ]
+        row[NO_THINKING] = _result(question, *(yield self._request(question, thinking=False)))
+        tokens, output = yield request
+        row[FREE] = _result(question, tokens, output)
         row["thought"] = b"".join(token.reasoning for token in tokens).decode(errors="replace")
         for budget in BUDGETS:
             closings = {"bare cut": {"budget_message": "", "marker_padding": ("", "")}, "message": {}}
@@ -119,7 +88,7 @@ class Runs:
                 closed = self._closed(replace(request, thinking_budget=budget, **closing), _ids(tokens))
                 result = row[FREE]
                 if closed:
-                    answer, output, _ = yield _answer_after(request, closed)
+                    answer, output = yield _answer_after(request, closed)
                     result = _result(question, answer, output) | {
                         "tokens": len(closed) + len(answer),
                         "end": "budget",
@@ -149,18 +118,18 @@ class Runs:
                     yield finished.value
                     continue
                 self.core.requests.add(request)
-                live[request.id] = job, [], self.core.requests.sequences[request.id]
+                live[request.id] = job, []
             self.core.requests.drain_inbox()
             if not self.core.step(lambda sent, _: outputs.extend(sent)):
                 time.sleep(0.002)
             for output in outputs:
-                job, tokens, sequence = live[output.request_id]
+                job, tokens = live[output.request_id]
                 tokens += output.tokens
                 if output.error:
                     raise output.error
                 if output.finish:
                     del live[output.request_id]
-                    ready.insert(0, (job, (tokens, output, sequence)))
+                    ready.insert(0, (job, (tokens, output)))
             outputs.clear()
 
 
@@ -179,6 +148,5 @@ def _result(question, tokens, output):
         "answer": answer,
         "right": is_right(answer, question.expected),
         "tokens": len(tokens),
-        "trial_tokens": output.trial_tokens,
         "end": output.reasoning_end,
     }

@@ -122,7 +122,9 @@ class EngineCore:
             if sequence.window is not window:  # Launching ahead preempted it.
                 continue
             phase = Phase.ANSWER if sequence.gate.answering else Phase.REASONING
-            own = [logprobs.get(index) for index in range(first, end)] if logprobs else []
+            own = (
+                [logprobs[index] for index in range(first, end)] if first < end and first in logprobs else []
+            )
             count = self.requests.commit(sequence, token_ids[first:end], own)
             if window.num_drafts:
                 self.requests.stats.windows[phase, window.num_drafts, len(window.origins)] += 1

@@ -18,7 +18,6 @@ from thinkgate.engine.core.scheduler import Scheduler
 from thinkgate.engine.core.sequence import Sequence, SequenceStatus
 from thinkgate.engine.core.sequence_factory import SequenceFactory
 from thinkgate.engine.core.slow_masks import SlowMasks
-from thinkgate.engine.execution.logprobs import SampleLogprobs
 from thinkgate.engine.protocol import (
     EngineCoreOutput,
     EngineCoreRequest,
@@ -34,7 +33,7 @@ from thinkgate.grammar.constraints import Constraint, ConstraintError, Violation
 from thinkgate.grammar.matcher import Grammar, MatcherError
 from thinkgate.reasoning.formats import Phase
 from thinkgate.reasoning.loops import ANSWER_LOOP, CHECK_EVERY
-from thinkgate.reasoning.tracker import CLOSING, DONE, GAP, TokenState
+from thinkgate.reasoning.tracker import DONE, GAP, TokenState
 
 logger = logging.getLogger(__name__)
 _TARGET = Origin.TARGET
@@ -96,17 +95,14 @@ class RequestManager:
         stats.compile_seconds = [self._compile_seconds.get() for _ in range(self._compile_seconds.qsize())]
         return outputs, stats
 
-    def commit(self, sequence: Sequence, samples: list[int], logprobs: list[SampleLogprobs | None]) -> int:
+    def commit(self, sequence: Sequence, samples: list[int], logprobs: list[Logprobs]) -> int:
         """Commit the window against the target's samples, up to the first stop or limit. Says how many."""
-        window, gate = sequence.window, sequence.gate
+        window = sequence.window
         states = window.commit(samples)
         if window.error is not None:
             self._fail(sequence, window.error)
             return 0
-        if gate.early_exit is not None:
-            for state, each in zip(states, logprobs or repeat(None), strict=False):
-                gate.early_exit.observe(state, each.allowed if each else ())
-        looped = self._config.stop_loops and not gate.in_trial and _cut_at_loop(sequence, states)
+        looped = self._config.stop_loops and _cut_at_loop(sequence, states)
         sequence.append([state.token for state in states])
         self._scheduler.update_after_commit(sequence)
         if not states:
@@ -115,11 +111,8 @@ class RequestManager:
         done = states[-1].stage is DONE
         cut = not done and (looped or len(sequence.tokens) >= sequence.max_length)
         if cut:
-            states[-1] = gate.flush(states[-1])
+            states[-1] = sequence.gate.flush(states[-1])
         self._release(sequence, states, _tokens(states, window.origins, logprobs, sequence.logprobs))
-        if gate.early_exit is not None and gate.early_exit.failed:
-            self._drop_trial(sequence)
-            return 0
         if cut:
             self._finish(sequence, "length")
         elif done:
@@ -139,12 +132,10 @@ class RequestManager:
 
     def _release(self, sequence: Sequence, states: list[TokenState], tokens: list[Token]) -> None:
         """Send what may be sent. A constrained answer's stop token always waits for final validation."""
-        gate, sent = sequence.gate, len(tokens)
-        if sequence.request.constraint is not None and states[-1].stage >= CLOSING:
+        sent = len(tokens)
+        if sequence.request.constraint is not None and states[-1].stage >= GAP:
             sequence.answer += b"".join([state.answer for state in states])
-            if gate.early_exit is not None and (fork := gate.early_exit.fork):
-                sent = sum([state.length <= fork.length for state in states])
-            elif self._withholds(sequence):
+            if self._withholds(sequence):
                 sent = sum([state.stage < GAP or _only_ends_reasoning(state) for state in states])
             elif states[-1].stage is DONE:
                 sent -= 1
@@ -153,15 +144,8 @@ class RequestManager:
             self._output(sequence).tokens += tokens[:sent]
 
     def _withholds(self, sequence: Sequence) -> bool:
-        unsure = sequence.gate.in_trial or (
-            sequence.grammar is not None and sequence.grammar.checked_afterwards
-        )
-        return unsure or not sequence.request.streamed
-
-    def _drop_trial(self, sequence: Sequence) -> None:
-        sequence.drop_trial()
-        sequence.withheld, sequence.answer = [], bytearray()
-        self._scheduler.resume_truncated(sequence)
+        grammar = sequence.grammar
+        return not sequence.request.streamed or (grammar is not None and grammar.checked_afterwards)
 
     def _validate(self, sequence: Sequence) -> None:
         """The model has ended its turn. A constrained answer counts only once it has been validated."""
@@ -230,7 +214,7 @@ class RequestManager:
         self._output(sequence).error = _as_request_error(error)
 
     def _output(self, sequence: Sequence) -> EngineCoreOutput:
-        key, gate = sequence.request.id, sequence.gate
+        key = sequence.request.id
         output = sequence.held_output or self._outputs.get(key)
         if output is None:
             output = self._outputs[key] = EngineCoreOutput(key)
@@ -242,22 +226,18 @@ class RequestManager:
             sequence.num_drafted_tokens,
             sequence.num_accepted_tokens,
         )
-        output.reasoning_end = gate.ending
-        if gate.early_exit is not None:
-            output.trial_tokens = gate.early_exit.num_dropped_tokens
+        output.reasoning_end = sequence.gate.ending
         return output
 
 
 def _tokens(
     states: list[TokenState],
     origins: list[Origin],
-    logprobs: list[SampleLogprobs | None],
+    logprobs: list[Logprobs],
     alternatives: int | None,
 ) -> list[Token]:
     """`origins` are those of the accepted drafts. Any token after them is the target's own."""
-    reports = (
-        repeat(None) if alternatives is None else [each and each.report(alternatives) for each in logprobs]
-    )
+    reports = [Logprobs(chosen, top[:alternatives]) for chosen, top in logprobs] if logprobs else repeat(None)
     return [
         Token(state.token, state.phase, state.reasoning, state.answer, origin, report)
         for state, origin, report in zip(states, [*origins, _TARGET], reports, strict=False)

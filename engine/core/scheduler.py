@@ -111,7 +111,7 @@ class Scheduler:
         sequence.status = SequenceStatus.VALIDATING
 
     def resume_truncated(self, sequence: Sequence) -> None:
-        """Its latest tokens were dropped. The block at the cut may be shared by now, so it is computed afresh."""
+        """Its answer was dropped. The block at the cut may be shared by now, so it is computed afresh."""
         if sequence.status is SequenceStatus.VALIDATING_PREEMPTED:
             self._requeue(sequence)
             return

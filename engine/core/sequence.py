@@ -57,8 +57,6 @@ class Sequence:
         """The prompt and every committed token."""
         self.window = DraftWindow(gate)
         self.attempt = 0
-        self.num_rewinds = 0
-        """How often committed tokens were dropped. Whoever keeps a copy of `tokens` must then start again."""
         self.num_drafted_tokens = self.num_accepted_tokens = self.num_discarded_tokens = 0
         self.packed_params = self._pack_params()
 
@@ -112,20 +110,12 @@ class Sequence:
 
     def restart_answer(self) -> int:
         """Go back to the end of reasoning, with fresh noise. Says how many tokens that drops."""
-        dropped = self._rewind(self.gate.restart_answer())
+        dropped = self.gate.restart_answer()
+        del self.tokens[-dropped:]
         self.num_discarded_tokens += dropped
         self.attempt += 1
         self.packed_params = self._pack_params()
         return dropped
-
-    def drop_trial(self) -> None:
-        """Go back to the thought. The noise stays, so it goes on as if nothing had been tried."""
-        self._rewind(self.gate.drop_trial())
-
-    def _rewind(self, count: int) -> int:
-        del self.tokens[-count:]
-        self.num_rewinds += 1
-        return count
 
     def _pack_params(self) -> bytes:
         params = self.request.sampling

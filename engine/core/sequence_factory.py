@@ -12,7 +12,6 @@ from thinkgate.grammar.gate import Gate
 from thinkgate.grammar.tools import find_call_format
 from thinkgate.reasoning.budget import grace_tokens
 from thinkgate.reasoning.closing import Closing
-from thinkgate.reasoning.early_exit import EarlyExit
 from thinkgate.reasoning.formats import ReasoningFormat
 from thinkgate.reasoning.markers import SymbolTable
 from thinkgate.reasoning.tracker import UNLIMITED, Markers, ReasoningEnd, ThoughtLimit, Tracker
@@ -38,15 +37,13 @@ class SequenceFactory:
             opener = find_call_format(use.call_format).opener
             if use.choice == "none":
                 opener, banned = "", self._own_tokens(opener)
-        tries = request.early_exit and use is not None
-        early_exit = EarlyExit(self._vocabulary.pieces, request.max_tokens) if tries else None
-        tracker = self._tracker(request, opener, early_exit)
+        tracker = self._tracker(request, opener)
         first = tracker.begin(request.first_phase, request.continues_text)
-        gate = Gate(tracker, self.boundary, first, request.min_tokens, early_exit)
+        gate = Gate(tracker, self.boundary, first, request.min_tokens)
         swaps = tracker.turn_ends and tracker.markers.end
         return Sequence(request, gate, tracker.quiet_closing.mid_line[0][0] if swaps else -1, tuple(banned))
 
-    def _tracker(self, request: EngineCoreRequest, opener: str, early_exit: EarlyExit | None) -> Tracker:
+    def _tracker(self, request: EngineCoreRequest, opener: str) -> Tracker:
         constrained = request.constraint is not None
         conversation = request.conversation and not request.ignore_eos
         end_of_turn = frozenset(self._vocabulary.end_of_turn if constrained or not request.ignore_eos else ())
@@ -63,7 +60,6 @@ class SequenceFactory:
             turn_ends=end_of_turn if constrained or conversation else frozenset(),
             turn_starts=turn_starts,
             closes_loops=conversation,
-            trial_is_due=early_exit.is_due if early_exit else None,
         )
 
     def _limit(self, request: EngineCoreRequest) -> tuple[ThoughtLimit, Closing, Closing]:

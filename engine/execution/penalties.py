@@ -28,7 +28,7 @@ _MAX_COUNT = np.iinfo(np.int16).max
 
 @dataclass
 class _Counted:
-    num_rewinds: int
+    attempt: int
     length: int
     counts: Counter[int]
 
@@ -48,7 +48,7 @@ class Penalties:
         for sequence in sequences:
             counted = self._counted.get(sequence.req_index)
             touched: list[int] = []
-            if counted is None or counted.num_rewinds != sequence.num_rewinds:
+            if counted is None or counted.attempt != sequence.attempt:
                 counted = self._counted[sequence.req_index] = self._begin(sequence)
                 touched += counted.counts
             fresh = sequence.tokens[counted.length :] if sequence.has_penalties else []
@@ -77,7 +77,7 @@ class Penalties:
             self._upload(biases, token_ids, values, np.float32)
         self._write(biases, dict.fromkeys(sequence.banned, -math.inf), np.float32)
         prompt = sequence.request.prompt_token_ids if sequence.has_penalties else []
-        return _Counted(sequence.num_rewinds, len(prompt), Counter(dict.fromkeys(prompt, IN_PROMPT)))
+        return _Counted(sequence.attempt, len(prompt), Counter(dict.fromkeys(prompt, IN_PROMPT)))
 
     def _write(self, table: Tensor, values: dict[int, Any], dtype: type[np.generic]) -> None:
         if values:

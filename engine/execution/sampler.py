@@ -22,7 +22,7 @@ from thinkgate.engine.core.draft_window import DraftWindow
 from thinkgate.engine.core.sequence import PACKED_PARAMS, Sequence
 from thinkgate.engine.execution.buffers import NO_MASK, DeviceBuffers
 from thinkgate.engine.execution.cuda_graphs import CudaGraphRunner, GraphConfig
-from thinkgate.engine.execution.logprobs import LogprobBatch, SampleLogprobs
+from thinkgate.engine.execution.logprobs import LogprobBatch
 from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.penalties import Penalties
 from thinkgate.engine.execution.transfer import Download, to_device
@@ -67,7 +67,7 @@ class Samples:
         """In the order of the requests, end to end."""
         return self._token_ids.wait() if self._token_ids else []
 
-    def wait_logprobs(self) -> dict[int, SampleLogprobs]:
+    def wait_logprobs(self) -> dict[int, Logprobs]:
         """By index into those, for the samples that asked."""
         return {
             index: each
@@ -107,7 +107,7 @@ class Sampler:
         self._buffers.masks.flush()
         self._penalties.update([each.sequence for each in requests if each.sequence.adjusts_logits])
         fields, parts, logprobs = self._pack(requests), [], []
-        asking, alternatives, judged = self._asking_logprobs(requests)
+        asking, alternatives = self._asking_logprobs(requests)
         first, count = 0, fields.shape[1]
         while first < count:
             end = min([first + MAX_SAMPLES, count, *asking[MAX_LOGPROB_SAMPLES : MAX_LOGPROB_SAMPLES + 1]])
@@ -116,8 +116,7 @@ class Sampler:
             sampled = self._launch(fields[:, first:end])
             if own:
                 chosen = self._select(sampled, [at - first for at in own])
-                masks = fields[_MASK, own].clip(0).tolist() if judged else None
-                logprobs.append((own, self._logprobs(chosen, alternatives, masks)))
+                logprobs.append((own, self._logprobs(chosen, alternatives)))
             parts.append(sampled.clone() if end < count else sampled)
             first = end
         return Samples(Download(torch.cat(parts) if parts[1:] else parts[0], self._platform), logprobs)
@@ -132,7 +131,7 @@ class Sampler:
             fields[_HIDDEN] = hidden_index + first + fields[_RAW_INDEX]
             self._launch(fields)
             batches.append(self._logprobs(to_device(chosen, np.int32, self._platform), alternatives))
-        return [each.report(alternatives) for batch in batches for each in batch.wait()]
+        return [each for batch in batches for each in batch.wait()]
 
     def dummy_run(self, count: int, *, eager: bool = False) -> Tensor:
         """For start-up: a token from each of the first `count` hidden states, at temperature 1."""
@@ -145,7 +144,7 @@ class Sampler:
     def warm_up_logprobs(self) -> None:
         self._raw_logits.zero_()
         zeros = [0] * len(self._raw_logits)
-        self._logprobs(self._select(self._sampled, zeros), 20, zeros)
+        self._logprobs(self._select(self._sampled, zeros), 20)
 
     def _pack(self, requests: list[SampleRequest]) -> NDArray[np.int32]:
         """[fields, samples]"""
@@ -174,17 +173,16 @@ class Sampler:
                 fields[_DRAFTS + index, start + max(index + 1 - at, 0) : start + len(masks)] = token
         return fields
 
-    def _asking_logprobs(self, requests: list[SampleRequest]) -> tuple[list[int], int, bool]:
-        """The samples that want log-probabilities, how many alternatives, and whether an early exit is among them."""
+    def _asking_logprobs(self, requests: list[SampleRequest]) -> tuple[list[int], int]:
+        """The samples that want log-probabilities, and the most alternatives that one wants."""
         indices: list[int] = []
-        first, alternatives, judged = 0, 0, False
+        first = alternatives = 0
         for sequence, _, _, _, masks in requests if self._reports_logprobs else ():
-            in_answer = sequence.gate.early_exit is not None and max(masks, default=NO_MASK) != NO_MASK
-            if in_answer or sequence.logprobs is not None:
+            if sequence.logprobs is not None:
                 indices += range(first, first + len(masks))
-                alternatives, judged = max(alternatives, sequence.logprobs or 0), judged or in_answer
+                alternatives = max(alternatives, sequence.logprobs)
             first += len(masks)
-        return indices, alternatives, judged
+        return indices, alternatives
 
     def _launch(self, fields: NDArray[np.int32], eager: bool = False) -> Tensor:
         count = fields.shape[1]
@@ -194,12 +192,9 @@ class Sampler:
         self.graphs.run(packed, size, eager)
         return self._sampled[:count]
 
-    def _logprobs(
-        self, chosen: Tensor, alternatives: int, mask_indices: list[int] | None = None
-    ) -> LogprobBatch:
+    def _logprobs(self, chosen: Tensor, alternatives: int) -> LogprobBatch:
         """From the raw logits of the launch just made. `chosen` is [samples]."""
-        masks = None if mask_indices is None else self._select(self._buffers.masks.device, mask_indices)
-        return LogprobBatch(self._raw_logits[: len(chosen)], chosen, alternatives, masks, self._platform)
+        return LogprobBatch(self._raw_logits[: len(chosen)], chosen, alternatives, self._platform)
 
     def _select(self, tensor: Tensor, indices: list[int]) -> Tensor:
         return tensor.index_select(0, to_device(indices, np.int64, self._platform))

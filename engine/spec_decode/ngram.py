@@ -16,16 +16,16 @@ class NgramDrafter(Drafter):
     def __init__(self, context: DraftContext) -> None:
         super().__init__(context)
         self._texts: dict[int, tuple[int, bytearray]] = {}
-        """By request index: its rewinds so far, and its committed tokens as bytes, which C searches quickly."""
+        """By request index: the attempt, and its committed tokens as bytes, which C searches quickly."""
 
     def release(self, req_index: int) -> None:
         self._texts.pop(req_index, None)
 
     def guess(self, sequence: Sequence, count: int) -> list[int]:
-        num_rewinds, text = self._texts.get(sequence.req_index, (None, bytearray()))
-        if num_rewinds != sequence.num_rewinds:
+        attempt, text = self._texts.get(sequence.req_index, (None, bytearray()))
+        if attempt != sequence.attempt:
             text = bytearray()
-            self._texts[sequence.req_index] = (sequence.num_rewinds, text)
+            self._texts[sequence.req_index] = (sequence.attempt, text)
         text += array("i", sequence.tokens[len(text) // _ID_BYTES :] + sequence.window.input_ids)
         follows = None
         for size in range(self._config.prompt_lookup_min, self._config.prompt_lookup_max + 1):

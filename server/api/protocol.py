@@ -160,7 +160,6 @@ class GenerationRequest(RequestModel):
     format: Any = None
     thinking_token_budget: Budget | None = None
     reasoning_budget_message: str | None = Field(None, max_length=1024)
-    thinking_early_exit: bool | None = None
     include_reasoning: bool = True
     cache_salt: str = Field("", max_length=1024)
     return_token_ids: bool = False
@@ -191,7 +190,6 @@ class GenerationRequest(RequestModel):
             ignore_eos=self.ignore_eos,
             thinking_budget=self.thinking_token_budget,
             budget_message=self.reasoning_budget_message,
-            early_exit=self.thinking_early_exit,
             cache_salt=self.cache_salt,
             output=OutputOptions(
                 stops=tuple(filter(None, self.stop)),

@@ -89,7 +89,6 @@ def settings_from(args: argparse.Namespace) -> Settings:
         reasoning_fields=("reasoning", "reasoning_content") if both else (args.reasoning_field,),
         answer_reserve=args.answer_reserve,
         reasoning_budget_message=budget_message(args, engine["reasoning"]),
-        thinking_early_exit=args.thinking_early_exit,
         tool_stream=args.tool_stream,
         show_schema=args.show_schema,
         allow_control_tokens=args.allow_control_tokens,

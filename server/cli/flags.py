@@ -103,7 +103,6 @@ def _replies(add: Any) -> None:
         "what closes a thought that the server ends; empty for the end marker alone",
         metavar="TEXT",
     )
-    add("--thinking-early-exit", "stop thinking once the answer is settled", default=False, **_SWITCH)
     add("--tool-call-parser", "the format of tool calls; read from the template if absent", metavar="NAME")
     add("--tool-stream", "stream a tool call's arguments as they come", default=False, **_SWITCH)
     add(

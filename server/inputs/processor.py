@@ -173,23 +173,12 @@ def _engine_request(
         marker_padding=model.markup.marker_padding,
         conversation=prompt.is_conversation,
         turn_start_token_ids=model.markup.turn_start_token_ids if prompt.is_conversation else (),
-        early_exit=_exits_early(model, options, constraint),
         min_tokens=options.min_tokens,
         stop_token_ids=options.stop_token_ids,
         ignore_eos=options.ignore_eos,
         streamed=options.stream,
         cache_salt=options.cache_salt,
     )
-
-
-def _exits_early(model: ServedModel, options: RequestOptions, constraint: Constraint | None) -> bool:
-    has_trial_answer = options.answer.constraint is not None or (
-        isinstance(constraint, ToolUse) and constraint.choice != "none"
-    )
-    if options.early_exit and not has_trial_answer:
-        message = "thinking_early_exit compares trial answers, so it needs a response format or tools."
-        raise ApiError(message, "thinking_early_exit")
-    return has_trial_answer and _or_default(options.early_exit, model.settings.thinking_early_exit)
 
 
 def _token_limit(model: ServedModel, prompt: Prompt, options: RequestOptions) -> int:

@@ -82,7 +82,6 @@ class RequestOptions:
     thinking_budget: int | None = None
     """-1 is no budget, whatever the effort."""
     budget_message: str | None = None
-    early_exit: bool | None = None
     answer: AnswerFormat = AnswerFormat()
     tool_choice: ToolChoice = ToolChoice()
     show_schema: bool | None = None

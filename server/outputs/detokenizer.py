@@ -95,9 +95,8 @@ class Detokenizer:
         delta.drafted, delta.accepted = output.drafted_tokens, output.accepted_tokens
         usage = self.usage
         usage.cached = delta.cached_tokens = output.cached_tokens
-        usage.trial = output.trial_tokens
-        usage.completion = self._tokens + output.discarded_tokens + usage.trial
-        usage.reasoning = self._reasoning_tokens + usage.trial
+        usage.completion = self._tokens + output.discarded_tokens
+        usage.reasoning = self._reasoning_tokens
         return delta
 
     def _count(self, token: Token) -> None:

@@ -62,5 +62,3 @@ class Usage:
     cached: int = 0
     completion: int = 0
     reasoning: int = 0
-    trial: int = 0
-    """Tokens of early exit's dropped trial answers, which `completion` and `reasoning` include."""

@@ -62,7 +62,6 @@ class OutputProcessor:
         for request, detokenizer in zip(self._processed.requests, self._detokenizers, strict=True):
             total.completion += detokenizer.usage.completion
             total.reasoning += detokenizer.usage.reasoning
-            total.trial += detokenizer.usage.trial
             if request.sampling.choice == 0:
                 total.prompt += detokenizer.usage.prompt
                 total.cached += detokenizer.usage.cached

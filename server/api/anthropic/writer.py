@@ -136,5 +136,5 @@ def _usage(usage: Usage) -> Json:
         "cache_read_input_tokens": usage.cached,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion,
-        "output_tokens_details": {"thinking_tokens": usage.reasoning, "trial_tokens": usage.trial},
+        "output_tokens_details": {"thinking_tokens": usage.reasoning},
     }

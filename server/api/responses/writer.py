@@ -94,7 +94,7 @@ class ResponsesWriter:
                 "input_tokens": usage.prompt,
                 "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
                 "output_tokens": usage.completion,
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning, "trial_tokens": usage.trial},
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
                 "total_tokens": usage.prompt + usage.completion,
             },
         }

@@ -5,24 +5,21 @@ import pytest
 from tests.support.scripted import generate, scripted_core
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import SpeculativeConfig
-from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
+from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.grammar.constraints import Regex
-from thinkgate.reasoning.early_exit import MAX_SHARE
 from thinkgate.reasoning.formats import Phase, find_format
 from thinkgate.reasoning.tracker import ReasoningEnd
 
 VOCABULARIES = {"special": build_vocabulary(), "text": build_vocabulary(added=())}
 DIGITS = Regex("[0-9]+")
 SLOTS = range(5)
-UNSURE = None
-"""An answer of which every allowed token is as likely as any other."""
 
 
 class Thinker:
-    """An engine whose model writes `thought` for as long as it may, and after the marker `answer(its thought)`."""
+    """An engine whose model writes `thought` for as long as it may, and after the marker a 7."""
 
     def __init__(self, vocabulary, draft_length):
-        self.vocabulary, self.thought, self.answer = vocabulary, [], lambda thought: "7"
+        self.vocabulary, self.thought = vocabulary, []
         self.wrong_draft_at = None
         speculative = SpeculativeConfig("draft_model", num_speculative_tokens=draft_length, adaptive=False)
         self.core = scripted_core(
@@ -39,11 +36,8 @@ class Thinker:
         reply = context[1:]
         if reply == self.thought[: len(reply)] and len(reply) < len(self.thought):
             return self.thought[len(reply)]
-        thought, _, answer = self.spell(reply).partition("</think>")
-        wanted, written = self.answer(thought), answer.lstrip()
-        if wanted is UNSURE:
-            return -1
-        return self.vocabulary.encode(wanted.removeprefix(written) or "<|im_end|>")[0]
+        answer = self.spell(reply).partition("</think>")[2]
+        return self.vocabulary.encode("<|im_end|>" if answer.strip() else "7")[0]
 
     def draft(self, context):
         return 0 if len(context) == self.wrong_draft_at else self(context)
@@ -65,11 +59,6 @@ class Thinker:
 def thinker(request):
     kind, draft_length = request.param
     return Thinker(VOCABULARIES[kind], draft_length)
-
-
-@pytest.fixture(autouse=True)
-def usual_answer(thinker):
-    thinker.answer = lambda thought: "7"
 
 
 def thought_tokens(thinker, reply):
@@ -147,38 +136,3 @@ def test_a_loop_is_closed_on_the_same_token_in_any_slot(thinker):
         reply = thinker.ask("xyz" + "ab" * 400, None, budget_message="Go.")
         assert reply.reasoning == ("xyz" + "ab" * 400)[:544] + "\n\nGo.\n"
         assert (reply.answer, reply.last.reasoning_end) == ("7", ReasoningEnd.LOOP)
-
-
-def paragraphs(slot):
-    return "z" * slot + "".join(letter * 50 + "\n\n" for letter in "abcdefgh") + "end</think>"
-
-
-def test_thinking_stops_at_the_first_trial_that_the_model_is_sure_of(thinker):
-    thinker.answer = lambda thought: "7" if "d" in thought else UNSURE
-    for slot in SLOTS:
-        reply = thinker.ask(paragraphs(slot), early_exit=True)
-        assert reply.reasoning == paragraphs(slot).partition("e")[0]
-        assert (reply.answer, reply.finish, reply.last.reasoning_end) == (
-            "7",
-            "stop",
-            ReasoningEnd.EARLY_EXIT,
-        )
-        # Each of the two before it ended at its first digit.
-        assert reply.last.trial_tokens == 2 * len(thinker.vocabulary.encode("</think>\n\n7"))
-
-
-@pytest.mark.parametrize("answer", [UNSURE, "1" * 200], ids=["unsure", "too long to try"])
-def test_trials_that_are_dropped_leave_no_trace_and_keep_to_their_share(thinker, answer):
-    thinker.answer = lambda thought: "7" if thought.endswith("end") else answer
-    for slot in range(2):
-        plain, tried = (thinker.ask(paragraphs(slot), early_exit=on) for on in (False, True))
-        assert (tried.ids, tried.last.reasoning_end) == (plain.ids, ReasoningEnd.MARKER)
-        assert 0 < tried.last.trial_tokens <= MAX_SHARE * thought_tokens(thinker, plain)
-    drafted = Origin.DRAFTED in {token.origin for token in tried.tokens}
-    assert drafted == bool(thinker.core.buffers.limits.max_drafts)
-
-
-def test_a_trial_that_meets_the_token_limit_is_dropped(thinker):
-    thinker.answer = lambda thought: "1" * 30
-    reply = thinker.ask("a" * 200 + "\n\n" + "b" * 99, max_tokens=220, early_exit=True)
-    assert (reply.answer, len(reply.ids), reply.finish) == ("", 220, "length") and reply.last.trial_tokens

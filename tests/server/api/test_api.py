@@ -107,13 +107,12 @@ def test_a_shown_schema_leaves_the_templates_own_system_prompt_in_force(model):
 def test_how_a_thought_ends_follows_the_request_and_then_the_settings(model, route, body):
     def ending(model, **fields):
         request = engine_request(model, body | {"structured_outputs": {"regex": "a"}} | fields, route)
-        return request.budget_message, request.early_exit
+        return request.budget_message
 
-    configured = with_settings(model, reasoning_budget_message="Enough.", thinking_early_exit=True)
-    assert ending(model) == (DEFAULT_BUDGET_MESSAGE, False)
-    assert ending(configured) == ("Enough.", True)
-    assert ending(configured, reasoning_budget_message="", thinking_early_exit=False) == ("", False)
-    assert ending(configured, structured_outputs=None) == ("Enough.", False)
+    configured = with_settings(model, reasoning_budget_message="Enough.")
+    assert ending(model) == DEFAULT_BUDGET_MESSAGE
+    assert ending(configured) == "Enough."
+    assert ending(configured, reasoning_budget_message="") == ""
 
 
 def test_only_a_conversation_has_turns(model):
@@ -269,7 +268,6 @@ def test_responses_items_give_the_same_prompt_as_chat_messages(model):
         (chat_route, chat(thinking_token_budget=-2), "thinking_token_budget"),
         (chat_route, chat(enable_thinking=True, think=False), "think"),
         (chat_route, chat(thinking={"type": "maybe"}), "thinking.type"),
-        (chat_route, chat(thinking_early_exit=True), "thinking_early_exit"),
         (chat_route, chat(reasoning_budget_message="Done.</think>"), "reasoning_budget_message"),
         (chat_route, chat(regex="a", response_format=HERO_FORMAT), "response_format"),
         (chat_route, chat(nvext={"guided_json": HERO}), "nvext"),
