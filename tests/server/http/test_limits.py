@@ -117,7 +117,7 @@ def test_a_client_that_never_reads_again_frees_its_capacity(folder):
 
 
 def test_a_request_has_one_log_line_with_its_id_and_none_of_its_text(client, caplog):
-    with caplog.at_level(logging.INFO, "server"):
+    with caplog.at_level(logging.INFO, "thinkgate.server"):
         response = client.post(PATH, json=chat("A secret."), headers={"x-request-id": "trace-7"})
         client.post(PATH, json=chat(temperature="A secret."), headers={"x-request-id": "a b=c"})
         client.get("/a%0Aforged")
