@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from tests.support.length_simulation import share_of_best
-from thinkgate.engine.spec_decode.length_policy import LengthPolicy
+from thinkgate.engine.spec_decode.policy import DraftPolicy
 
 MAX_LENGTH = 6
 SEQUENCES = (1, 2, 8, 32, 64, 128, 256)
@@ -40,7 +40,7 @@ def measure(model, draft):
                 EngineCoreRequest(str(number), list(range(1000, 1064)), 960, sampling, ignore_eos=True)
             )
         for length in range(MAX_LENGTH + 1):
-            core.policy, times = LengthPolicy(length, adaptive=False), []
+            core.policy, times = DraftPolicy(length, adaptive=False), []
             for _ in range(5):
                 started = time.perf_counter()
                 core.step(lambda outputs, stats: None)

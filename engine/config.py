@@ -26,15 +26,31 @@ class SpeculativeConfig:
     model: str | None = None
     revision: str | None = None
     num_speculative_tokens: int = 5
-    """The most tokens that the drafter guesses in a step. Tokens that the grammar forces come on top."""
+    """The most tokens that the drafter guesses in a step. Forced tokens and a lookup's come on top."""
     adaptive: bool = True
     """Choose the draft length each step. False always drafts `num_speculative_tokens`."""
     mask_drafts: bool = True
     forced_tokens: bool = True
+    prompt_lookup: bool = True
+    """Draft from earlier text too, where that is measured to pay."""
+    use_confidence: bool = True
+    """End each window where the drafter is unsure."""
     prompt_lookup_min: int = 2
     prompt_lookup_max: int = 5
     quantization: Quantization | None = None
     """Of a draft model's matrices, or of the target's copy, where the default is int4."""
+
+    @property
+    def looks_up(self) -> bool:
+        return self.adaptive and self.prompt_lookup
+
+    @property
+    def stops_when_unsure(self) -> bool:
+        return self.adaptive and self.use_confidence
+
+
+LOOKUP_ONLY = SpeculativeConfig("", num_speculative_tokens=0)
+"""Where no drafter is named: prompt lookup and forced tokens, if rolling them back is free."""
 
 
 @dataclass(frozen=True)

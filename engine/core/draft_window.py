@@ -40,7 +40,7 @@ class DraftWindow:
         self.is_open = True
         """False once nothing more can be pushed."""
         self.num_requested = 0
-        """The draft length that was chosen for it."""
+        """The draft length that the drafter gave it. Forced tokens and a lookup may come on top."""
         self.error = error
 
     @property
@@ -50,7 +50,7 @@ class DraftWindow:
 
     @property
     def num_drafts(self) -> int:
-        return self.size if self.num_requested else 0
+        return self.size if self.num_requested else len(self.draft_ids)
 
     def request(self, draft_length: int) -> None:
         self.num_requested = draft_length
@@ -75,6 +75,10 @@ class DraftWindow:
             except Exception as error:
                 self._fail(error)
         return self.is_open
+
+    def allows(self, token: int, masks: MaskTable) -> bool:
+        """Whether `token` could be the next draft."""
+        return self.fill_next_mask(masks) and masks.allows(self.mask_indices[-1], token)
 
     def push(self, token: int, origin: Origin, masks: MaskTable) -> bool:
         """Offer the next draft. One that the gate forbids is an ordinary rejection, and closes the window."""

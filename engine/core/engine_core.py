@@ -21,7 +21,9 @@ from thinkgate.engine.execution.sampler import Sampler, SampleRequest, Samples
 from thinkgate.engine.models.progress import Progress
 from thinkgate.engine.protocol import EngineCoreOutput, EngineInfo, Stats
 from thinkgate.engine.spec_decode.base import Drafter, TargetOutput
-from thinkgate.engine.spec_decode.length_policy import LengthPolicy
+from thinkgate.engine.spec_decode.lookup import Lookup
+from thinkgate.engine.spec_decode.policy import DraftPolicy
+from thinkgate.engine.spec_decode.step_cost import StepShape
 from thinkgate.reasoning.formats import Phase
 
 Send = Callable[[list[EngineCoreOutput], Stats], None]
@@ -38,11 +40,14 @@ class EngineCore:
     target: ModelRunner
     sampler: Sampler
     drafter: Drafter
-    policy: LengthPolicy
+    lookup: Lookup
+    policy: DraftPolicy
     pacer: PrefillPacer
     progress: Progress
     async_scheduling: bool
     _launched_ahead: LaunchedBatch = field(default_factory=list)
+    _drafting_seconds: float | None = None
+    """What the last step took after its commit. None if its drafter had a backlog."""
 
     @torch.inference_mode()
     def step(self, send: Send) -> bool:
@@ -62,14 +67,13 @@ class EngineCore:
         self._launched_ahead = self._launch_ahead(windows) if not draft_length else []
 
         committed = self._commit(windows, samples)
-        for sequence in self.requests.slow_masks.start(self.scheduler.running):
-            committed.pop(sequence, None)
+        verified = time.perf_counter()
+        self._record_step(outputs, windows, verified - started, draft_length, caught_up)
         if not self.async_scheduling:
             send(*self.requests.take_report())
-        if draft_length:
-            self.drafter.propose(committed, draft_length)
 
-        self._record_time(time.perf_counter() - started, outputs, draft_length, caught_up)
+        self._propose(committed, draft_length)
+        self._drafting_seconds = time.perf_counter() - verified if caught_up else None
         return bool(batch)
 
     def _launch_target(self) -> LaunchedBatch:
@@ -108,6 +112,8 @@ class EngineCore:
         """With no drafts each sample is sure to stand, so the next forward can be launched before it arrives."""
         if not self.async_scheduling or any(each.window.size or not each.mask_indices for each in windows):
             return []
+        if self.lookup.is_promising([each.sequence for each in windows]):
+            return []
         for each in windows:
             self.scheduler.expect_sample(each.sequence)
         return self._launch_target() if windows else []
@@ -135,12 +141,34 @@ class EngineCore:
         self.policy.record_windows(outcomes)
         return committed
 
-    def _record_time(
-        self, seconds: float, outputs: list[TargetOutput], draft_length: int, caught_up: bool
+    def _propose(self, committed: dict[Sequence, int], draft_length: int) -> None:
+        """Fill the next windows: by a lookup where that is worth more, else by the drafter and then a lookup."""
+        self.drafter.observe(committed)
+        self.lookup.observe(committed)
+        for sequence in self.requests.slow_masks.start(self.scheduler.running):
+            committed.pop(sequence, None)
+        if draft_length:
+            committed = self.lookup.draft_instead(committed, draft_length)
+            self.drafter.propose(committed, draft_length)
+            if not self.async_scheduling:
+                self.drafter.collect()
+        if not self._launched_ahead:
+            self.lookup.draft_after(committed, self.drafter.chance)
+
+    def _record_step(
+        self,
+        outputs: list[TargetOutput],
+        windows: list[SampleRequest],
+        seconds: float,
+        length: int,
+        caught_up: bool,
     ) -> None:
         prefilled = any(output.num_tokens > self.buffers.limits.window_size for output in outputs)
-        if any(output.num_samples for output in outputs):
-            self.requests.stats.draft_lengths.append(draft_length)
-            self.policy.record_step(seconds, ordinary=caught_up and not prefilled)
         if prefilled:
             self.pacer.record(sum(output.num_tokens for output in outputs), seconds)
+        if verified := [each.window for each in windows if each.mask_indices]:
+            self.requests.stats.draft_lengths.append(length)
+            ordinary = caught_up and not prefilled and self._drafting_seconds is not None
+            seconds += self._drafting_seconds or 0
+            tokens = 1 + sum([len(window.origins) for window in verified]) / len(verified)
+            self.policy.record_step(StepShape.of_windows(verified), tokens, seconds, ordinary=ordinary)

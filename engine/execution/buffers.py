@@ -74,6 +74,9 @@ class MaskTable:
         self._used += 1
         return self._used - 1, self._bitmasks[self._used - 1]
 
+    def allows(self, mask_index: int, token: int) -> bool:
+        return mask_index == NO_MASK or bool(int(self._bitmasks[mask_index][token >> 5]) >> (token & 31) & 1)
+
     def flush(self) -> None:
         if self._sent < self._used:
             fresh = slice(self._sent, self._used)

@@ -43,7 +43,7 @@ class CudaGraphRunner:
     def __init__(
         self, function: Callable[[Tensor, int], None], words: int, graph_config: GraphConfig
     ) -> None:
-        self._function = function
+        self.function = function
         self._graph_config = graph_config
         self._inputs = torch.zeros(words, dtype=torch.int32, device=graph_config.platform.device)
         self._graphs: dict[int, Launch] = {}
@@ -59,12 +59,12 @@ class CudaGraphRunner:
         if size in self._graphs and not eager:
             self._graphs[size]()
         else:
-            self._function(self._inputs, size)
+            self.function(self._inputs, size)
         if not self._graph_config.overlap:
             platform.record_event()()
 
     def capture(self, size: int) -> None:
         """Only after a plain run of this size, since no kernel may compile in a capture."""
-        replay = self._graph_config.platform.capture(lambda: self._function(self._inputs, size))
+        replay = self._graph_config.platform.capture(lambda: self.function(self._inputs, size))
         announce = self._graph_config.announce
         self._graphs[size] = announce(replay) if announce else replay

@@ -63,6 +63,18 @@ class ModelRunner:
 
     def forward(self, requests: list[ForwardRequest], *, eager: bool = False, size: int = 0) -> list[int]:
         """Launch, and return the index in `hidden` at which each request will start. `size` asks for padding."""
+        token_ids, starts = self._token_ids(requests)
+        if requests:
+            size = size or self.graphs.padded(len(token_ids))
+            self.graphs.run(self._pack(requests, token_ids, starts, size), size, eager)
+        return starts[:-1]
+
+    def pack(self, requests: list[ForwardRequest], size: int) -> NDArray[np.int32]:
+        """The inputs of `graphs.function`, for a larger graph that holds it."""
+        return self._pack(requests, *self._token_ids(requests), size)
+
+    def _token_ids(self, requests: list[ForwardRequest]) -> tuple[list[int], list[int]]:
+        """End to end, and the bounds of each request in them."""
         token_ids, starts, index_of = list[int](), [0], self._buffers.samples.index_of
         for req_index, _, known, pending, _ in requests:
             token_ids += known
@@ -71,15 +83,12 @@ class ModelRunner:
                     ~index_of(req_index, pending.start), ~index_of(req_index, pending.stop), -1
                 )
             starts.append(len(token_ids))
-        if requests:
-            size = size or self.graphs.padded(len(token_ids))
-            self._buffers.blocks.flush()
-            self.graphs.run(self._pack(requests, token_ids, starts, size), size, eager)
-        return starts[:-1]
+        return token_ids, starts
 
     def _pack(
         self, requests: list[ForwardRequest], token_ids: list[int], starts: list[int], size: int
     ) -> NDArray[np.int32]:
+        self._buffers.blocks.flush()
         limits, count = self._buffers.limits, len(token_ids)
         num_reqs, split = min(size, limits.max_num_seqs), _TOKEN_FIELDS * size
         packed = np.zeros(split + 2 * num_reqs + 1, np.int32)

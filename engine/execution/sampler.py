@@ -10,7 +10,7 @@ reasoning that is the token that the gate commits, and in an answer nothing foll
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from torch import Tensor
 from thinkgate.engine.core.draft_window import DraftWindow
 from thinkgate.engine.core.sequence import PACKED_PARAMS, Sequence
 from thinkgate.engine.execution.buffers import NO_MASK, DeviceBuffers
+from thinkgate.engine.execution.confidence import rate
 from thinkgate.engine.execution.cuda_graphs import CudaGraphRunner, GraphConfig
 from thinkgate.engine.execution.logprobs import LogprobBatch
 from thinkgate.engine.execution.model_runner import ModelRunner
@@ -61,11 +62,16 @@ class Samples:
     """The results of one call of `sample`, on their way to the host."""
 
     _token_ids: Download | None
-    _logprobs: list[tuple[list[int], LogprobBatch]]
+    _logprobs: list[tuple[list[int], LogprobBatch]] = field(default_factory=list)
+    _confidence: Download | None = None
 
     def wait(self) -> list[int]:
         """In the order of the requests, end to end."""
         return self._token_ids.wait() if self._token_ids else []
+
+    def wait_confidence(self) -> list[int]:
+        """Of each, where the sampler rated them."""
+        return self._confidence.wait() if self._confidence else []
 
     def wait_logprobs(self) -> dict[int, Logprobs]:
         """By index into those, for the samples that asked."""
@@ -86,26 +92,29 @@ class Sampler:
         graph_config: GraphConfig,
         *,
         logprobs: bool,
+        max_rated: int = 0,
     ) -> None:
+        """It reports its confidence in a launch of up to `max_rated` samples."""
         self._runner, self._buffers, self._penalties = runner, buffers, penalties
         self._platform, device = graph_config.platform, graph_config.platform.device
         self._kernels, self._reports_logprobs = kernels_for(device), logprobs
         ends_turn = np.isin(np.arange(len(vocabulary)), vocabulary.end_of_turn)
         self._ends_turn = to_device(ends_turn, np.int8, self._platform).bool()
         self._sampled = torch.zeros(MAX_SAMPLES, dtype=torch.int32, device=device)
+        self._confidence = torch.zeros(max_rated, dtype=torch.uint8, device=device)
         raw_shape = (MAX_LOGPROB_SAMPLES if logprobs else 1, len(vocabulary))
         self._raw_logits = torch.empty(raw_shape, dtype=torch.float32, device=device)
-        self._padding = np.full(_DRAFTS + buffers.limits.window_size, -1, np.int32)
+        self.num_fields = _DRAFTS + buffers.limits.window_size
+        self._padding = np.full(self.num_fields, -1, np.int32)
         self._padding[:_MASK] = 0, 0, buffers.samples.padding_index
         self._padding[_PARAMS:_DRAFTS] = 0
-        self.graphs = CudaGraphRunner(self._run, len(self._padding) * MAX_SAMPLES, graph_config)
+        self.graphs = CudaGraphRunner(self._run, self.num_fields * MAX_SAMPLES, graph_config)
 
     def sample(self, requests: list[SampleRequest]) -> Samples:
         """Launch, in as many parts as the limits ask for."""
         if not any(request.mask_indices for request in requests):
-            return Samples(None, [])
+            return Samples(None)
         self._buffers.masks.flush()
-        self._penalties.update([each.sequence for each in requests if each.sequence.adjusts_logits])
         fields, parts, logprobs = self._pack(requests), [], []
         asking, alternatives = self._asking_logprobs(requests)
         first, count = 0, fields.shape[1]
@@ -119,7 +128,12 @@ class Sampler:
                 logprobs.append((own, self._logprobs(chosen, alternatives)))
             parts.append(sampled.clone() if end < count else sampled)
             first = end
-        return Samples(Download(torch.cat(parts) if parts[1:] else parts[0], self._platform), logprobs)
+        rated = Download(self._confidence[:count], self._platform) if count <= len(self._confidence) else None
+        return Samples(Download(torch.cat(parts) if parts[1:] else parts[0], self._platform), logprobs, rated)
+
+    def pack(self, requests: list[SampleRequest], size: int) -> NDArray[np.int32]:
+        """The inputs of `sample_packed`, for a larger graph that holds it."""
+        return self._pad(self._pack(requests), size)
 
     def score(self, hidden_index: int, token_ids: list[int], alternatives: int) -> list[Logprobs]:
         """Wait for the log-probabilities of given tokens, which the hidden states from `hidden_index` on predict."""
@@ -148,6 +162,7 @@ class Sampler:
 
     def _pack(self, requests: list[SampleRequest]) -> NDArray[np.int32]:
         """[fields, samples]"""
+        self._penalties.update([each.sequence for each in requests if each.sequence.adjusts_logits])
         index_of = self._buffers.samples.index_of
         counts = np.array([len(request.mask_indices) for request in requests])
         starts = counts.cumsum() - counts
@@ -185,12 +200,14 @@ class Sampler:
         return indices, alternatives
 
     def _launch(self, fields: NDArray[np.int32], eager: bool = False) -> Tensor:
-        count = fields.shape[1]
-        size = min(self.graphs.padded(count), MAX_SAMPLES)
+        size = min(self.graphs.padded(fields.shape[1]), MAX_SAMPLES)
+        self.graphs.run(self._pad(fields, size), size, eager)
+        return self._sampled[: fields.shape[1]]
+
+    def _pad(self, fields: NDArray[np.int32], size: int) -> NDArray[np.int32]:
         packed = self._padding.repeat(size)
-        packed.reshape(-1, size)[:, :count] = fields
-        self.graphs.run(packed, size, eager)
-        return self._sampled[:count]
+        packed.reshape(-1, size)[:, : fields.shape[1]] = fields
+        return packed
 
     def _logprobs(self, chosen: Tensor, alternatives: int) -> LogprobBatch:
         """From the raw logits of the launch just made. `chosen` is [samples]."""
@@ -201,7 +218,10 @@ class Sampler:
 
     def _run(self, inputs: Tensor, size: int) -> None:
         """What a graph holds."""
-        fields = inputs[: len(self._padding) * size].view(-1, size)
+        self._sampled[:size] = self.sample_packed(inputs, size, rated=size <= len(self._confidence))
+
+    def sample_packed(self, inputs: Tensor, size: int, rated: bool = False) -> Tensor:
+        fields = inputs[: self.num_fields * size].view(-1, size)
         key_low, key_high, top_k, reasoning_end = fields[_PARAMS : _PARAMS + 4]
         temperature, top_p, min_p, repetition, presence, frequency = fields[_PARAMS + 4 : _DRAFTS].view(
             torch.float32
@@ -215,9 +235,14 @@ class Sampler:
             *(temperature, top_p, min_p, self._buffers.masks.device),
         )
         logits = self._runner.model.logits(self._runner.hidden.index_select(0, fields[_HIDDEN]))
-        sampled = self._kernels.sample(self._kernels.apply_penalties(logits, penalties), sampling)
-        self._sampled[:size] = sampled
+        logits = self._kernels.apply_penalties(logits, penalties)
+        sampled = self._kernels.sample(logits, sampling)
+        if rated:
+            self._confidence[:size] = rate(
+                logits, sampled, lambda rival: self._kernels.sample(rival, sampling)
+            )
         input_ids = torch.where(
             self._ends_turn.index_select(0, sampled) & (reasoning_end >= 0), reasoning_end, sampled
         )
         self._buffers.samples.device.index_copy_(0, fields[_SAMPLE_INDEX].long(), input_ids)
+        return sampled

@@ -17,11 +17,12 @@ from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.model_worker import ModelWorker
 from thinkgate.engine.models.base import LoadOptions, Model
 from thinkgate.engine.protocol import Origin
+from thinkgate.engine.spec_decode.policy import DraftPolicy
 
 MAX_FORCED_TOKENS = 8
 """How far forced tokens may take a window past the draft length."""
-MAX_FORCING_SEQUENCES = 16
-"""Asking a grammar for forced tokens costs as much as a mask. In a larger batch the host has no time for it."""
+SMALL_BATCH = 16
+"""Up to so many sequences get forced tokens, lookups and a length of their own. For more, the host has no time."""
 
 
 class TargetOutput(NamedTuple):
@@ -66,6 +67,7 @@ class DraftContext:
     target: ModelRunner
     worker: ModelWorker
     """The runner and the sampler of the drafter's model, or the target's if it has none."""
+    policy: DraftPolicy
 
 
 class Drafter:
@@ -74,6 +76,7 @@ class Drafter:
     def __init__(self, context: DraftContext) -> None:
         self._config = context.config
         self._buffers = context.buffers
+        self._policy = context.policy
 
     @classmethod
     def prepare(cls, source: DraftSource) -> DraftLoader | None:
@@ -85,9 +88,17 @@ class Drafter:
         """[1, state size], if its model reads the target's hidden states."""
         return None
 
+    @classmethod
+    def max_rated(cls, config: SpeculativeConfig) -> int:
+        """Up to how many samples at once its sampler should report its confidence in."""
+        return 0
+
     def catch_up(self, outputs: list[TargetOutput], draft_length: int) -> bool:
         """Launch what can be done before the samples are known. False if a backlog made it cost more."""
         return True
+
+    def observe(self, committed: dict[Sequence, int]) -> None:
+        """These sequences have just committed so many tokens each. A lookup may draft for some of them."""
 
     def guess(self, sequence: Sequence, count: int) -> list[int]:
         """Up to `count` tokens to follow `sequence.tokens` and `sequence.window.input_ids`. Any will do."""
@@ -99,7 +110,7 @@ class Drafter:
         Each gets up to `draft_length` guesses, and before and after those the tokens that its grammar forces.
         """
         masks = self._buffers.masks
-        forcing = self._config.forced_tokens and len(committed) <= MAX_FORCING_SEQUENCES
+        forcing = self._config.forced_tokens and len(committed) <= SMALL_BATCH
         for sequence in committed:
             window, max_size = sequence.window, self._max_size(sequence)
             window.request(draft_length)
@@ -113,6 +124,10 @@ class Drafter:
 
     def collect(self) -> None:
         """Wait for drafts that are still on the device, and push them into their windows."""
+
+    def chance(self, sequence: Sequence) -> float:
+        """That all of its window is accepted."""
+        return self._policy.reach(sequence.window.num_requested)
 
     def release(self, req_index: int) -> None:
         """Forget the sequence that had this index."""

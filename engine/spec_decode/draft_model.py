@@ -58,7 +58,7 @@ class ModelDrafter(AutoregressiveDrafter):
         self._launch_catch_up(requests, num_samples)
         return budget == self._buffers.limits.prefill_tokens
 
-    def propose(self, committed: dict[Sequence, int], draft_length: int) -> None:
+    def observe(self, committed: dict[Sequence, int]) -> None:
+        super().observe(committed)
         for sequence in committed.keys() & self._caught_up:
             self._scheduler.advance_draft(sequence, len(sequence.tokens))
-        super().propose(committed, draft_length)

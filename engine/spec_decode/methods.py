@@ -31,6 +31,6 @@ _NO_DRAFTS = Method("base", "Drafter", "none")
 
 
 def drafter_class(config: SpeculativeConfig | None) -> type[Drafter]:
-    method = METHODS[config.method] if config else _NO_DRAFTS
+    method = METHODS[config.method] if config and config.method else _NO_DRAFTS
     found: type[Drafter] = getattr(import_module(f"{__package__}.{method.module}"), method.class_name)
     return found

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from thinkgate.engine.config import EngineConfig, SpeculativeConfig
+from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig
 from thinkgate.engine.core.block_pool import BlockPool
 from thinkgate.engine.core.engine_core import EngineCore
 from thinkgate.engine.core.prefill_pacer import PrefillPacer
@@ -25,9 +25,10 @@ from thinkgate.engine.execution.sampler import Sampler
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.models.base import LoadOptions, Model
 from thinkgate.engine.protocol import EngineInfo
-from thinkgate.engine.spec_decode.base import MAX_FORCED_TOKENS, MAX_FORCING_SEQUENCES, DraftContext
-from thinkgate.engine.spec_decode.length_policy import LengthPolicy
+from thinkgate.engine.spec_decode.base import MAX_FORCED_TOKENS, SMALL_BATCH, DraftContext
+from thinkgate.engine.spec_decode.lookup import MAX_LOOKUP_TOKENS, Lookup
 from thinkgate.engine.spec_decode.methods import drafter_class
+from thinkgate.engine.spec_decode.policy import DraftPolicy
 from thinkgate.engine.startup.memory import CachePlan, cache_bytes, plan_cache
 from thinkgate.engine.startup.self_check import check_graphs, check_kernels, checking_kernels
 from thinkgate.grammar.compiler import Compiler
@@ -59,6 +60,8 @@ def assemble(
     padded: bool = False,
 ) -> EngineCore:
     """`padded` pads batches as if for CUDA graphs, where there are none."""
+    if config.speculative == LOOKUP_ONLY and not loaded.target.traits.paged:
+        config = replace(config, speculative=None)
     platform, speculative = loaded.platform, config.speculative
     limits = _limits(config, loaded.options.max_model_len)
     factory = SequenceFactory(vocabulary, config.reasoning)
@@ -70,14 +73,17 @@ def assemble(
     def free(req_index: int) -> None:
         loaded.target.release(req_index)
         drafter.release(req_index)
+        lookup.release(req_index)
         penalties.release(req_index)
 
     prefix_caching = config.enable_prefix_caching and all(model.traits.paged for model in loaded.models)
     scheduler = Scheduler(BlockPool(cache.blocks), buffers, cache.max_num_seqs, free, prefix_caching)
-    drafting = speculative or SpeculativeConfig("", num_speculative_tokens=0)
+    drafting = speculative or replace(LOOKUP_ONLY, adaptive=False)
+    policy = DraftPolicy(drafting.num_speculative_tokens, drafting.adaptive)
     drafter = drafter_class(speculative)(
-        DraftContext(drafting, buffers, scheduler, workers[0].runner, workers[-1])
+        DraftContext(drafting, buffers, scheduler, workers[0].runner, workers[-1], policy)
     )
+    lookup = Lookup(drafting, buffers, policy)
     return EngineCore(
         EngineInfo(
             cache.max_model_len, len(vocabulary), _summary(config, loaded, workers[0].graph_config, cache)
@@ -88,7 +94,8 @@ def assemble(
         workers[0].runner,
         workers[0].sampler,
         drafter,
-        LengthPolicy(drafting.num_speculative_tokens, drafting.adaptive),
+        lookup,
+        policy,
         PrefillPacer(
             limits.prefill_tokens, limits.prefill_tokens if platform.asynchronous else _FIRST_CPU_CHUNK
         ),
@@ -100,8 +107,9 @@ def assemble(
 def _limits(config: EngineConfig, max_model_len: int) -> BufferLimits:
     speculative, max_num_seqs = config.speculative, config.max_num_seqs
     length = speculative.num_speculative_tokens if speculative else 0
-    forced = MAX_FORCED_TOKENS if speculative and speculative.forced_tokens else 0
-    drafts = length + forced, max_num_seqs * length + min(max_num_seqs, MAX_FORCING_SEQUENCES) * forced
+    extra = MAX_FORCED_TOKENS if speculative and speculative.forced_tokens else 0
+    extra = MAX_LOOKUP_TOKENS if speculative and speculative.looks_up else extra
+    drafts = length + extra, max_num_seqs * length + min(max_num_seqs, SMALL_BATCH) * extra
     return BufferLimits(
         max_num_seqs, max_model_len, config.block_size, config.max_num_batched_tokens, *drafts
     )
@@ -128,11 +136,15 @@ def _workers(
         graph_config = bucketed if model.traits.graphable else plain
         if graphs and not model.traits.graphable:
             logger.warning("No CUDA graph can hold %s, so it is slower.", model.traits.description)
-        state = drafter_class(config.speculative).example_state(model, workers[0].runner) if workers else None
+        drafter = drafter_class(config.speculative)
+        state = drafter.example_state(model, workers[0].runner) if workers else None
+        max_rated = drafter.max_rated(config.speculative) if workers and config.speculative else 0
         # Until the cache is sized, every position lands in the padding block.
         model.allocate_cache(1, config.block_size)
         runner = ModelRunner(model, buffers, graph_config, state)
-        sampler = Sampler(runner, buffers, penalties, vocabulary, graph_config, logprobs=not workers)
+        sampler = Sampler(
+            runner, buffers, penalties, vocabulary, graph_config, logprobs=not workers, max_rated=max_rated
+        )
         workers.append(ModelWorker(runner, sampler, graph_config))
         with checking_kernels(loaded.platform):
             workers[-1].forward(1, buffers.limits)
@@ -165,7 +177,9 @@ def _prepare_device(
 def _summary(config: EngineConfig, loaded: LoadedModels, graph_config: GraphConfig, cache: CachePlan) -> str:
     options, speculative = loaded.options, config.speculative
     drafting = "no drafter"
-    if speculative:
+    if speculative == LOOKUP_ONLY:
+        drafting = "drafts by prompt lookup"
+    elif speculative:
         bound = "up to " if speculative.adaptive else ""
         drafting = f"{bound}{speculative.num_speculative_tokens} drafts by {speculative.method}"
     parts = (

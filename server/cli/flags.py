@@ -126,7 +126,7 @@ def _speculation(add: Any) -> None:
     add("--speculative-config -sc", "method, model, num_speculative_tokens and more", **_JSON)
     add(
         "--draft --spec-model --speculative-model",
-        "a draft model or head, or self for a 4-bit copy of the model",
+        "a draft model or head, self for a 4-bit copy of the model, or none for no speculation",
         metavar="MODEL",
     )
     add("--spec-method", ", ".join(METHODS), metavar="METHOD")

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, get_args
 
-from thinkgate.engine.config import Quantization, SpeculativeConfig, StartupError
+from thinkgate.engine.config import LOOKUP_ONLY, Quantization, SpeculativeConfig, StartupError
 from thinkgate.engine.spec_decode.methods import METHODS
 from thinkgate.grammar.constraints import GrammarSettings
 from thinkgate.reasoning.formats import ReasoningFormat, detect_format, find_format
@@ -20,6 +20,8 @@ _SPECULATIVE_KEYS = {
     "adaptive": bool,
     "mask_drafts": bool,
     "forced_tokens": bool,
+    "prompt_lookup": bool,
+    "use_confidence": bool,
     "prompt_lookup_min": int,
     "prompt_lookup_max": int,
     "quantization": str,
@@ -53,6 +55,10 @@ def speculative_config(args: argparse.Namespace) -> SpeculativeConfig | None:
         if value is not None and keys.setdefault(key, value) != value:
             raise StartupError(f"The drafter's {key} is given twice, as {keys[key]!r} and {value!r}.")
     if not keys:
+        return LOOKUP_ONLY
+    if "none" in (keys.get("method"), keys.get("model")):
+        if len(keys) > 1:
+            raise StartupError(f"The drafter none takes no settings, but {flag} has {', '.join(keys)}.")
         return None
     named = METHODS.get(keys.get("model", "").strip("[]"))
     if named and named.model != "required":

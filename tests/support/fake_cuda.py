@@ -183,7 +183,7 @@ class FakeGpu(TorchDispatchMode):
         if self._serving and not (non_blocking and hasattr(host.untyped_storage(), "pinned_here")):
             raise CudaError("a copy between host and device makes the host wait")
         self._count()
-        return into if into.is_meta else into.fill_(0 if into.is_floating_point() else 65)
+        return into if into.is_meta else into.fill_(65 if into.dtype in (torch.int32, torch.int64) else 0)
 
     def _launch(self, kernel, grid, args, options):
         name = kernel.fn.__name__

@@ -18,13 +18,16 @@ def test_the_step_tells_the_length_policy_and_the_pacer_what_it_did():
     generate(core, [EngineCoreRequest("r", [1] * 20, 10, SamplingParams(temperature=0))], stats)
 
     assert [outcome for call in core.policy.record_windows.call_args_list for outcome in call.args[0]] == [
-        (4, 2)
-    ] * 3
+        (4, 2),
+        (4, 2),
+        (2, 2),
+    ]
     assert [call.kwargs["ordinary"] for call in core.policy.record_step.call_args_list] == [
+        False,
         False,
         True,
         True,
-        True,
     ]
+    assert [call.args[:2] for call in core.policy.record_step.call_args_list][1] == ((1, 4, 4), 3)
     assert [length for report in stats for length in report.draft_lengths] == [4] * 4
     assert [call.args[0] for call in core.pacer.record.call_args_list] == [20]

@@ -10,7 +10,7 @@ import yaml
 
 from tests.support.cards import QWEN3_06B, QWEN3_8B
 from tests.support.weight_formats import hollow_awq
-from thinkgate.engine.config import EngineConfig, SpeculativeConfig
+from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig, SpeculativeConfig
 from thinkgate.engine.execution.buffers import SampleTable
 from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.sampler import Sampler
@@ -59,7 +59,7 @@ def serving(card, config):
 
 def configure(models, method=None, model="target", **settings):
     draft = models["draft"] if method == "draft_model" else None
-    speculative = method and SpeculativeConfig(method, draft, adaptive=False)
+    speculative = LOOKUP_ONLY if method == "" else method and SpeculativeConfig(method, draft, adaptive=False)
     return EngineConfig(models[model], speculative=speculative, reasoning=find_format("qwen3"), **settings)
 
 
@@ -89,7 +89,7 @@ def serve_a_mix(core):
 @pytest.mark.parametrize(
     ("card", "method", "settings"),
     [
-        ("H100", None, {}),
+        ("H100", "", {}),
         ("L4", "draft_model", {}),
         ("A100", "self", {}),
         ("RTX 5090", "ngram", {"quantization": "int4", "max_num_seqs": 200}),
@@ -114,7 +114,7 @@ def test_one_requests_penalties_and_biases_leave_the_batch_in_its_graphs(models)
             gpu.counts.clear()
             step(core)
             counts.append(gpu.counts.copy())
-    assert {count["graphs"] for count in counts} == {12}
+    assert {count["graphs"] for count in counts} == {4}
     extra = [count["launches"] - counts[0]["launches"] for count in counts]
     assert max(extra[:3]) <= 6 and extra[3] <= 20
 

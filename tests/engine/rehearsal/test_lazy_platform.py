@@ -12,11 +12,14 @@ from tests.support.heads import TinyEagle3, TinyMtp
 from tests.support.lazy_platform import LazyPlatform
 from tests.support.scripted import generate
 from tests.support.tokenizer import build_vocabulary
-from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
+from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig, SpeculativeConfig, StartupError
+from thinkgate.engine.core.draft_window import DraftWindow
 from thinkgate.engine.execution.buffers import MaskTable
 from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.transfer import Download
 from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
+from thinkgate.engine.spec_decode.draft_loop import DraftLoop
+from thinkgate.engine.spec_decode.policy import DraftPolicy
 from thinkgate.engine.startup.load import build_core
 from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.formats import Phase, find_format
@@ -80,14 +83,14 @@ def rehearse(monkeypatch):
     """Runs the requests with room for 90 tokens of KV, so that some are preempted."""
     cores = []
 
-    def rehearse(config, after_start=lambda: None):
+    def rehearse(config, after_start=lambda: None, requests=REQUESTS):
         platform, stats = LazyPlatform(), []
         monkeypatch.setattr("thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name: platform.kernels)
         monkeypatch.setattr("thinkgate.engine.startup.memory._usable_blocks", lambda *_: 22)
         cores.append(build_core(config, platform))
         after_start()
         with platform.lazily():
-            return generate(cores[-1], REQUESTS, stats), stats, platform
+            return generate(cores[-1], requests, stats), stats, platform
 
     yield rehearse
     for core in cores:
@@ -116,6 +119,33 @@ def test_every_drafter_gives_the_tokens_of_a_plain_cpu(folder, expected, rehears
     assert_same(replies, expected[model])
     assert sum(report.preemptions for report in stats) and sum(report.resamples for report in stats)
     assert platform.replays > 50
+
+
+@pytest.mark.parametrize("method", [None, "self"])
+def test_lookups_and_windows_of_several_lengths_give_them_too(
+    folder, expected, rehearse, monkeypatch, method
+):
+    monkeypatch.setattr(DraftPolicy, "draft_price", 0.05)
+    monkeypatch.setattr(DraftPolicy, "choose", lambda self, sequences: 3 if method else 0)
+    config = configure(folder, method)
+    speculative = replace(config.speculative, adaptive=True) if method else LOOKUP_ONLY
+    replies, stats, _ = rehearse(replace(config, speculative=speculative))
+    assert_same(replies, expected["target"])
+    assert max(drafts for report in stats for _, drafts, _ in report.windows) > 3
+
+
+@pytest.mark.parametrize(("method", "model"), [("draft_model", "target"), ("mtp", "moe")])
+def test_a_loop_in_one_graph_drafts_what_its_rounds_would(folder, rehearse, monkeypatch, method, model):
+    drafts, replays, push = [], [], DraftWindow.push
+    monkeypatch.setattr(
+        DraftWindow, "push", lambda self, *args: drafts[-1].append(args[0]) or push(self, *args)
+    )
+    unmasked = [replace(request, constraint=None, thinking_budget=None) for request in REQUESTS[1:3]]
+    for serves in (DraftLoop.serves, lambda *_: False):
+        monkeypatch.setattr(DraftLoop, "serves", serves)
+        drafts.append([])
+        replays.append(rehearse(configure(folder, method, model), requests=unmasked)[2].replays)
+    assert drafts[0] == drafts[1] and replays[0] < 0.7 * replays[1]
 
 
 def never_upload_masks(patch):

@@ -11,12 +11,13 @@ from tests.support.checkpoints import save_pair
 from tests.support.scripted import generate, scripted_core
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.checkpoint import Checkpoint
-from thinkgate.engine.config import SpeculativeConfig
+from thinkgate.engine.config import LOOKUP_ONLY, SpeculativeConfig
 from thinkgate.engine.models.base import LoadOptions
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.models.self_draft import SelfDraft
 from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
 from thinkgate.engine.spec_decode.methods import METHODS
+from thinkgate.engine.spec_decode.policy import DraftPolicy
 from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.formats import Phase, find_format
 
@@ -140,6 +141,21 @@ def test_tokens_are_the_same_under_preemption_and_chunked_prefill(build, expecte
     assert_same(generate(core, REQUESTS, stats), expected)
     assert sum(report.preemptions for report in stats) > 0
     assert core.scheduler.pool.num_free == core.scheduler.pool.capacity
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["waiting", "launching ahead"])
+@pytest.mark.parametrize("drafter", [None, "ngram", "draft", "self"])
+def test_tokens_are_the_same_with_lookups_and_confidence_at_any_price(
+    build, expected, monkeypatch, drafter, overlap
+):
+    rng, stats = random.Random(0), []
+    for price in ("draft_price", "round_price"):
+        monkeypatch.setattr(DraftPolicy, price, property(lambda _: rng.choice([0, 0, 0.01, 0.5])))
+    settings = {"kv_cache_memory_bytes": 200 * 1024, "async_scheduling": overlap, "speculative": LOOKUP_ONLY}
+    core = build(drafter, adaptive=True, max_num_batched_tokens=24, **settings)
+    core.policy.choose = lambda sequences: rng.choice([0, 3, 3]) if drafter else 0
+    assert_same(generate(core, REQUESTS, stats), expected)
+    assert len({drafts for report in stats for _, drafts, _ in report.windows}) > 3
 
 
 def test_a_transformers_model_drafts_with_its_own_copy_too(build, expected):

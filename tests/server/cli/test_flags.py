@@ -8,7 +8,7 @@ from dataclasses import fields
 import pytest
 
 from tests.support.serving import ROOT
-from thinkgate.engine.config import EngineConfig, SpeculativeConfig
+from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig, SpeculativeConfig
 from thinkgate.server.cli.configure import settings_from
 from thinkgate.server.cli.flags import add_flags, parse_serve
 from thinkgate.server.cli.main import main
@@ -20,7 +20,10 @@ def settings(folder, *flags):
 
 def test_with_no_flags_the_engine_has_its_own_defaults_and_the_templates_formats(folder):
     found = settings(folder)
-    assert found.engine == EngineConfig(str(folder), reasoning=found.engine.reasoning)
+    assert found.engine == EngineConfig(
+        str(folder), reasoning=found.engine.reasoning, speculative=LOOKUP_ONLY
+    )
+    assert settings(folder, "--draft", "none").engine.speculative is None
     assert (found.engine.reasoning.name, found.call_format) == ("qwen3", "hermes")
 
 

@@ -1,7 +1,10 @@
+import random
+
 import pytest
 
 from tests.support.length_simulation import share_of_best
-from thinkgate.engine.spec_decode.length_policy import LengthPolicy
+from thinkgate.engine.spec_decode.policy import DraftPolicy
+from thinkgate.engine.spec_decode.step_cost import StepShape
 
 CHEAP_DRAFTS = [0.006 + 0.0005 * length for length in range(7)]
 DEAR_DRAFTS = [0.016 + 0.015 * length for length in range(7)]
@@ -14,7 +17,9 @@ def settle(policy, costs, sequences, accepted, steps=600):
     for _ in range(steps):
         chosen.append(length := policy.choose(sequences))
         policy.record_windows([(length, min(length, accepted))] * sequences if length else [])
-        policy.record_step(costs[length], ordinary=True)
+        policy.record_step(
+            StepShape.of_length(length), 1 + min(length, accepted), costs[length], ordinary=True
+        )
     late = chosen[steps // 2 :]
     return max(set(late), key=late.count)
 
@@ -26,17 +31,29 @@ def test_the_chosen_length_is_nearly_as_fast_as_the_best_fixed_one(costs, accept
 
 
 def test_drafting_stops_when_nothing_is_accepted_and_resumes_when_it_pays_again():
-    policy = LengthPolicy(6)
+    policy = DraftPolicy(6)
     assert settle(policy, CHEAP_DRAFTS, 16, accepted=0) == 0
     assert settle(policy, CHEAP_DRAFTS, 16, accepted=6, steps=3000) == 6
 
 
 def test_each_batch_size_has_its_own_length():
-    policy = LengthPolicy(6)
+    policy = DraftPolicy(6)
     assert settle(policy, CHEAP_DRAFTS, 1, accepted=3, steps=3000) == 3
     assert settle(policy, [cost**2 for cost in DEAR_DRAFTS], 128, accepted=3, steps=3000) == 0
     assert settle(policy, CHEAP_DRAFTS, 1, accepted=3, steps=20) >= 3
 
 
 def test_a_fixed_length_ignores_what_is_measured():
-    assert settle(LengthPolicy(4, adaptive=False), DEAR_DRAFTS, 8, accepted=0) == 4
+    assert settle(DraftPolicy(4, adaptive=False), DEAR_DRAFTS, 8, accepted=0) == 4
+
+
+def test_prices_are_what_a_draft_and_a_round_cost_in_tokens():
+    policy, rng = DraftPolicy(6), random.Random(0)
+    for _ in range(600):
+        policy.choose(2)
+        rounds = rng.randrange(4)
+        shape = StepShape(rounds > 0, rounds, rounds + rng.randrange(4))
+        policy.record_step(shape, 3, 0.1 + 0.03 * shape.rounds + 0.01 * shape.drafts, ordinary=True)
+    tokens_a_second = 3 / (0.1 + 0.03 * 1.5 + 0.01 * 3)
+    assert policy.draft_price == pytest.approx(0.01 * tokens_a_second, rel=0.15)
+    assert policy.round_price == pytest.approx(2 * 0.03 * tokens_a_second, rel=0.15)
