@@ -56,7 +56,7 @@ class CompiledGrammar:
 
     def matcher(self) -> Matcher:
         matcher = self._masks.matcher()
-        return UniqueKeys(matcher, self._key_tokens, self._keys) if self._keys else matcher
+        return UniqueKeys(matcher, self._key_tokens, self._keys, self._masks.timer) if self._keys else matcher
 
     def check(self, answer: bytes) -> Future[Violation | None]:
         return self._workers.submit(

@@ -27,7 +27,7 @@ from thinkgate.reasoning.tracker import (
 class Gate:
     __slots__ = (
         *("_boundary", "_committed", "_edge_masks", "_grammar", "_mark", "_matcher"),
-        *("_min_tokens", "_pending", "_prefetched", "_slow", "_stalled", "_tracker", "ending", "last"),
+        *("_min_tokens", "_pending", "_prefetched", "_stalled", "_tracker", "ending", "last"),
     )
 
     def __init__(
@@ -42,7 +42,7 @@ class Gate:
         self._min_tokens = min_tokens
         self._grammar: Grammar | None = None
         self._matcher: Matcher | None = None
-        self._stalled = self._slow = False
+        self._stalled = False
         self._prefetched: tuple[TokenState, Mask | Exception] | None = None
         self._pending: list[TokenState] = []
         self._edge_masks: dict[object, Mask] = {}
@@ -55,14 +55,14 @@ class Gate:
 
     def bind(self, grammar: Grammar) -> None:
         """The constraint has compiled. Until then the gate is ready only where it needs no grammar."""
-        self._grammar, self._matcher, self._slow = grammar, grammar.matcher(), grammar.slow
+        self._grammar, self._matcher = grammar, grammar.matcher()
 
     @property
     def ready(self) -> bool:
         """The next token can be sampled now."""
-        last = self.last
+        last, grammar = self.last, self._grammar
         if self._matcher is not None or not self._tracker.constrained:
-            return last.stage is not DONE and not (self._slow and self.lacks_mask)
+            return last.stage is not DONE and not (grammar and grammar.slow and self.lacks_mask)
         return not self._stalled and (last.stage is CLOSING or not self.needs_mask)
 
     @property
@@ -167,7 +167,7 @@ class Gate:
         """Returns a copy for another thread. Meanwhile this gate acts as it does before its grammar is bound."""
         borrower = copy(self)
         borrower._pending = []
-        self._matcher, self._slow, self._stalled = None, True, False
+        self._matcher, self._stalled = None, False
         return borrower
 
     def take_back_matcher(self, borrower: Gate, mask: Mask | Exception | None) -> None:
@@ -181,7 +181,11 @@ class Gate:
         """Tokens that are all but certain to come next. They are still only drafts."""
         if self.last.stage is CLOSING:
             return [token for token, _ in self.last.forced]
-        if self.last.stage is not ANSWERING or self._matcher is None or self._slow:
+        if (
+            self.last.stage is not ANSWERING
+            or self._matcher is None
+            or (self._grammar and self._grammar.slow)
+        ):
             return []
         return self._matcher.forced_tokens()
 

@@ -16,18 +16,21 @@ RECOVERY_RATE = 0.1
 """Seconds of that budget that come back in each second."""
 _MAX_OVERRUN_SECONDS = 0.025
 _FORGIVEN_SECONDS = 0.0002
+_MAX_SHARE = 1 / 3
+"""Of the engine's time, for masks that are each quick but not ordinary. Many choices can share one grammar."""
+_ORDINARY_SECONDS = 0.0003
 
 
 class MaskTimer:
     """Call `check` before a mask, and `record` after it."""
 
-    __slots__ = ("_clock", "_delay", "_delay_at", "_last", "_overrun", "slow")
+    __slots__ = ("_clock", "_delay", "_delay_at", "_last", "_load", "_load_at", "_overrun", "slow")
 
     def __init__(self, slow: bool = False, clock: Callable[[], float] = time.monotonic) -> None:
         self.slow = slow
         """Masks should be filled off the engine's thread. Once true, it stays so."""
         self._clock = clock
-        self._overrun = self._delay = self._delay_at = self._last = 0.0
+        self._overrun = self._delay = self._delay_at = self._last = self._load = self._load_at = 0.0
 
     def check(self) -> None:
         if self._delay > MAX_DELAY_SECONDS and self._recovered() > MAX_DELAY_SECONDS:
@@ -37,6 +40,13 @@ class MaskTimer:
             )
 
     def record(self, seconds: float) -> None:
+        if seconds > _ORDINARY_SECONDS:
+            now = self._clock()
+            self._load = max(self._load - (now - self._load_at) * _MAX_SHARE, 0.0) + min(
+                seconds, QUICK_SECONDS
+            )
+            self._load_at = now
+            self.slow |= self._load > _MAX_OVERRUN_SECONDS
         # Any lexer's first masks take a few milliseconds, so quick masks make up for a few such.
         if seconds <= QUICK_SECONDS:
             self._overrun = max(self._overrun - _FORGIVEN_SECONDS, 0.0)

@@ -8,6 +8,7 @@ follow, that is let through, and final validation refuses the answer.
 from __future__ import annotations
 
 import re
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 
 from thinkgate.grammar.backends.guidance import GuidanceMatcher
 from thinkgate.grammar.backends.key_scanner import KEY, QUOTE, RAW_STRING, STRING, TEXT, KeySyntax, Scan
+from thinkgate.grammar.backends.time_limit import MaskTimer
 from thinkgate.grammar.matcher import Mask, Matcher
 
 _KEY_END = re.compile(rb'[":=<>]')
@@ -60,10 +62,19 @@ class _State(NamedTuple):
 
 
 class UniqueKeys:
-    __slots__ = ("_banned", "_banned_at", "_inner", "_states", "_syntax", "_tokens", "forced_tokens")
+    __slots__ = (
+        "_banned",
+        "_banned_at",
+        "_inner",
+        "_states",
+        "_syntax",
+        "_timer",
+        "_tokens",
+        "forced_tokens",
+    )
 
-    def __init__(self, inner: Matcher, tokens: KeyTokens, syntax: KeySyntax) -> None:
-        self._inner, self._tokens, self._syntax = inner, tokens, syntax
+    def __init__(self, inner: Matcher, tokens: KeyTokens, syntax: KeySyntax, timer: MaskTimer) -> None:
+        self._inner, self._tokens, self._syntax, self._timer = inner, tokens, syntax, timer
         self._states = [_State(Scan(syntax))]
         self._banned: list[int] = []
         self._banned_at: _State | None = None
@@ -113,8 +124,11 @@ class UniqueKeys:
         if self._syntax.declared and scan.mode not in (TEXT, STRING, RAW_STRING):
             allowed = _allowed_tokens(mask)
             if len(allowed) <= _MAX_EXAMINED_TOKENS:
+                start = time.thread_time()
                 scans = ((token, scan.after(pieces[token])) for token in allowed.tolist())
-                return [token for token, then in scans if then.repeats or self._must_repeat(token, then)]
+                banned = [token for token, then in scans if then.repeats or self._must_repeat(token, then)]
+                self._timer.record(time.thread_time() - start)
+                return banned
         candidates = list(state.suspects)
         if scan.mode is KEY and scan.level and scan.level.keys:
             for key in scan.level.keys:

@@ -149,12 +149,22 @@ def test_all_matchers_of_a_grammar_share_one_budget_from_its_first_mask(compiler
 
 
 def test_a_grammar_turns_slow_on_steady_overruns_but_not_on_a_few_cold_masks():
-    cold, steady = MaskTimer(), MaskTimer()
+    cold, steady = (MaskTimer(clock=itertools.count(0, 0.02).__next__) for _ in range(2))
     for _ in range(50):
         steady.record(0.003)
         for seconds in (0.008, *[0.0001] * 40):
             cold.record(seconds)
     assert (cold.slow, steady.slow) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "every", "slow"), [(0.001, 0.001, True), (0.001, 0.004, False), (0.0002, 0.0002, False)]
+)
+def test_a_grammar_turns_slow_when_its_many_quick_masks_take_the_engines_time(seconds, every, slow):
+    timer = MaskTimer(clock=itertools.count(0, every).__next__)
+    for _ in range(1000):
+        timer.record(seconds)
+    assert timer.slow == slow
 
 
 @pytest.mark.parametrize(

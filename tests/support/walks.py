@@ -8,6 +8,7 @@ import numpy as np
 import referencing
 
 from thinkgate.grammar.backends.guidance import Guidance
+from thinkgate.grammar.backends.time_limit import MaskTimer
 from thinkgate.grammar.backends.unique_keys import KeyTokens, UniqueKeys
 from thinkgate.grammar.constraints import GrammarSettings, JsonSchema
 from thinkgate.grammar.vocabulary import TokenizerInfo
@@ -39,7 +40,11 @@ class _Grammar:
 
     def matcher(self):
         matcher = self._masks.matcher()
-        return UniqueKeys(matcher, self._compiler._keys, keys) if (keys := self._compiled.keys) else matcher
+        return (
+            UniqueKeys(matcher, self._compiler._keys, keys, MaskTimer())
+            if (keys := self._compiled.keys)
+            else matcher
+        )
 
     def violation(self, text):
         return self._compiler.jobs.check(self._constraint, text if isinstance(text, bytes) else text.encode())
