@@ -110,7 +110,7 @@ class Service:
             raise ApiError(f"The server is {state}; try again shortly.", status=503, code="unavailable")
 
     @contextmanager
-    def places(self, count: int) -> Iterator[None]:
+    def reserve(self, count: int) -> Iterator[None]:
         """Hold room for `count` sequences, or refuse."""
         self.check_ready()
         capacity = self.settings.engine.max_num_seqs + self.settings.limits.max_queued_requests

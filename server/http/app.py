@@ -97,7 +97,7 @@ def _model_routes(service: Service) -> APIRouter:
     @router.post("/v1/schemas/check")
     async def check_schema(request: Request) -> Response:
         limits = service.settings.limits
-        with service.places(1):
+        with service.reserve(1):
             body = await read_body(request, limits)
             await service.off_loop(len(body), lambda: parse_json(body, limits))
             try:
@@ -118,7 +118,7 @@ def _tokenizer_routes(service: Service) -> APIRouter:
 
         @router.post(path)
         async def route(request: Request) -> Response:
-            with service.places(1):
+            with service.reserve(1):
                 body = await read_body(request, limits)
                 text = await service.off_loop(len(body), lambda: respond(body))
             return Response(text, media_type="application/json")

@@ -105,7 +105,7 @@ class _RequestHandler:
 
     async def run(self) -> None:
         try:
-            with self._service.places(1):
+            with self._service.reserve(1):
                 body = await read_body(self._request, self._limits)
                 preparing = self._service.off_loop(len(body), partial(self._prepare, body))
                 if len(body) > _MAX_UNWATCHED_BYTES:
@@ -114,7 +114,7 @@ class _RequestHandler:
             del body
             processed = self._processed = writer.processed
             respond = self._stream if processed.requests[0].streamed else self._respond_in_full
-            with self._service.places(len(processed.requests)), closing(outputs):
+            with self._service.reserve(len(processed.requests)), closing(outputs):
                 try:
                     await respond(outputs, writer)
                 finally:
