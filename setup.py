@@ -32,7 +32,10 @@ setup(
     # A bare `server` holds only the released entry points.
     packages=[*(f"thinkgate.{package}" for package in packages), "server", "server.replicas"],
     package_dir={f"thinkgate.{folder}": folder for folder in FOLDERS} | {"server": "compat/server"},
-    package_data={"thinkgate.server.playground": ["*.html"]},
+    package_data={
+        "thinkgate.server.playground": ["*.html"],
+        "thinkgate.server.inputs.templates": ["*.jinja"],
+    },
     ext_modules=[kernels],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

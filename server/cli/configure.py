@@ -22,6 +22,7 @@ from thinkgate.server.cli.json_flags import (
     reasoning_format,
     speculative_config,
 )
+from thinkgate.server.inputs.templates import BUILT_IN, built_in_template
 from thinkgate.server.settings import Limits, SamplingDefaults, Settings
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def settings_from(args: argparse.Namespace) -> Settings:
     vllm_flags.review(args, find)
     speculative, grammar, api_keys = speculative_config(args), grammar_settings(args), _api_keys(args)
     checkpoint = find()
-    template = _given_template(args.chat_template) if args.chat_template else _own_template(checkpoint)
+    template = _chat_template(args, checkpoint)
     same_name = {key.name: getattr(args, key.name) for key in fields(EngineConfig) if key.name in args}
     engine: dict[str, Any] = same_name | {
         "model": model,
@@ -120,6 +121,16 @@ def _call_format(args: argparse.Namespace, template: str | None) -> str:
         if "--tool-parser-plugin" in args.vllm_flags:
             return detect_call_format(template or "").name
         raise StartupError(str(error)) from None
+
+
+def _chat_template(args: argparse.Namespace, checkpoint: Checkpoint) -> str | None:
+    if args.chat_template:
+        return _given_template(args.chat_template)
+    config, mode = checkpoint.config_fields, args.vllm_flags.get("--tokenizer-mode")
+    if mode in BUILT_IN:
+        return built_in_template(mode, config)
+    own, family = _own_template(checkpoint), config.get("model_type")
+    return built_in_template(family, config) if own is None and family in BUILT_IN else own
 
 
 def _given_template(value: str) -> str:

@@ -170,7 +170,7 @@ def _engine(add: Any) -> None:
         metavar="SHARE",
     )
     add("--kv-cache-memory-bytes", "the KV cache's size, such as 8G, in place of that share", **_COUNT)
-    add("--block-size", "tokens in a KV block", type=int, choices=(8, 16, 32, 64, 128), default=16)
+    add("--block-size", "tokens in a KV block", type=int, choices=(8, 16, 32, 64, 128, 256), default=16)
     add("--enable-prefix-caching", "reuse the KV of a shared prefix", default=True, **_SWITCH)
     add("--enforce-eager", "use no CUDA graphs", default=False, **_SWITCH)
     add("--async-scheduling", "overlap host work with the device's", default=True, **_SWITCH)

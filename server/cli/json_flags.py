@@ -40,7 +40,7 @@ SPECULATIVE_TUNING = (
     "rejection_sample_method",
     "use_local_argmax_reduction",
 )
-_REASONING_KEYS = {"reasoning_start_str": str, "reasoning_end_str": str}
+_REASONING_KEYS = {"reasoning_parser": str, "reasoning_start_str": str, "reasoning_end_str": str}
 _STRUCTURED_KEYS = {"backend": str, "reasoning_parser": str, "disable_any_whitespace": bool}
 _STRUCTURED_REFUSED = ("disable_additional_properties", "enable_in_reasoning", "reasoning_parser_plugin")
 _KINDS = {str: "a string", int: "a whole number of at least 1", bool: "true or false"}
@@ -117,19 +117,23 @@ def grammar_settings(args: argparse.Namespace) -> GrammarSettings:
 
 
 def reasoning_format(args: argparse.Namespace, template: str | None) -> ReasoningFormat | None:
-    nested = _structured(args).get("reasoning_parser")
-    if nested and args.reasoning_parser not in (None, nested):
-        raise StartupError(
-            f"The reasoning parser is given twice, as {args.reasoning_parser!r} and {nested!r}."
-        )
-    name = args.reasoning_parser or nested
+    keys = _checked("--reasoning-config", args.reasoning_config, _REASONING_KEYS)
+    # To vLLM an empty string is a key left out.
+    markers = {key: value for key, value in keys.items() if value}
+    given = (
+        args.reasoning_parser,
+        _structured(args).get("reasoning_parser"),
+        markers.pop("reasoning_parser", ""),
+    )
+    name, *others = list(dict.fromkeys(filter(None, given))) or [None]
+    if others:
+        raise StartupError(f"The reasoning parser is given twice, as {name!r} and {others[0]!r}.")
     try:
         form = None if name == "none" else find_format(name) if name else detect_format(template or "")
     except ValueError as error:
         # The name is one that a vLLM plug-in defines, and the template says the same as the plug-in.
         if "--reasoning-parser-plugin" not in args.vllm_flags or not (form := detect_format(template or "")):
             raise StartupError(str(error)) from None
-    markers = _checked("--reasoning-config", args.reasoning_config, _REASONING_KEYS)
     if not markers:
         return form
     start = markers.get("reasoning_start_str", form.start if form else "")

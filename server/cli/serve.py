@@ -137,7 +137,7 @@ def _listen(service: Service, app: Uploads, listener: socket.socket) -> uvicorn.
         logger.warning("Anyone who can reach %s may use this server; set --api-key to lock it.", host)
     reasoning = settings.engine.reasoning.name if settings.engine.reasoning else "none"
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    formats = f"reasoning format: {reasoning}, call format: {settings.call_format}"
+    formats = f"reasoning format: {reasoning}, call format: {service.model.call_format}"
     logger.info("Serving %s at %s (%s)", settings.names[0], url, formats)
     return _Server(config)
 

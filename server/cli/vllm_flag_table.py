@@ -44,28 +44,29 @@ IGNORED_WITH_A_VALUE = """
     elastic-ep-max-dp-size encoder-cache-size engram-config eplb-config expert-placement-strategy
     fault-tolerance-config fingerprint-mode fingerprint-value gdn-prefill-backend guided-decoding-backend
     headless-client-handshake-address ir-op-priority jit-monitor-mode kda-decode-backend kda-prefill-backend
-    kernel-config kv-cache-metrics-sample kv-events-config kv-offloading-backend kv-offloading-size
-    kv-transfer-config limit-mm-per-prompt linear-backend logging-config long-prefill-token-threshold
-    lora-dtype lora-split-k-reduction mamba-backend mamba-block-size mamba-cache-dtype mamba-cache-mode
-    mamba-cache-philox-rounds mamba-prefill-backend mamba-ssm-cache-dtype mamba-ssu-algorithm master-addr
-    master-port max-async-kv-loads-per-step max-cpu-loras max-cudagraph-capture-size max-expert-lora-rank
-    max-log-len max-long-partial-prefills max-lora-cls-labels max-lora-rank max-loras max-num-active-seqs
-    max-num-inflight-kv-loads max-num-partial-prefills max-num-queued-reqs max-num-queued-tokens
-    max-num-scheduled-tokens max-parallel-loading-workers max-seq-len-to-capture max-tokenize-tokens
-    media-io-kwargs mm-encoder-attn-backend mm-encoder-attn-dtype mm-encoder-fp8-scale-path
-    mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-path mm-encoder-tp-mode mm-hasher-algorithm
-    mm-ipc-gpu-memory-gb mm-processor-cache-gb mm-processor-cache-type mm-processor-device
-    mm-processor-kwargs mm-shm-cache-buffer-name mm-shm-cache-max-object-size-mb mm-tensor-ipc
-    mm-tensor-refs-config model-loader-extra-config moe-backend num-gpu-blocks-override num-scheduler-steps
-    offload-backend offload-group-size offload-num-in-group offload-prefetch-step optimization-level|-O
-    otlp-traces-endpoint per-request-spec-decode-metrics performance-mode pipeline-parallel-size|-pp
-    pooler-config pp-microbatch-min-tokens preemption-mode prefill-context-parallel-size|-pcp
-    prefill-schedule-interval prefix-cache-retention-interval prefix-caching-hash-algo prefix-match-unit
-    profiler-config pt-load-map-location reasoning-parser-plugin renderer-num-workers replayssm-buffer-len
-    safetensors-load-strategy safetensors-prefetch-block-size safetensors-prefetch-num-threads scheduler-cls
-    show-hidden-metrics-for-version sleep-mode-backend sparse-indexer-topk-backend sse-keep-alive-interval
-    stream-interval swap-space tool-parser-plugin tool-strict-level ubatch-size video-pruning-method
-    video-pruning-rate watchdog-config watermark weight-transfer-config
+    kernel-config kv-cache-dtype kv-cache-metrics-sample kv-events-config kv-offloading-backend
+    kv-offloading-size kv-transfer-config limit-mm-per-prompt linear-backend logging-config
+    long-prefill-token-threshold lora-dtype lora-split-k-reduction mamba-backend mamba-block-size
+    mamba-cache-dtype mamba-cache-mode mamba-cache-philox-rounds mamba-prefill-backend mamba-ssm-cache-dtype
+    mamba-ssu-algorithm master-addr master-port max-async-kv-loads-per-step max-cpu-loras
+    max-cudagraph-capture-size max-expert-lora-rank max-log-len max-long-partial-prefills max-lora-cls-labels
+    max-lora-rank max-loras max-num-active-seqs max-num-inflight-kv-loads max-num-partial-prefills
+    max-num-queued-reqs max-num-queued-tokens max-num-scheduled-tokens max-parallel-loading-workers
+    max-seq-len-to-capture max-tokenize-tokens media-io-kwargs mm-encoder-attn-backend mm-encoder-attn-dtype
+    mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-path
+    mm-encoder-tp-mode mm-hasher-algorithm mm-ipc-gpu-memory-gb mm-processor-cache-gb mm-processor-cache-type
+    mm-processor-device mm-processor-kwargs mm-shm-cache-buffer-name mm-shm-cache-max-object-size-mb
+    mm-tensor-ipc mm-tensor-refs-config model-loader-extra-config moe-backend num-gpu-blocks-override
+    num-scheduler-steps offload-backend offload-group-size offload-num-in-group offload-prefetch-step
+    optimization-level|-O otlp-traces-endpoint per-request-spec-decode-metrics performance-mode
+    pipeline-parallel-size|-pp pooler-config pp-microbatch-min-tokens preemption-mode
+    prefill-context-parallel-size|-pcp prefill-schedule-interval prefix-cache-retention-interval
+    prefix-caching-hash-algo prefix-match-unit profiler-config pt-load-map-location reasoning-parser-plugin
+    renderer-num-workers replayssm-buffer-len safetensors-load-strategy safetensors-prefetch-block-size
+    safetensors-prefetch-num-threads scheduler-cls show-hidden-metrics-for-version sleep-mode-backend
+    sparse-indexer-topk-backend sse-keep-alive-interval stream-interval swap-space tool-parser-plugin
+    tool-strict-level ubatch-size video-pruning-method video-pruning-rate watchdog-config watermark
+    weight-transfer-config
 """
 IGNORED_WITH_A_LIST = """
     allowed-media-domains collect-detailed-traces cpu-offload-params cuda-graph-sizes
@@ -77,6 +78,7 @@ NOTES = {
     "--trust-remote-code": "a checkpoint's code is never run",
     "--data-parallel-size": "this is one replica; more run on Ray Serve",
     "--pipeline-parallel-size": "--tensor-parallel-size divides a model",
+    "--kv-cache-dtype": "the KV cache keeps the model's dtype, so it holds fewer tokens",
     "--limit-mm-per-prompt": "only text is served",
     "--reasoning-parser-plugin": "a parser that is not built in is replaced by the chat template's format",
     "--tool-parser-plugin": "a parser that is not built in is replaced by the chat template's format",
@@ -105,7 +107,6 @@ _ONE_MACHINE = "a replica runs on one machine; run several on Ray Serve"
 
 # Without these, the replies, or who can reach them, would not be what the command asks for.
 REFUSED = (
-    Refusal("kv-cache-dtype", "the KV cache has the type that --dtype gives; leave it out", "auto"),
     Refusal(
         "load-format",
         "weights are read from safetensors; convert them",

@@ -11,9 +11,11 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.checkpoint.quantization import quantization_config
 from thinkgate.engine.config import Quantization, StartupError
 from thinkgate.server.cli import vllm_flag_table as table
 from thinkgate.server.cli.json_flags import SPECULATIVE_TUNING
+from thinkgate.server.inputs.templates import BUILT_IN
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +51,8 @@ def review(args: argparse.Namespace, checkpoint: Callable[[], Checkpoint]) -> No
     """Warn or refuse. The checkpoint is looked for only if a flag may be describing it."""
     ignored, refused = [], []
     for flag, value in args.vllm_flags.items():
+        if flag == "--tokenizer-mode" and value in BUILT_IN:
+            continue
         row = _REFUSALS.get(flag)
         restated = {
             "--tokenizer": args.model_tag or args.model,
@@ -62,8 +66,9 @@ def review(args: argparse.Namespace, checkpoint: Callable[[], Checkpoint]) -> No
         f"--speculative-config.{key}" for key in args.speculative_config or () if key in SPECULATIVE_TUNING
     ]
     if args.quantization not in (None, *get_args(Quantization)):
-        if _is_quantized_as(checkpoint, args.quantization):
-            ignored.append("--quantization (the checkpoint says so itself)")
+        # vLLM has several names for a format, one for each kernel.
+        if quantization_config(checkpoint()):
+            ignored.append("--quantization (the format is read from the checkpoint)")
         else:
             refused.append("--quantization (use int8 or int4; a quantized checkpoint needs no flag)")
     if refused:
@@ -72,8 +77,3 @@ def review(args: argparse.Namespace, checkpoint: Callable[[], Checkpoint]) -> No
         )
     if ignored:
         logger.warning("These vLLM flags have no effect here: %s.", ", ".join(ignored))
-
-
-def _is_quantized_as(checkpoint: Callable[[], Checkpoint], method: str) -> bool:
-    stored = checkpoint().config_fields.get("quantization_config")
-    return isinstance(stored, dict) and stored.get("quant_method") == method.removesuffix("_marlin")

@@ -19,6 +19,7 @@ from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.inputs.control_tokens import ControlTokens, Escaper, unescape
 from thinkgate.server.inputs.history import (
     alternate,
+    in_call_order,
     shape_calls,
     shape_system,
     with_decoded_arguments,
@@ -84,7 +85,8 @@ class ChatTemplate:
             raise
 
     def _render(self, conversation: Conversation, caps: TemplateCaps, strict_turns: bool) -> RenderedPrompt:
-        messages, tools = conversation.messages, [tool.for_template() for tool in conversation.tools]
+        messages = in_call_order(conversation.messages)
+        tools = [tool.for_template() for tool in conversation.tools]
         if conversation.continue_final_message:
             _check_continued(messages)
         if not (caps.shows_tools and caps.shows_calls and caps.arguments_as_text):

@@ -44,6 +44,20 @@ def _decoded(text: str) -> Any:
     return value if isinstance(value, dict) else text
 
 
+def in_call_order(messages: list[Json]) -> list[Json]:
+    """Most templates show no ids, so a result's place is all that ties it to its call."""
+    ordered: list[Json] = []
+    places: dict[str, int] = {}
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if not are_results:
+            places = {call["id"]: place for place, call in enumerate(run[-1].get("tool_calls") or ())}
+        elif all(result.get("tool_call_id") in places for result in run):
+            run.sort(key=lambda result: places[result["tool_call_id"]])
+        ordered += run
+    return ordered
+
+
 def shape_system(caps: TemplateCaps, messages: list[Json]) -> list[Json]:
     """The leading system messages become one. A later one that the template cannot show joins a neighbour."""
     leading = list(takewhile(lambda message: message["role"] == "system", messages))

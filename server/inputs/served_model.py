@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import random
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,9 @@ from thinkgate.server.inputs.request import Conversation
 from thinkgate.server.inputs.turn_markup import TurnMarkup
 from thinkgate.server.settings import Settings
 
+logger = logging.getLogger(__name__)
+
+_NO_TEMPLATE = "This model has no chat template; use /v1/completions, or serve it with --chat-template."
 # Some templates take quadratic time in the number of messages.
 MAX_MESSAGES = 10_000
 _SLICE = 1 << 16
@@ -40,12 +44,13 @@ class ServedModel:
     @classmethod
     def load(cls, settings: Settings) -> ServedModel:
         form, source = settings.engine.reasoning, settings.chat_template
-        checkpoint = Checkpoint(settings.engine.model, settings.folder)
+        checkpoint = Checkpoint(settings.engine.model, settings.folder, settings.engine.hf_overrides)
         vocabulary, seeds = checkpoint.vocabulary(form), random.Random(settings.seed)
         # Some checkpoints are saved with the settings of their training run.
         vocabulary.tokenizer.no_truncation()
         vocabulary.tokenizer.no_padding()
         if source is None:
+            logger.warning(_NO_TEMPLATE)
             return cls(settings, vocabulary, seeds, settings.call_format)
         control_tokens = None if settings.allow_control_tokens else ControlTokens(vocabulary)
         calls, tool_source = (
@@ -80,10 +85,7 @@ class ServedModel:
     def render(self, conversation: Conversation) -> RenderedPrompt:
         template = (self.tool_template if conversation.tools else None) or self.template
         if template is None:
-            message = (
-                "This model has no chat template; use /v1/completions, or serve it with --chat-template."
-            )
-            raise ApiError(message, conversation.param, code="template_error")
+            raise ApiError(_NO_TEMPLATE, conversation.param, code="template_error")
         return template.render(conversation)
 
     def encode_rendered(self, prompt: RenderedPrompt, param: str, max_tokens: int = 0) -> list[int]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from thinkgate.grammar.constraints import Tool, ToolUse
 from thinkgate.grammar.tools import Call, CallParser, Content
+from thinkgate.server.inputs.templates import BUILT_IN, built_in_template
 
 NOTE = {
     "type": "object",
@@ -62,7 +63,9 @@ def bytewise(data):
 
 @cache
 def template(name):
-    """The `trl` package collects them. Importing it would load torch."""
+    """One of ours, or of those that the `trl` package collects. Importing that would load torch."""
+    if name in BUILT_IN:
+        return built_in_template(name, {})
     return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
 
 

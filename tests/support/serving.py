@@ -82,10 +82,10 @@ def write_model(folder, template=TEMPLATE, generation=None):
     return folder
 
 
-def load_model(folder, *flags):
+def load_model(folder, *flags, max_model_len=1000):
     return replace(
         ServedModel.load(settings_from(parse_serve([str(folder), "--served-model-name", "tiny", *flags]))),
-        max_model_len=1000,
+        max_model_len=max_model_len,
     )
 
 

@@ -50,6 +50,12 @@ def build_tokenizer(added=QWEN_ADDED, control=(), words=WORDS):
     return tokenizer
 
 
+def build_deepseek_tokenizer():
+    """With the flags of DeepSeek-V4's own, in which the turn markers are not special."""
+    added = ("<think>", "</think>", "｜DSML｜", "<｜User｜>", "<｜Assistant｜>")
+    return build_tokenizer(added, ("<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"))
+
+
 def build_vocabulary(added=QWEN_ADDED, control=(), as_text=()):
     """Padded to a multiple of 64, as real models are."""
     tokenizer = build_tokenizer(added, control)

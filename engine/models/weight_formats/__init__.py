@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.checkpoint.quantization import quantization_config
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.models.weight_formats.awq import Awq
 from thinkgate.engine.models.weight_formats.base import WeightFormat
@@ -24,13 +23,11 @@ FORMATS: dict[str, type[WeightFormat]] = {
     "mxfp4": Mxfp4,
 }
 """By `quant_method`."""
-_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
-"""Where some tools write their settings in place of config.json."""
 
 
 def weight_format(checkpoint: Checkpoint) -> WeightFormat | None:
     """None for an unquantized checkpoint. Any other that cannot be read is refused by name."""
-    settings = _settings(checkpoint)
+    settings = quantization_config(checkpoint)
     if not settings:
         return None
     method = str(
@@ -45,20 +42,3 @@ def weight_format(checkpoint: Checkpoint) -> WeightFormat | None:
         f"The model {checkpoint.name!r} is quantized with {method}, which is not supported; use a checkpoint in "
         "FP8, AWQ, GPTQ, W4A16, MXFP4 or NVFP4, or the original with --quantization int4."
     )
-
-
-def _settings(checkpoint: Checkpoint) -> Any:
-    config = checkpoint.config_fields
-    stated = (
-        config.get("quantization_config")
-        or (config.get("text_config") or {}).get("quantization_config")
-        or config.get("compression_config")
-    )
-    for file, method in _SIDE_FILES.items():
-        if (
-            isinstance(stated or {}, dict)
-            and "quant_method" not in (stated or {})
-            and (side := checkpoint.document(file))
-        ):
-            return {"quant_method": method} | side
-    return stated

@@ -51,7 +51,7 @@ class Family:
     calls: str
     """Its call format, or "described" for a model that has none of its own."""
     template: str | None = None
-    """The name of a file in trl's collection."""
+    """The name of a file in trl's collection, or of a built-in template."""
     on: Phase = REASONING
     """Where that template starts a reply with thinking on, and then with it off."""
     off: Phase = ANSWER
@@ -74,8 +74,8 @@ FAMILIES = {
         "deepseek_r1", "described", "deepseek_r1_distill", off=REASONING, writes_calls=False
     ),
     "v3.1": Family("deepseek_v3", "deepseek_v31", "deepseekv3_v5", control=DEEPSEEK),
-    "v3.2": Family("deepseek_v32", "deepseek_v32", added=DSML),
-    "v4": Family("deepseek_v4", "deepseek_v4", added=DSML),
+    "v3.2": Family("deepseek_v32", "deepseek_v32", "deepseek_v32", added=DSML),
+    "v4": Family("deepseek_v4", "deepseek_v4", "deepseek_v4", added=DSML),
     "v4.1": Family("deepseek_v4", "deepseek_v41", "deepseekv4_1_flash", added=DSML),
     "glm4.5": Family("glm47", "glm47", "glm4moe", on=UNDECIDED, added=GLM),
     "glm4.7": Family("glm47", "glm47", "glm4_7", added=GLM),

@@ -34,18 +34,21 @@ def test_a_published_command_starts_with_at_most_one_warning(folder, tmp_path, m
 
 def test_flags_that_only_tune_change_nothing_and_share_one_warning(folder, caplog):
     flags = f"""-O3 -cc.pass_config.fuse true --cudagraph-capture-sizes 1 2 4 -dp 8 --swap_space=4 --tokenizer {folder}
-        --kv-cache-dtype auto --tool-parser-plugin p.py --tool-call-parser mine --no-enable-lora -ep"""
+        --kv-cache-dtype fp8 --tool-parser-plugin p.py --tool-call-parser mine --no-enable-lora -ep"""
     assert settings(folder, flags) == settings(folder, "")
     (warning,) = caplog.messages
     assert warning.count(" --") == 9 and "--data-parallel-size (this is one replica" in warning
+    assert "--kv-cache-dtype (the KV cache keeps the model's dtype" in warning
 
 
 def test_every_flag_that_would_change_results_is_named_at_once_with_what_to_do(folder):
-    flags = "--lora-modules a=b c=d --kv-cache-dtype fp8 -q awq --hf-token hf_secret --ssl-keyfile k --enable-lora"
+    flags = (
+        "--lora-modules a=b c=d --load-format dummy -q awq --hf-token hf_secret --ssl-keyfile k --enable-lora"
+    )
     with pytest.raises(StartupError) as refusal:
         settings(folder, flags + " --swap-space 4")
     message = str(refusal.value)
-    named = ("lora-modules", "kv-cache-dtype", "quantization", "hf-token", "ssl-keyfile", "enable-lora")
+    named = ("lora-modules", "load-format", "quantization", "hf-token", "ssl-keyfile", "enable-lora")
     assert all(f"--{flag} (" in message for flag in named) and "set HF_TOKEN" in message
     assert "hf_secret" not in message and "swap" not in message
 
@@ -56,11 +59,26 @@ def test_every_unknown_flag_is_named_at_once(capsys):
     assert "--colour, --max-num-seq (did you mean --max-num-seqs?)" in capsys.readouterr().err
 
 
-def test_a_quantization_that_describes_the_checkpoint_is_ignored(tmp_path):
-    (write_model(tmp_path) / "config.json").write_text(
-        json.dumps({"quantization_config": {"quant_method": "fp8"}})
-    )
-    assert settings(tmp_path, "-q fp8").engine.quantization is None
+@pytest.mark.parametrize(
+    ("name", "file", "content"),
+    [
+        ("fp8", "config.json", {"quantization_config": {"quant_method": "fp8"}}),
+        ("moe_wna16", "config.json", {"text_config": {"quantization_config": {"quant_method": "awq"}}}),
+        ("compressed-tensors", "config.json", {"compression_config": {"quant_method": "compressed-tensors"}}),
+        ("gptq_marlin", "quantize_config.json", {"bits": 4}),
+        ("modelopt_fp4", "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
+    ],
+)
+def test_a_quantization_that_describes_the_checkpoint_is_ignored(tmp_path, name, file, content):
+    (write_model(tmp_path) / file).write_text(json.dumps(content))
+    assert settings(tmp_path, f"-q {name}").engine.quantization is None
+
+
+def test_the_reasoning_config_may_name_the_parser_and_leave_its_markers_empty(folder):
+    flags = """--reasoning-config '{"reasoning_parser":"gemma4","reasoning_start_str":"","reasoning_end_str":""}'"""
+    assert settings(folder, flags) == settings(folder, "--reasoning-parser gemma4")
+    with pytest.raises(StartupError, match="given twice, as 'qwen3' and 'gemma4'"):
+        settings(folder, f"{flags} --reasoning-parser qwen3")
 
 
 def test_rope_flags_and_nested_keys_become_overrides(folder):

@@ -29,6 +29,8 @@ PHASES = {
     "deepseek_r1_distill": (REASONING, REASONING),
     "deepseekv3": (REASONING, REASONING),
     "deepseekv4_1_flash": (REASONING, ANSWER),
+    "deepseek_v32": (REASONING, ANSWER),
+    "deepseek_v4": (REASONING, ANSWER),
     "glm4_7": (REASONING, ANSWER),
     "gemma4_v10": (UNDECIDED, ANSWER),
     "gptoss": (UNDECIDED, UNDECIDED),
@@ -132,7 +134,7 @@ def test_the_first_phase_follows_either_switch_and_the_effort(name):
 
 
 @pytest.mark.parametrize("name", PHASES)
-def test_nothing_in_an_agents_conversation_is_dropped(name):
+def test_nothing_in_an_agents_conversation_is_dropped_and_results_follow_the_order_of_the_calls(name):
     def call(call_id, arguments):
         return {"id": call_id, "type": "function", "function": {"name": "lookup", "arguments": arguments}}
 
@@ -156,6 +158,7 @@ def test_nothing_in_an_agents_conversation_is_dropped(name):
     ]
     text = template(name).render(Conversation(messages, read_tools(tools))).text
     assert [number for number in range(10) if f"Mark{number}" not in text] == []
+    assert text.index("Mark6") < text.index("Mark7")
 
 
 @pytest.mark.parametrize(
