@@ -45,12 +45,12 @@ Event = TypeVar("Event", bound=CallEvent)
 
 
 class _Parser(Generic[Event]):
-    """Reads one answer that was written under `call_tag(use)`. It never raises: see `fault`."""
+    """Reads one answer that was written under `call_tag(use)`. It never raises: see `error`."""
 
     _incremental = False
 
     def __init__(self, use: ToolUse) -> None:
-        self.fault: str | None = None
+        self.error: str | None = None
         """Why a call could not be read, because it was cut or malformed. Nothing is released after it."""
         self._use = use
         self._form = find_call_format(use.call_format)
@@ -70,7 +70,7 @@ class _Parser(Generic[Event]):
         try:
             next(self._steps, None)
         except (ParseError, UnicodeDecodeError) as error:
-            self.fault = str(error)
+            self.error = str(error)
         events, self._events = self._events, []
         return events
 
@@ -182,7 +182,7 @@ class IncrementalCallParser(_Parser[CallEvent]):
     """A `CallParser` that also reports each call while it is being written, in every call format.
 
     A call is a `CallStart`, one or more `ArgumentsDelta`s, and then the same `Call` that `CallParser` gives.
-    The deltas, joined, equal its `arguments`. A call that is cut or malformed has no `Call`, and sets `fault`.
+    The deltas, joined, equal its `arguments`. A call that is cut or malformed has no `Call`, and sets `error`.
     """
 
     _incremental = True

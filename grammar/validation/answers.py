@@ -86,8 +86,8 @@ def _calls_validator(use: ToolUse, tokenizer_info: TokenizerInfo) -> AnswerValid
     def violation(answer: str) -> str | None:
         parser = CallParser(use)
         events = parser.feed(answer.encode()) + parser.finish()
-        if parser.fault:
-            return blame_tools(Violation(parser.fault))
+        if parser.error:
+            return blame_tools(Violation(parser.error))
         calls = [event for event in events if isinstance(event, Call)]
         for call in calls:
             if problem := validator(call.name).violation(call.arguments):

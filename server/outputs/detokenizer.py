@@ -154,8 +154,8 @@ class Detokenizer:
         if self._stops and self._stops.found:
             delta.finish, delta.stop_string = "stop", self._stops.found
             return
-        if self._parser and self._parser.fault and not cut:
-            message = f"The model's tool call is malformed: {self._parser.fault}"
+        if self._parser and self._parser.error and not cut:
+            message = f"The model's tool call is malformed: {self._parser.error}"
             raise RequestError(ErrorCode.INVALID_ANSWER, message, in_tools=True)
         self._end_content(delta)
         delta.finish = "length" if cut else "tool_calls" if self._calls else "stop"

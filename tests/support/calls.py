@@ -49,12 +49,12 @@ def awkward_calls(form):
 
 
 def parse(use, chunks, cut=False):
-    """(content, [(name, arguments)], fault)"""
+    """(content, [(name, arguments)], error)"""
     parser = CallParser(use)
     events = [event for chunk in chunks for event in parser.feed(chunk)] + parser.finish(cut)
     content = b"".join(event.data for event in events if isinstance(event, Content))
     calls = [(event.name, json.loads(event.arguments)) for event in events if isinstance(event, Call)]
-    return content, calls, parser.fault
+    return content, calls, parser.error
 
 
 def bytewise(data):

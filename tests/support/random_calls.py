@@ -56,7 +56,7 @@ def _parse(use: ToolUse, data: bytes, rng: random.Random | None, cut: bool) -> t
         assert not isinstance(event, Call) or event.arguments == streamed, (event, streamed)
         streamed = streamed + event.text if isinstance(event, ArgumentsDelta) else ""
     content = b"".join(event.data for event in events if isinstance(event, Content))
-    return content, [event for event in events if isinstance(event, Call)], parser.fault is not None
+    return content, [event for event in events if isinstance(event, Call)], parser.error is not None
 
 
 def _damage(rng: random.Random, data: bytes) -> bytes:
@@ -77,8 +77,8 @@ def fuzz_once(seed: int) -> None:
     use = ToolUse(form.name, tuple(tools), rng.choice(["auto", "required"]), answer=rng.choice(_ANSWERS))
     preamble = rng.choice([b"", b"a < b {"]) if use.choice == "auto" and use.answer is None else b""
     data = preamble + write_calls(form, calls).encode()
-    content, found, fault = _parse(use, data, rng, cut=False)
-    assert (content, fault) == (preamble, False), seed
+    content, found, error = _parse(use, data, rng, cut=False)
+    assert (content, error) == (preamble, False), seed
     assert [(call.name, json.loads(call.arguments)) for call in found] == calls, seed
     for _ in range(3):
         data, cut = _damage(rng, data), rng.random() < 0.5

@@ -116,8 +116,8 @@ def test_duplicate_keys_and_the_notation_of_numbers_reach_final_validation():
     [b'"other", "arguments": {}}', b'"note", "arguments": []}', b'"note", "arguments": {"text": "\xff"}}'],
 )
 def test_a_malformed_call_is_a_fault(rest):
-    content, calls, fault = parse(use_of(HERMES), [b'<tool_call>\n{"name": ' + rest + b"\n</tool_call>"])
-    assert (content, calls) == (b"", []) and fault
+    content, calls, error = parse(use_of(HERMES), [b'<tool_call>\n{"name": ' + rest + b"\n</tool_call>"])
+    assert (content, calls) == (b"", []) and error
 
 
 def test_random_calls_parse_to_what_was_written_and_damaged_ones_the_same_however_they_are_cut():

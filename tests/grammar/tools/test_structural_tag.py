@@ -81,8 +81,8 @@ def test_whatever_the_masks_allow_parses_to_valid_calls(compiler, form):
     use, rng = use_of(form, choice="required"), random.Random(0)
     for _ in range(10):
         data = random_answer(compiler.compile(use).result().matcher(), form, rng)
-        content, calls, fault = parse(use, [data])
-        assert (content, fault) == (b"", None) and calls, data
+        content, calls, error = parse(use, [data])
+        assert (content, error) == (b"", None) and calls, data
         for name, arguments in calls:
             jsonschema.validate(arguments, SCHEMAS[name])
 
