@@ -36,21 +36,25 @@ class Backbone:
 
     def __call__(self, inputs: Tensor, positions: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
         """Ids [tokens] or embeddings [tokens, hidden] to [tokens, hidden + auxiliary], and the cache after it."""
-        if inputs.is_floating_point():
-            arguments["inputs_embeds"] = inputs[None]
-        else:
-            arguments["input_ids"] = inputs[None].long()
-        if self.takes_positions:
-            arguments["position_ids"] = positions[None].long()
         streams: dict[int, Tensor] = {}
         with ExitStack() as hooks:
             for layer in set(self.aux_layers):
                 hooks.enter_context(self._watch(layer, streams))
-            output = self.module(**arguments, return_dict=True)
+            output = self.run_rows(inputs[None], positions[None], **arguments)
         hidden = output[0][0]
         if self.aux_layers:
             hidden = torch.cat([hidden, *(streams[layer][0].flatten(1) for layer in self.aux_layers)], -1)
         return hidden, getattr(output, self.cache_keyword or "", None)
+
+    def run_rows(self, inputs: Tensor, positions: Tensor, **arguments: Any) -> Any:
+        """transformers' own output, for [rows, tokens] of ids or embeddings."""
+        if inputs.is_floating_point():
+            arguments["inputs_embeds"] = inputs
+        else:
+            arguments["input_ids"] = inputs.long()
+        if self.takes_positions:
+            arguments["position_ids"] = positions.long()
+        return self.module(**arguments, return_dict=True)
 
     def _watch(self, layer: int, streams: dict[int, Tensor]) -> Any:
         def entering(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:

@@ -18,13 +18,16 @@ from torch import Tensor
 from thinkgate.engine.models.base import Batch
 from thinkgate.engine.models.hf.backbone import Backbone
 from thinkgate.engine.models.hf.caches import Snapshot, crop, new_cache
-from thinkgate.engine.models.hf.joint_pass import Chunk, JointPass
+from thinkgate.engine.models.hf.joint_pass import JointPass
+from thinkgate.engine.models.hf.stacking import Chunk
 
 SNAPSHOTS = 2
 """The newest may lie inside a run of drafts that is then rejected."""
 _SNAPSHOT_INTERVAL = 16
 _PASS_TOKENS = 512
 """Some families hold a pass's whole attention matrix."""
+_PASS_AREA = _PASS_TOKENS * 32768
+"""New tokens times cached ones. Past this a pass takes fewer tokens, so that the matrix stops growing."""
 
 
 class Rollback(Enum):
@@ -42,6 +45,8 @@ class CacheRules:
     """False if a cache that is not empty can take only one token a pass."""
     joint: bool = False
     """Whether requests share a pass, as `joint_pass` describes."""
+    stacking: bool = False
+    """Whether they also share its stateful modules, as `stacking` describes."""
 
 
 @dataclass
@@ -58,7 +63,7 @@ class PerRequestExecutor:
     def __init__(self, backbone: Backbone, rules: CacheRules) -> None:
         self._backbone = backbone
         self._rules = rules
-        self._joint = JointPass(backbone) if rules.joint else None
+        self._joint = JointPass(backbone, rules.stacking) if rules.joint else None
         self._states: dict[int, RequestState] = {}
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:
@@ -83,7 +88,10 @@ class PerRequestExecutor:
         """Each is a state, the position at which to resume it, and the inputs from there on."""
         pending = [(state, self._resume(state, start, inputs)) for state, start, inputs in requests]
         if self._rules.rollback is Rollback.RECOMPUTE:
-            outputs = [self._backbone(each, _positions(0, each), use_cache=False)[0] for _, each in pending]
+            outputs = [
+                self._backbone(each, torch.arange(len(each), device=each.device), use_cache=False)[0]
+                for _, each in pending
+            ]
         else:
             outputs = self._extend(pending)
         return [hidden[-len(inputs) :] for hidden, (*_, inputs) in zip(outputs, requests, strict=True)]
@@ -140,14 +148,11 @@ class PerRequestExecutor:
 
     def _next_chunk(self, state: RequestState, inputs: Tensor) -> Chunk:
         fresh = state.cache is None and self._rules.standard_cache
-        inputs = inputs[: _PASS_TOKENS if self._rules.continues_in_runs or not state.length else 1]
+        limit = min(_PASS_TOKENS, max(_PASS_AREA // max(state.length, 1), 1))
+        inputs = inputs[: limit if self._rules.continues_in_runs or not state.length else 1]
         cache = new_cache(self._backbone.module.config) if fresh else state.cache
-        return Chunk(inputs, _positions(state.length, inputs), cache)
+        return Chunk(inputs, state.length, cache)
 
     def _run_alone(self, chunk: Chunk) -> tuple[Tensor, Any]:
         arguments = {str(self._backbone.cache_keyword): chunk.cache}
         return self._backbone(chunk.inputs, chunk.positions, use_cache=True, **arguments)
-
-
-def _positions(start: int, inputs: Tensor) -> Tensor:
-    return torch.arange(start, start + len(inputs), device=inputs.device)
