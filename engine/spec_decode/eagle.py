@@ -19,6 +19,7 @@ from thinkgate.engine.models.base import DraftHead, Model
 from thinkgate.engine.models.heads import load_head
 from thinkgate.engine.spec_decode.autoregressive import AutoregressiveDrafter
 from thinkgate.engine.spec_decode.base import DraftContext, DraftLoader, DraftSource, TargetOutput
+from thinkgate.engine.startup.footprint import MtpFootprint
 
 
 class EagleDrafter(AutoregressiveDrafter):
@@ -37,7 +38,8 @@ class EagleDrafter(AutoregressiveDrafter):
             if speculative.model
             else source.target
         )
-        return DraftLoader(lambda target: load_head(method, checkpoint, target, options))
+        size = MtpFootprint(checkpoint, options).weight_bytes(None) if checkpoint is source.target else 0
+        return DraftLoader(lambda target: load_head(method, checkpoint, target, options), size)
 
     @classmethod
     def example_state(cls, model: Model, target: ModelRunner) -> Tensor:

@@ -11,6 +11,7 @@ from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.kernels.matrices import INT4_GROUP_SIZE
 from thinkgate.engine.models.base import LoadOptions
 from thinkgate.engine.models.config import Architecture, is_native
+from thinkgate.engine.models.heads.mtp import LAYOUTS
 from thinkgate.engine.models.weights import FLOATS, Weights
 
 _ROUNDED_BYTES = {"int8": 1.0, "int4": 0.5 + 4 / INT4_GROUP_SIZE}
@@ -38,7 +39,7 @@ class Footprint:
         self._kernels = kernels_for(options.device)
         self._weights = Weights(checkpoint, options)
         self._native = is_native(checkpoint.config, options)
-        self._loaded = self._natively() if self._native else self._by_transformers()
+        self._loaded = self._find()
 
     def weight_bytes(self, scheme: Quantization | None) -> int:
         """At their peak: the Transformers backend quantizes only once it has loaded."""
@@ -64,6 +65,16 @@ class Footprint:
         arch = Architecture.from_config(self._checkpoint.config)
         kv_heads = max(arch.kv_heads, self._options.shard.size)
         return 2 * len(arch.windows) * kv_heads * arch.head_size * self._options.dtype.itemsize
+
+    def _find(self) -> list[_Loaded]:
+        root = self._mtp_root()
+        loaded = self._natively() if self._native else self._by_transformers()
+        return [each for each in loaded if not (root and each.tensor.name.startswith(root))]
+
+    def _mtp_root(self) -> str | None:
+        depth = getattr(self._checkpoint.config.get_text_config(), "num_hidden_layers", 0)
+        roots = ((layout.root.format(depth=depth) + ".", layout.projections[0]) for layout in LAYOUTS)
+        return next((root for root, projection in roots if self._weights.has_matrix(root + projection)), None)
 
     def _natively(self) -> list[_Loaded]:
         weights = self._weights
@@ -120,3 +131,15 @@ class Footprint:
             return stored if loaded.ours else 2 * stored * self._options.dtype.itemsize
         # An integer group's scale and zero point share a word, and an FP4 scale keeps its byte.
         return loaded.ours * tensor.numel * (4 if tensor.dtype in FLOATS else 1)
+
+
+class MtpFootprint(Footprint):
+    """Of a checkpoint's MTP head, which shares the target's embedding and output matrix. Rank 0 holds it whole."""
+
+    def _find(self) -> list[_Loaded]:
+        root, weights = self._mtp_root(), self._weights
+        return [
+            _Loaded(tensor, weights.is_quantized(name), True, 1)
+            for name, tensor in weights.files.headers.items()
+            if root and name.startswith(root) and not name.endswith(("embed_tokens.weight", "head.weight"))
+        ]

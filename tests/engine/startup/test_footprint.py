@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from tests.support.decoders import MIXTURE, save_tiny
 from tests.support.families import save, tiny_model
 from tests.support.kernels import TRITON
+from tests.support.published import V4_FLASH, gpt_oss_tensors, save_holes, v4_tensors
 from tests.support.weight_formats import SCHEMES, quantized_copy
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
@@ -77,16 +78,9 @@ def gpt_oss_120b(tmp_path, monkeypatch):
     """On a hub that gives its config and its headers, and fails the test if it is asked for the weights."""
     config = AutoConfig.for_model("gpt_oss", quantization_config=SCHEMES["gpt-oss"][0])
     config.save_pretrained(tmp_path)
-    with torch.device("meta"):
-        shapes = {
-            name: each.shape for name, each in AutoModelForCausalLM.from_config(config).named_parameters()
-        }
-    tensors = {name: ("BF16", shape) for name, shape in shapes.items() if len(shape) < 3}
-    for name in shapes.keys() - tensors.keys():
-        grid = (shapes[name][0], shapes[name][2], shapes[name][1] // 32)
-        tensors |= {f"{name}_blocks": ("U8", (*grid, 16)), f"{name}_scales": ("U8", grid)}
+    tensors = gpt_oss_tensors(config)
     header = SimpleNamespace(
-        tensors={name: SimpleNamespace(dtype=d, shape=s) for name, (d, s) in tensors.items()}
+        tensors={name: SimpleNamespace(dtype=d, shape=s) for name, (d, *s) in tensors.items()}
     )
 
     def download(*_, allow_patterns, **__):
@@ -109,3 +103,14 @@ def test_what_cannot_fit_is_refused_before_its_download(gpt_oss_120b, monkeypatc
 def test_a_packed_model_is_not_its_own_draft(gpt_oss_120b):
     with pytest.raises(StartupError, match="--draft self would be no faster"):
         build_core(EngineConfig(gpt_oss_120b, device="cpu", speculative=SpeculativeConfig("self")))
+
+
+def test_an_mtp_head_counts_whole_on_rank_0(tmp_path, monkeypatch):
+    """A layer's FP4 experts take 3.2 GiB, of which a rank has an eighth."""
+    monkeypatch.setattr(memory, "available_bytes", lambda config, platform: 1 << 30)
+    config = V4_FLASH | {"num_hidden_layers": 1}
+    model, mtp = save_holes(tmp_path, config, v4_tensors(config)), SpeculativeConfig("mtp")
+    with pytest.raises(StartupError, match=r"and its draft need 5\.\d GiB"):
+        build_core(
+            EngineConfig(model, device="cpu", dtype="bfloat16", tensor_parallel_size=8, speculative=mtp)
+        )
