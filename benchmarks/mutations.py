@@ -22,6 +22,7 @@ CORE, ENDINGS = "tests/engine/core", "tests/engine/spec_decode/test_endings.py"
 BOUNDARY, SAMPLER = "tests/engine/spec_decode/test_boundary.py", "tests/engine/execution/test_sampler.py"
 TESTS = {
     "engine/core/block_pool.py": [f"{CORE}/test_block_pool.py", f"{CORE}/test_scheduler.py"],
+    "engine/core/state_cache.py": [f"{CORE}/test_state_cache.py"],
     "engine/core/scheduler.py": [f"{CORE}/test_scheduler.py", f"{CORE}/test_request_manager.py", SAMPLER],
     "engine/core/engine_core.py": [CORE, SAMPLER],
     "grammar/gate.py": ["tests/grammar/test_gate.py", f"{CORE}/test_request_manager.py", ENDINGS, BOUNDARY],

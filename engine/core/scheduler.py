@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from thinkgate.engine.core.block_pool import BlockPool, hash_block, hash_salt
 from thinkgate.engine.core.sequence import NO_INDEX, Sequence, SequenceStatus
+from thinkgate.engine.core.state_cache import SequenceStates
 from thinkgate.engine.execution.buffers import NONE_PENDING, DeviceBuffers
 from thinkgate.engine.protocol import Stats
 
@@ -31,13 +32,14 @@ class Scheduler:
     def __init__(
         self,
         pool: BlockPool,
+        states: SequenceStates,
         buffers: DeviceBuffers,
         max_num_seqs: int,
         on_free: Callable[[int], None],
         prefix_caching: bool,
     ) -> None:
         """`on_free` hears of each request index that is given up."""
-        self.pool = pool
+        self.pool, self.states = pool, states
         self.running: list[Sequence] = []
         """Those that hold a request index, oldest first."""
         self.waiting: deque[Sequence] = deque()
@@ -73,6 +75,7 @@ class Scheduler:
 
     def schedule(self, stats: Stats, max_tokens: int) -> list[ScheduledRequest]:
         """Every decoding sequence runs. Prompts share what is left of the token budget, up to `max_tokens`."""
+        self.states.save_due()
         scheduled: list[ScheduledRequest] = []
         budget = max(min(max_tokens, self._max_prefill_tokens - len(self.running)), 1)
         preemptions = stats.preemptions
@@ -100,6 +103,8 @@ class Scheduler:
     def update_after_commit(self, sequence: Sequence) -> None:
         """Accepted drafts have their KV, and the token after them does not. Rollback is no more than this."""
         sequence.num_computed_tokens = len(sequence.tokens) - 1
+        self.states.save_due()
+        self.states.advance(sequence)
 
     def advance_draft(self, sequence: Sequence, num_tokens: int) -> None:
         """The draft model has the KV of this many committed tokens."""
@@ -112,7 +117,11 @@ class Scheduler:
 
     def resume_truncated(self, sequence: Sequence) -> None:
         """Its answer was dropped. The block at the cut may be shared by now, so it is computed afresh."""
-        if sequence.status is SequenceStatus.VALIDATING_PREEMPTED:
+        if sequence.status is SequenceStatus.VALIDATING and self.states.recurrent:
+            sequence.num_computed_tokens = 0  # Its state has passed the cut, so it resumes from a saved one.
+            self.running.remove(sequence)
+            self._free(sequence)
+        if sequence.req_index == NO_INDEX:
             self._requeue(sequence)
             return
         kept = len(sequence.tokens) // self._block_size
@@ -138,6 +147,7 @@ class Scheduler:
         start, tokens, window = sequence.num_computed_tokens, sequence.tokens, sequence.window
         if not sequence.is_running:
             return None
+        budget = self.states.max_chunk(sequence, budget)
         if start + budget < len(tokens):
             return ScheduledRequest(sequence, start, tokens[start : start + budget], NONE_PENDING)
         if window.size or sequence.gate.ready:
@@ -146,13 +156,18 @@ class Scheduler:
         return ScheduledRequest(sequence, start, tokens[start:-1], NONE_PENDING) if tokens[start:-1] else None
 
     def _mark_computed(self, request: ScheduledRequest) -> ScheduledRequest:
-        sequence, hashes = request.sequence, request.sequence.block_hashes
+        sequence = request.sequence
         sequence.num_computed_tokens = min(request.start + len(request.token_ids), len(sequence.tokens))
+        self._cache_full_blocks(sequence)
+        self.states.advance(sequence)
+        return request
+
+    def _cache_full_blocks(self, sequence: Sequence) -> None:
+        hashes = sequence.block_hashes
         while self._prefix_caching and (len(hashes) + 1) * self._block_size <= sequence.num_computed_tokens:
             block_hash = self._next_hash(sequence, hashes)
             self.pool.cache_block(sequence.block_ids[len(hashes)], block_hash)
             hashes.append(block_hash)
-        return request
 
     def _next_hash(self, sequence: Sequence, hashes: list[bytes]) -> bytes:
         start = len(hashes) * self._block_size
@@ -193,7 +208,10 @@ class Scheduler:
         if not self._free_indices:
             return False
         sequence = self.waiting[0]
-        cached, hashes = self._cached_prefix(sequence)
+        matched, hashes = self._cached_prefix(sequence)
+        if (count := self.states.count_resumable(hashes)) is None:
+            return False
+        cached, hashes = matched[:count], hashes[:count]
         missing = self._blocks_for(sequence, len(sequence.tokens)) - len(cached)
         if missing + self.pool.count_evictable(cached) > self.pool.num_free:
             return False
@@ -201,8 +219,10 @@ class Scheduler:
         self.pool.touch(cached)
         sequence.req_index, sequence.block_hashes = self._free_indices.pop(), hashes
         sequence.num_computed_tokens = len(cached) * self._block_size
-        sequence.num_draft_computed_tokens = self.pool.count_drafted(cached) * self._block_size
+        drafted = 0 if self.states.recurrent_draft else self.pool.count_drafted(cached)
+        sequence.num_draft_computed_tokens = drafted * self._block_size
         self._append_blocks(sequence, cached + self.pool.allocate(missing))
+        self.states.admit(sequence, len(matched))
         if sequence.status is SequenceStatus.WAITING:
             sequence.num_cached_tokens = sequence.num_computed_tokens
             stats.queue_seconds.append(time.monotonic() - sequence.arrival_time)
@@ -230,6 +250,8 @@ class Scheduler:
 
     def _free(self, sequence: Sequence) -> None:
         """Drop its drafts and its KV. Its tokens and its gate stay."""
+        self._cache_full_blocks(sequence)
+        self.states.release(sequence)
         self.pool.free_blocks(sequence.block_ids)
         self._on_free(sequence.req_index)
         self._free_indices.append(sequence.req_index)

@@ -30,7 +30,9 @@ class Join:
 class Configure:
     """A call that takes no tensor."""
 
-    method: Literal["allocate_cache", "release", "set_aux_hidden_state_layers"]
+    method: Literal[
+        "allocate_cache", "allocate_states", "copy_state", "release", "set_aux_hidden_state_layers"
+    ]
     arguments: tuple[Any, ...]
     answered: bool = False
 

@@ -28,7 +28,7 @@ from thinkgate.engine.distributed.group import join_group, open_store
 from thinkgate.engine.distributed.shard import Shard
 from thinkgate.engine.distributed.worker_process import WorkerProcess
 from thinkgate.engine.execution.platform import platform_for
-from thinkgate.engine.models.base import Batch, LoadOptions
+from thinkgate.engine.models.base import Batch, LoadOptions, RecurrentModel
 from thinkgate.engine.models.config import check_divisible
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.process import ipc
@@ -59,6 +59,15 @@ class Driver:
         self._send(Configure("allocate_cache", (blocks, block_size), answered=True))
         self._model.allocate_cache(blocks, block_size)
         self._await_answers()
+
+    def allocate_states(self, slots: int, log_tokens: int) -> None:
+        self._send(Configure("allocate_states", (slots, log_tokens), answered=True))
+        cast(RecurrentModel, self._model).allocate_states(slots, log_tokens)
+        self._await_answers()
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._send(Configure("copy_state", (source, target)))
+        cast(RecurrentModel, self._model).copy_state(source, target)
 
     def forward(self, batch: Batch) -> Tensor:
         self._call(Forward(len(batch.tokens), len(batch.req_indices), tuple(batch.block_table.shape)))

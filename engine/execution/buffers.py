@@ -9,6 +9,7 @@ import torch
 
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.execution.transfer import to_device
+from thinkgate.engine.models.base import STATE_COLUMNS
 from thinkgate.grammar.matcher import Mask
 
 NO_MASK = -1
@@ -37,16 +38,21 @@ class BufferLimits:
 
 
 class BlockTable:
-    """[request index, blocks]. The host writes its own copy, and `flush` uploads the rows that changed."""
+    """[request index, blocks + STATE_COLUMNS]. The host writes its copy, and `flush` uploads the changed rows."""
 
     def __init__(self, limits: BufferLimits, platform: Platform) -> None:
         self._platform = platform
-        self.host = np.zeros((limits.max_num_seqs, -(-limits.max_model_len // limits.block_size)), np.int32)
+        blocks = -(-limits.max_model_len // limits.block_size)
+        self.host = np.zeros((limits.max_num_seqs, blocks + len(STATE_COLUMNS)), np.int32)
         self.device = torch.zeros(self.host.shape, dtype=torch.int32, device=platform.device)
         self._changed: set[int] = set()
 
     def write(self, req_index: int, start: int, block_ids: list[int]) -> None:
         self.host[req_index, start : start + len(block_ids)] = block_ids
+        self._changed.add(req_index)
+
+    def write_state(self, req_index: int, slot: int, settled: int) -> None:
+        self.host[req_index, STATE_COLUMNS] = slot, settled
         self._changed.add(req_index)
 
     def flush(self) -> None:

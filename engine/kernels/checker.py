@@ -12,7 +12,7 @@ from torch import Tensor
 
 from thinkgate.engine.config import first_line
 from thinkgate.engine.kernels.reference import attention as reference_attention
-from thinkgate.engine.kernels.types import LayerCache
+from thinkgate.engine.kernels.types import LayerCache, LayerState
 
 # Relative, for a token. Wrong code is off by far more, and rounding in 16 bits by far less.
 _TOLERANCE = 0.1
@@ -83,12 +83,16 @@ def difference(actual: Tensor, expected: Tensor, tolerance: float) -> str | None
 
 
 def _results(name: str, kernel: Callable[..., Any], operands: tuple[Any, ...]) -> list[Tensor]:
-    """What a kernel returns, and what it writes, which goes to blank copies."""
+    """What a kernel returns, and what it writes, which goes to copies."""
     if name == "rotate_and_store":
         *inputs, slot_mapping, cache = operands
         blank = LayerCache(torch.zeros_like(cache.keys), torch.zeros_like(cache.values))
         # Padding tokens race for slot 0.
         return [kernel(*inputs, slot_mapping, blank), blank.keys[1:], blank.values[1:]]
+    if name == "delta_rule":
+        *inputs, state, metadata = operands
+        copy = LayerState(state.states.clone(), state.log.clone())
+        return [kernel(*inputs, copy, metadata), copy.states, copy.log.flatten(0, 1)]
     if name == "apply_penalties":
         rows = replace(operands[1], raw=torch.zeros_like(operands[1].raw))
         return [kernel(operands[0], rows), rows.raw]

@@ -22,6 +22,7 @@ from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
 from thinkgate.engine.kernels.gpu.cards import Card
 from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
 from thinkgate.engine.kernels.reference import attention as reference_attention
+from thinkgate.engine.kernels.reference import delta_rule as reference_delta_rule
 from thinkgate.engine.kernels.reference import elementwise as reference_elementwise
 from thinkgate.engine.kernels.reference import gemm as reference_gemm
 from thinkgate.engine.kernels.reference import moe as reference_moe
@@ -32,11 +33,14 @@ from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.kernels.types import (
     AttentionMetadata,
     AttentionParams,
+    DeltaParams,
     Experts,
     Fusion,
     LayerCache,
+    LayerState,
     RMSNorm,
     RotaryEmbedding,
+    StateMetadata,
 )
 
 logger = logging.getLogger(__name__)
@@ -60,6 +64,8 @@ class Kernels:
     quantized_gemm: Callable[[Tensor, AnyMatrix, Fusion], Tensor]
     sample: Callable[[Tensor, SamplingMetadata], Tensor]
     apply_penalties: Callable[[Tensor, PenaltyMetadata], Tensor]
+    sigmoid_multiply: Callable[[Tensor, Tensor], Tensor]
+    delta_rule: Callable[[Tensor, Tensor, DeltaParams, LayerState, StateMetadata], Tensor]
     fp8_gemm: Callable[[Tensor, Matrix], Tensor] | None = None
     """None on a device with no FP8 arithmetic, where such weights are widened as they are loaded."""
     pack: Callable[[Sequence[AnyMatrix], torch.dtype], PackedMatrix] | None = None
@@ -83,15 +89,15 @@ REFERENCE = Kernels(
     reference_gemm.quantized_gemm,
     reference_sampling.sample,
     reference_penalties.apply_penalties,
+    reference_elementwise.sigmoid_multiply,
+    reference_delta_rule.delta_rule,
+)
+_CHECKED = (
+    *("add_norm", "rotate_and_store", "silu_multiply", "sigmoid_multiply", "attend", "delta_rule"),
+    *("fused_moe", "expert_gemm", "quantized_gemm", "sample", "apply_penalties"),
 )
 _REFERENCES: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(REFERENCE, name) for name in ("add_norm", "rotate_and_store", "silu_multiply", "attend")
-    },
-    **{
-        name: getattr(REFERENCE, name)
-        for name in ("fused_moe", "expert_gemm", "quantized_gemm", "sample", "apply_penalties")
-    },
+    **{name: getattr(REFERENCE, name) for name in _CHECKED},
     "fp8_gemm": reference_gemm.gemm,
 }
 
@@ -119,6 +125,8 @@ def cpu_kernels(name: str) -> Kernels:
         plan_attention=ops.plan_attention,
         attend=native.attend,
         sample=native.sample,
+        sigmoid_multiply=native.sigmoid_multiply,
+        delta_rule=native.delta_rule,
         pack=partial(PackedMatrix.pack, native.backend),
     )
 
@@ -132,6 +140,7 @@ def triton_kernels(card: Card, replaced: str = "") -> Kernels:
     from thinkgate.engine.kernels.gpu import (
         attention,
         attention_plan,
+        delta_rule,
         elementwise,
         gemm,
         moe,
@@ -157,6 +166,8 @@ def triton_kernels(card: Card, replaced: str = "") -> Kernels:
         quantized_gemm.quantized_gemm,
         sampling.sample,
         penalties.apply_penalties,
+        elementwise.sigmoid_multiply,
+        delta_rule.delta_rule,
         gemm.gemm if card.has_fp8 else None,
         end_warm_up=warn_of_compilations,
     )

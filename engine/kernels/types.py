@@ -8,6 +8,10 @@ from torch import Tensor
 
 from thinkgate.engine.kernels.matrices import AnyMatrix
 
+DELTA_CHUNK = 16
+"""A recurrent state is kept only at multiples of this many tokens."""
+UNLOGGED_ROW, PADDING_ROW = -1, -2
+
 
 @dataclass(frozen=True)
 class RMSNorm:
@@ -65,7 +69,10 @@ class RotaryEmbedding:
     """What happens to queries and keys before they meet: a norm for each head, if any, and then RoPE."""
 
     table: Tensor
-    """[positions, head size] in float32: cosines, then sines. Later positions take the last row."""
+    """[positions, rotary size] in float32: cosines, then sines. Later positions take the last row.
+
+    Only so many of a head's first dimensions turn.
+    """
     query_norm: RMSNorm | None = None
     key_norm: RMSNorm | None = None
 
@@ -79,3 +86,38 @@ class Experts:
     top_k: int
     renormalize: bool
     """Make the chosen experts' shares add up to one."""
+
+
+@dataclass(frozen=True)
+class DeltaParams:
+    """What a Gated DeltaNet layer has between its projections, in float32."""
+
+    conv: Tensor
+    """[taps, channels], the oldest tap first. The channels are the queries, the keys and the values."""
+    decay_rates: Tensor
+    """[value heads]. A token's decay is exp(-rate * softplus(step + bias))."""
+    step_biases: Tensor
+    norm: RMSNorm
+    """Of each head's output."""
+
+
+@dataclass(frozen=True)
+class LayerState:
+    """One recurrent layer's slots."""
+
+    states: Tensor
+    """[slots, value heads, key size, value size] in float32: each at its slot's checkpoint."""
+    log: Tensor
+    """[slots, rows, channels + 2 * value heads or more]: a ring of the latest tokens' inputs, by position."""
+    terms: Tensor | None = None
+    """[slots, rows, keys + values + value heads] in float32, where the C kernels keep what they made of those."""
+
+
+@dataclass(frozen=True)
+class StateMetadata:
+    """Where a batch's tokens lie in the slots. All is int32."""
+
+    requests: Tensor
+    """[requests, 6]: first token, start, end, slot, checkpoint, and the checkpoint after this pass."""
+    log_rows: Tensor
+    """[tokens]: slot * rows + each one's row of the log, or UNLOGGED_ROW, or PADDING_ROW."""

@@ -10,14 +10,19 @@ from torch import Tensor
 
 from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.kernels.matrices import Matrix
-from thinkgate.engine.kernels.types import AttentionParams, RotaryEmbedding
+from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
+from thinkgate.engine.kernels.types import AttentionParams, RMSNorm, RotaryEmbedding
+from thinkgate.engine.layers.gated_delta_net import GatedDeltaNet
 from thinkgate.engine.layers.kv_cache import CacheView
 from thinkgate.engine.layers.linear import linear
 from thinkgate.engine.layers.mlp import Mlp, read_mlp
 from thinkgate.engine.layers.moe import ExpertMlp
 from thinkgate.engine.models.config import Architecture
 from thinkgate.engine.models.weights import Weights
+
+
+def read_norm(weights: Weights, module: str, arch: Architecture, size: int | None = None) -> RMSNorm:
+    return weights.norm(module, size or arch.hidden_size, arch.epsilon, arch.zero_centred_norms)
 
 
 class Embedding:
@@ -48,17 +53,24 @@ class Attention:
         input_size: int | None = None,
     ) -> None:
         options, size = weights.options, arch.head_size
-        self._shard, self.layer, self._head_size = options.shard, layer, size
+        self._shard, self._head_size, self.gated = options.shard, size, arch.gated_attention
+        self.layer = arch.attention_layers.index(layer)
+        """Of the KV cache."""
         sizes = {"q": arch.heads * size, "k": arch.kv_heads * size, "v": arch.kv_heads * size}
         parts = {name: self._shard.part(outputs, size) for name, outputs in sizes.items()}
-        qkv = [
-            weights.matrix(f"{module}.{name}_proj", [outputs, input_size or arch.hidden_size], parts[name])
-            for name, outputs in sizes.items()
-        ]
+
+        def projection(name: str, times: int = 1) -> AnyMatrix:
+            shape, part = [times * sizes[name], input_size or arch.hidden_size], parts[name]
+            return weights.matrix(
+                f"{module}.{name}_proj", shape, range(times * part.start, times * part.stop)
+            )
+
+        queries, *gates = _unzipped(projection("q", 2), size) if self.gated else [projection("q")]
+        qkv, self._query_size = [queries, projection("k"), projection("v"), *gates], len(parts["q"])
         out = weights.matrix(f"{module}.o_proj", [arch.hidden_size, sizes["q"]], inputs=parts["q"])
         self.qkv, self.out = linear(qkv, options), linear([out], options)
         normed = "qk" if f"{module}.q_norm.weight" in weights else ""
-        norms = [weights.norm(f"{module}.{name}_norm", size, arch.epsilon) for name in normed]
+        norms = [read_norm(weights, f"{module}.{name}_norm", arch, size) for name in normed]
         if layer in arch.no_rope_layers:
             # One angle, zero, for every position.
             table = torch.tensor([[1.0, 0.0]], device=table.device).repeat_interleave(size // 2, 1)
@@ -70,8 +82,11 @@ class Attention:
 
     def mix(self, qkv: Tensor, cache: CacheView) -> Tensor:
         """All that lies between the QKV and the output projection."""
+        if self.gated:
+            qkv, gates = qkv[:, : -self._query_size], qkv[:, -self._query_size :]
         queries = cache.rotate_and_store(self.layer, qkv.view(len(qkv), -1, self._head_size), self.rope)
-        return cache.attend(self.layer, queries, self.params).flatten(1)
+        mixed = cache.attend(self.layer, queries, self.params).flatten(1)
+        return cache.kernels.sigmoid_multiply(mixed, gates) if self.gated else mixed
 
     def quantized(self, scheme: Quantization) -> Attention:
         result = copy.copy(self)
@@ -84,9 +99,13 @@ class DecoderLayer:
 
     def __init__(self, weights: Weights, module: str, arch: Architecture, table: Tensor, layer: int) -> None:
         self._kernels = kernels_for(weights.options.device)
-        self.attention_norm = weights.norm(f"{module}.input_layernorm", arch.hidden_size, arch.epsilon)
-        self.attention = Attention(weights, f"{module}.self_attn", arch, table, layer)
-        self.mlp_norm = weights.norm(f"{module}.post_attention_layernorm", arch.hidden_size, arch.epsilon)
+        self.attention_norm = read_norm(weights, f"{module}.input_layernorm", arch)
+        self.attention: Attention | GatedDeltaNet
+        if layer in arch.attention_layers:
+            self.attention = Attention(weights, f"{module}.self_attn", arch, table, layer)
+        else:
+            self.attention = GatedDeltaNet(weights, f"{module}.linear_attn", arch, layer)
+        self.mlp_norm = read_norm(weights, f"{module}.post_attention_layernorm", arch)
         self.mlp: Mlp | ExpertMlp
         if arch.moe and layer in arch.moe.layers:
             self.mlp = ExpertMlp(weights, f"{module}.mlp", arch.hidden_size, arch.moe)
@@ -106,3 +125,9 @@ class DecoderLayer:
         result = copy.copy(self)
         result.attention, result.mlp = self.attention.quantized(scheme), self.mlp.quantized(scheme)
         return result
+
+
+def _unzipped(matrix: AnyMatrix, head_size: int) -> list[AnyMatrix]:
+    """The queries and the gates of a projection that has both for each head in turn."""
+    outputs = torch.arange(len(matrix.weight), device=matrix.weight.device).view(-1, 2, head_size)
+    return [matrix.select(half.flatten()) for half in outputs.unbind(1)]

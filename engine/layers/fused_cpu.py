@@ -11,7 +11,7 @@ from torch import Tensor
 from thinkgate.engine.kernels.cpu import abi, ops
 from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
 from thinkgate.engine.kernels.types import Fusion
-from thinkgate.engine.layers.decoder_layer import DecoderLayer
+from thinkgate.engine.layers.decoder_layer import Attention, DecoderLayer
 from thinkgate.engine.layers.kv_cache import CacheView
 from thinkgate.engine.layers.linear import Linear, QuantizedLinear
 from thinkgate.engine.layers.mlp import Mlp
@@ -30,7 +30,7 @@ def fuse(layers: Sequence[DecoderLayer], breaks: Collection[int]) -> dict[int, S
     for index, layer in enumerate(layers):
         linears = _linears(layer)
         kinds = set(map(type, linears))
-        if kinds == {PackedMatrix}:
+        if kinds == {PackedMatrix} and not _attention(layer).gated:
             size = sum(cast(PackedMatrix, each).data.nbytes for each in linears)
             if not run or index in breaks or (len(run) + 1) * size > _STAGE_BYTES:
                 run = runs[index] = []
@@ -51,7 +51,7 @@ class EpilogueLayer:
     def __call__(self, update: Tensor, residual: Tensor | None, cache: CacheView) -> tuple[Tensor, None]:
         layer, (qkv, out, gate_up, down) = self._layer, self._linears
         stream = update if residual is None else update + residual
-        mixed = layer.attention.mix(qkv(stream, Fusion(layer.attention_norm)), cache)
+        mixed = _attention(layer).mix(qkv(stream, Fusion(layer.attention_norm)), cache)
         stream = out(mixed, Fusion(residual=stream))
         return down(gate_up(stream, Fusion(layer.mlp_norm, gated=True)), Fusion(residual=stream)), None
 
@@ -61,14 +61,14 @@ class CLayers:
 
     def __init__(self, layers: Sequence[DecoderLayer]) -> None:
         self._layers, self._arguments = layers, ops.Arguments()
-        self._backend = cast(PackedMatrix, layers[0].attention.qkv).backend
+        self._backend = cast(PackedMatrix, _attention(layers[0]).qkv).backend
         self._structs = (abi.DecoderLayer * len(layers))(*map(self._struct, layers))
         self._caches = (abi.KvCache * len(layers))()
         self._cache_owner: object = None
 
     def __call__(self, update: Tensor, residual: Tensor | None, cache: CacheView) -> tuple[Tensor, Tensor]:
         if cache.layers is not self._cache_owner:
-            self._caches[:] = [ops.kv_cache(cache.layers[layer.attention.layer]) for layer in self._layers]
+            self._caches[:] = [ops.kv_cache(cache.layers[_attention(layer).layer]) for layer in self._layers]
             self._cache_owner = cache.layers
         stream = torch.zeros((2, *update.shape), dtype=torch.float32)
         stream[0] = update
@@ -86,12 +86,19 @@ class CLayers:
             arguments.norm(layer.attention_norm),
             arguments.norm(layer.mlp_norm),
             *(cast(PackedMatrix, each).struct for each in _linears(layer)),
-            arguments.rope(layer.attention.rope),
-            arguments.attention(layer.attention.params),
+            arguments.rope(_attention(layer).rope),
+            arguments.attention(_attention(layer).params),
         )
 
 
+def _attention(layer: DecoderLayer) -> Attention:
+    assert isinstance(layer.attention, Attention)
+    return layer.attention
+
+
 def _linears(layer: DecoderLayer) -> list[Linear]:
-    """None for a layer with experts."""
+    """None for a layer that is recurrent or has experts."""
     attention, mlp = layer.attention, layer.mlp
-    return [attention.qkv, attention.out, mlp.gate_up, mlp.down] if isinstance(mlp, Mlp) else []
+    if isinstance(attention, Attention) and isinstance(mlp, Mlp):
+        return [attention.qkv, attention.out, mlp.gate_up, mlp.down]
+    return []

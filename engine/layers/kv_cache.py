@@ -10,6 +10,7 @@ from torch import Tensor
 
 from thinkgate.engine.kernels.dispatch import Kernels, kernels_for
 from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, LayerCache, RotaryEmbedding
+from thinkgate.engine.layers.state_pool import StateView
 from thinkgate.engine.models.base import Batch, LoadOptions
 
 
@@ -21,6 +22,7 @@ class CacheView:
     layers: list[LayerCache]
     plan: Any
     kernels: Kernels
+    states: StateView | None = None
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Each is [tokens, KV heads, head size]."""

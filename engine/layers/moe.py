@@ -23,6 +23,24 @@ from thinkgate.engine.models.weights import Weights
 logger = logging.getLogger(__name__)
 
 
+class SharedExpert:
+    def __init__(self, weights: Weights, module: str, hidden_size: int, intermediate_size: int) -> None:
+        options = weights.options
+        self._kernels = kernels_for(options.device)
+        self._mlp = Mlp(read_mlp(weights, f"{module}.shared_expert", hidden_size, intermediate_size), options)
+        gate = weights.matrix(f"{module}.shared_expert_gate", [1, hidden_size])
+        self._gate = linear([gate], replace(options, quantization=None))
+
+    def partial(self, hidden: Tensor) -> Tensor:
+        """This rank's term of the result."""
+        return self._kernels.sigmoid_multiply(self._mlp.partial(hidden), self._gate(hidden))
+
+    def quantized(self, scheme: Quantization) -> SharedExpert:
+        result = copy.copy(self)
+        result._mlp = self._mlp.quantized(scheme)
+        return result
+
+
 class ExpertMlp:
     """Kernels that pack their matrices run one expert after another. The others take all experts in one tensor."""
 
@@ -31,6 +49,9 @@ class ExpertMlp:
         self._shard, self._kernels, self._moe_config = options.shard, kernels_for(options.device), moe
         router = weights.matrix(f"{module}.gate", [moe.num_experts, hidden_size])
         self._router = linear([router], replace(options, quantization=None))
+        self._shared = (
+            SharedExpert(weights, module, hidden_size, moe.shared_size) if moe.shared_size else None
+        )
         each = _read_experts(weights, f"{module}.experts", hidden_size, moe)
         self._experts: list[Mlp] | Experts
         if self._kernels.pack:
@@ -43,13 +64,15 @@ class ExpertMlp:
     def __call__(self, hidden: Tensor) -> Tensor:
         experts, moe, logits = self._experts, self._moe_config, self._router(hidden)
         if isinstance(experts, Experts):
-            return self._shard.sum(self._kernels.fused_moe(hidden, logits, experts))
-        runs = [expert.partial for expert in experts]
-        return self._shard.sum(route(hidden, logits, runs, moe.top_k, moe.renormalize))
+            routed = self._kernels.fused_moe(hidden, logits, experts)
+        else:
+            routed = route(hidden, logits, [expert.partial for expert in experts], moe.top_k, moe.renormalize)
+        return self._shard.sum(routed + self._shared.partial(hidden) if self._shared else routed)
 
     def quantized(self, scheme: Quantization) -> ExpertMlp:
         """Stacked experts are shared as they are stored."""
         result = copy.copy(self)
+        result._shared = self._shared and self._shared.quantized(scheme)
         if isinstance(self._experts, list):
             result._experts = [expert.quantized(scheme) for expert in self._experts]
         return result

@@ -12,6 +12,9 @@ from thinkgate.engine.config import Quantization
 from thinkgate.engine.distributed.shard import WHOLE, Shard
 from thinkgate.engine.models.progress import Progress
 
+STATE_COLUMNS = SLOT_COLUMN, SETTLED_COLUMN = -2, -1
+"""Of the block table, for a recurrent model: a request's slot, and a position before which nothing will run again."""
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -36,7 +39,7 @@ class Batch:
     req_indices: Tensor
     """[requests]: each one's row of `block_table`. A sequence keeps its index for as long as it runs."""
     block_table: Tensor
-    """[max_num_seqs, blocks]"""
+    """[max_num_seqs, blocks + STATE_COLUMNS]"""
     states: Tensor | None = None
     """[tokens, state size], for a draft head alone: the state that preceded each token."""
 
@@ -53,6 +56,12 @@ class LoadOptions:
 
 
 @dataclass(frozen=True)
+class SlotSize:
+    state_bytes: int
+    bytes_per_logged_token: int
+
+
+@dataclass(frozen=True)
 class ModelTraits:
     description: str
     """Which implementation this is, for the start-up line."""
@@ -63,7 +72,9 @@ class ModelTraits:
     graphable: bool = True
     """`forward` and `logits` never wait for the device, and their launches depend on shapes alone."""
     state_bytes_per_request: int = 0
-    """State of a fixed size, such as a recurrent layer's."""
+    """State of a fixed size that is kept by request index."""
+    slot_size: SlotSize | None = None
+    """For a `RecurrentModel`."""
 
 
 class Model(Protocol):
@@ -80,6 +91,16 @@ class Model(Protocol):
 
     def release(self, req_index: int) -> None:
         """Drop whatever is kept for this request outside the paged cache."""
+
+
+class RecurrentModel(Model, Protocol):
+    """A paged model with recurrent layers too. It rolls back as far as its log reaches, or to position 0."""
+
+    def allocate_states(self, slots: int, log_tokens: int) -> None:
+        """Make room for the states, in place of any earlier ones."""
+
+    def copy_state(self, source: int, target: int) -> None:
+        """From one slot to another, with its log."""
 
 
 class DraftHead(Model, Protocol):

@@ -12,6 +12,9 @@ from thinkgate.engine.config import StartupError
 from thinkgate.engine.models.base import LoadOptions
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
+HYBRID_FAMILIES = ("qwen3_5", "qwen3_5_moe")
+"""Each is a multimodal type. Its text model's has "_text" after it."""
+_HYBRID_TEXT = tuple(f"{family}_text" for family in HYBRID_FAMILIES)
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 
 
@@ -23,6 +26,24 @@ class MoeConfig:
     renormalize: bool
     layers: frozenset[int]
     """The layers that have experts in place of one MLP."""
+    shared_size: int = 0
+    """The intermediate size of an expert that every token takes, behind a gate of its own."""
+
+
+@dataclass(frozen=True)
+class DeltaConfig:
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    conv_taps: int
+    layers: tuple[int, ...]
+    """The layers that have Gated DeltaNet in place of attention."""
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: queries, keys and values."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 
 @dataclass(frozen=True)
@@ -39,13 +60,23 @@ class Architecture:
     no_rope_layers: frozenset[int]
     tied: bool
     moe: MoeConfig | None
+    delta: DeltaConfig | None = None
+    gated_attention: bool = False
+    zero_centred_norms: bool = False
+
+    @property
+    def attention_layers(self) -> list[int]:
+        """Those with a KV cache."""
+        return [n for n in range(len(self.windows)) if not (self.delta and n in self.delta.layers)]
 
     @classmethod
     def from_config(cls, config: Any) -> Architecture:
+        tied, config = config.tie_word_embeddings, text_config(config)
+        hybrid = config.model_type in _HYBRID_TEXT
         return cls(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
+            intermediate_size=getattr(config, "intermediate_size", 0),
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads or config.num_attention_heads,
             head_size=_head_size(config),
@@ -54,9 +85,17 @@ class Architecture:
             no_rope_layers=frozenset(
                 n for n, rope in enumerate(getattr(config, "no_rope_layers", ())) if not rope
             ),
-            tied=bool(config.tie_word_embeddings),
-            moe=_moe_config(config) if config.model_type == "qwen3_moe" else None,
+            tied=bool(tied or config.tie_word_embeddings),
+            moe=_moe_config(config),
+            delta=_delta_config(config) if hybrid else None,
+            gated_attention=hybrid,
+            zero_centred_norms=hybrid,
         )
+
+
+def text_config(config: Any) -> Any:
+    """Of a native family. A vision tower is left out."""
+    return config.text_config if config.model_type in HYBRID_FAMILIES else config
 
 
 def check_divisible(config: Any, ranks: int) -> None:
@@ -65,21 +104,32 @@ def check_divisible(config: Any, ranks: int) -> None:
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     sizes = [size for size in range(1, heads + 1) if heads % size == 0]
     sizes = [size for size in sizes if kv_heads % size == 0 or size % kv_heads == 0]
+    key_heads = getattr(config, "linear_num_key_heads", None)
+    sizes = [size for size in sizes if not key_heads or key_heads % size == 0]
     if ranks not in sizes:
+        linear = f", with {key_heads} linear attention key heads" if key_heads else ""
         raise StartupError(
             f"--tensor-parallel-size {ranks} does not divide the model's {heads} attention heads and "
-            f"{kv_heads} KV heads; use one of {', '.join(map(str, sizes))}."
+            f"{kv_heads} KV heads{linear}; use one of {', '.join(map(str, sizes))}."
         )
 
 
 def unsupported(config: Any) -> str | None:
     """What keeps this model from running natively, if anything."""
-    if config.model_type not in FAMILIES:
+    config = text_config(config)
+    if config.model_type not in FAMILIES + _HYBRID_TEXT:
         return f"the model type {config.model_type!r}"
     if config.hidden_act != "silu":
         return f"the activation {config.hidden_act!r}"
     if (kind := config.rope_parameters.get("rope_type", "default")) not in _ROPE_TYPES:
         return f"the RoPE type {kind!r}"
+    if config.model_type in _HYBRID_TEXT:
+        kinds = set(config.layer_types)
+        return (
+            None
+            if kinds == {"linear_attention", "full_attention"}
+            else f"layers of the types {sorted(kinds)}"
+        )
     if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
         return "a partial RoPE"
     return None
@@ -91,14 +141,15 @@ def is_native(config: Any, options: LoadOptions) -> bool:
 
 
 def rotary_table(config: Any, options: LoadOptions) -> Tensor:
-    """[positions, head size]: cosines, then sines.
+    """[positions, rotary size]: cosines, then sines.
 
     A scaling that follows the sequence's length is fixed at the longest allowed, as cached keys cannot be
     rotated again.
     """
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    kind, size = config.rope_parameters.get("rope_type", "default"), _head_size(config)
+    kind = config.rope_parameters.get("rope_type", "default")
+    size = int(_head_size(config) * config.rope_parameters.get("partial_rotary_factor", 1))
     if kind == "default":
         exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
         frequencies, gain = 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
@@ -114,13 +165,37 @@ def _head_size(config: Any) -> int:
 
 
 def _windows(config: Any) -> tuple[int | None, ...]:
-    window = None if config.model_type == "llama" else getattr(config, "sliding_window", None)
+    window = (
+        None if config.model_type in ("llama", *_HYBRID_TEXT) else getattr(config, "sliding_window", None)
+    )
     if config.model_type in ("qwen2", "qwen3", "smollm3"):
         return tuple(window if kind == "sliding_attention" else None for kind in config.layer_types)
     return (window,) * config.num_hidden_layers
 
 
-def _moe_config(config: Any) -> MoeConfig:
+def _delta_config(config: Any) -> DeltaConfig:
+    return DeltaConfig(
+        key_heads=config.linear_num_key_heads,
+        value_heads=config.linear_num_value_heads,
+        key_size=config.linear_key_head_dim,
+        value_size=config.linear_value_head_dim,
+        conv_taps=config.linear_conv_kernel_dim,
+        layers=tuple(n for n, kind in enumerate(config.layer_types) if kind == "linear_attention"),
+    )
+
+
+def _moe_config(config: Any) -> MoeConfig | None:
+    if config.model_type == "qwen3_5_moe_text":
+        return MoeConfig(
+            num_experts=config.num_experts,
+            top_k=config.num_experts_per_tok,
+            intermediate_size=config.moe_intermediate_size,
+            renormalize=True,
+            layers=frozenset(range(config.num_hidden_layers)),
+            shared_size=config.shared_expert_intermediate_size,
+        )
+    if config.model_type != "qwen3_moe":
+        return None
     step = config.decoder_sparse_step
     layers = frozenset(range(step - 1, config.num_hidden_layers, step)) - set(config.mlp_only_layers or ())
     return MoeConfig(

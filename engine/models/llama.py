@@ -13,38 +13,40 @@ from tqdm import tqdm
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.layers.decoder_layer import DecoderLayer, Embedding
+from thinkgate.engine.layers.decoder_layer import DecoderLayer, Embedding, read_norm
 from thinkgate.engine.layers.fused_cpu import Stage, fuse
-from thinkgate.engine.layers.kv_cache import PagedCache
+from thinkgate.engine.layers.kv_cache import CacheView, PagedCache
 from thinkgate.engine.layers.linear import Linear, linear
 from thinkgate.engine.models.base import Batch, LoadOptions, ModelTraits
-from thinkgate.engine.models.config import Architecture, rotary_table
+from thinkgate.engine.models.config import Architecture, rotary_table, text_config
 from thinkgate.engine.models.weights import Weights
+
+# Of a bare model without its head, and of a multimodal one's text. A plain checkpoint has "model.".
+_ROOTS = ("", "model.language_model.", "language_model.")
 
 
 class LlamaModel:
     def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
-        self.config = checkpoint.config
-        self.arch = arch = Architecture.from_config(self.config)
+        self.config = text_config(checkpoint.config)
+        self.arch = arch = Architecture.from_config(checkpoint.config)
         self._shard = shard = options.shard
         self._kernels = kernels_for(options.device)
         self._progress = options.progress
 
         weights, table = Weights(checkpoint, options), rotary_table(self.config, options)
-        # A checkpoint saved from the bare model, without its head, has no prefix.
-        root = "" if weights.has_matrix("embed_tokens") else "model."
+        root = next((root for root in _ROOTS if weights.has_matrix(f"{root}embed_tokens")), "model.")
         depth = len(arch.windows)
         progress = tqdm(range(depth), f"Loading {checkpoint.name}", unit="layer", disable=shard.rank > 0)
         self._layers = [
             DecoderLayer(weights, f"{root}layers.{layer}", arch, table, layer) for layer in progress
         ]
-        self._norm = weights.norm(f"{root}norm", arch.hidden_size, arch.epsilon)
+        self._norm = read_norm(weights, f"{root}norm", arch)
         self.embed = Embedding(weights, f"{root}embed_tokens", arch.vocab_size, arch.hidden_size)
         self._head = self._read_head(weights, f"{root}embed_tokens")
         self.set_aux_hidden_state_layers(())
 
         heads, kv_heads = len(shard.part(arch.heads)), len(shard.part(arch.kv_heads))
-        self._cache = PagedCache(depth, heads, kv_heads, arch.head_size, options)
+        self._cache = PagedCache(len(arch.attention_layers), heads, kv_heads, arch.head_size, options)
         self.traits = ModelTraits(self._describe(weights), arch.vocab_size, self._cache.bytes_per_token)
 
     def set_aux_hidden_state_layers(self, layers: Sequence[int]) -> None:
@@ -70,7 +72,7 @@ class LlamaModel:
         self._cache.allocate(blocks, block_size)
 
     def forward(self, batch: Batch) -> Tensor:
-        cache = self._cache.view(batch)
+        cache = self._view(batch)
         update, residual = self.embed(batch.tokens), None
         streams = {}
         for index, stage in self._stages.items():
@@ -89,7 +91,10 @@ class LlamaModel:
         return self._shard.join(self._head(hidden[:, : self.arch.hidden_size]), self.arch.vocab_size)
 
     def release(self, req_index: int) -> None:
-        """All state is in the paged cache."""
+        """Nothing is kept by request index."""
+
+    def _view(self, batch: Batch) -> CacheView:
+        return self._cache.view(batch)
 
     def _describe(self, weights: Weights) -> str:
         words = (

@@ -7,8 +7,9 @@ import torch
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.models.base import LoadOptions, Model
-from thinkgate.engine.models.config import FAMILIES, is_native, unsupported
+from thinkgate.engine.models.config import FAMILIES, HYBRID_FAMILIES, Architecture, is_native, unsupported
 from thinkgate.engine.models.llama import LlamaModel
+from thinkgate.engine.models.qwen3_5 import HybridModel
 
 
 def load_model(checkpoint: Checkpoint, options: LoadOptions) -> Model:
@@ -23,11 +24,12 @@ def load_model(checkpoint: Checkpoint, options: LoadOptions) -> Model:
 
 def _load(checkpoint: Checkpoint, options: LoadOptions) -> Model:
     if is_native(checkpoint.config, options):
-        return LlamaModel(checkpoint, options)
+        hybrid = Architecture.from_config(checkpoint.config).delta
+        return HybridModel(checkpoint, options) if hybrid else LlamaModel(checkpoint, options)
     if options.implementation == "thinkgate":
         raise StartupError(
-            f"thinkgate's native models ({', '.join(FAMILIES)}) cannot run {checkpoint.name!r}, which has "
-            f"{unsupported(checkpoint.config)}; use --model-impl auto."
+            f"thinkgate's native models ({', '.join(FAMILIES + HYBRID_FAMILIES)}) cannot run "
+            f"{checkpoint.name!r}, which has {unsupported(checkpoint.config)}; use --model-impl auto."
         )
     # Importing transformers' model code takes seconds.
     from thinkgate.engine.models.hf import load_transformers

@@ -23,7 +23,8 @@ class SelfDraft:
             )
         quantized = cast(Quantizable, target).quantized(scheme)
         self.forward, self.logits = quantized.forward, quantized.logits
-        self.traits = replace(target.traits, description=f"its own {scheme} copy", kv_bytes_per_token=0)
+        description = f"its own {scheme} copy"
+        self.traits = replace(target.traits, description=description, kv_bytes_per_token=0, slot_size=None)
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:
         """The cache is the target's."""

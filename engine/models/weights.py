@@ -65,7 +65,13 @@ class Weights:
         """On the device. Floats take the model's dtype."""
         return self._owned(self.files.read(name, shape), self.files.header(name).dtype in FLOATS)
 
-    def norm(self, module: str, size: int, epsilon: float) -> RMSNorm:
+    def floats(self, name: str, shape: Sequence[int]) -> Tensor:
+        """On the device, in float32."""
+        return self.files.read(name, shape).to(self.options.device, torch.float32, copy=True)
+
+    def norm(self, module: str, size: int, epsilon: float, zero_centred: bool = False) -> RMSNorm:
+        if zero_centred:  # In 16 bits the sum would lose most of a small weight.
+            return RMSNorm(1 + self.floats(f"{module}.weight", [size]), epsilon)
         return RMSNorm(self.tensor(f"{module}.weight", [size]), epsilon)
 
     def matrix(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 
@@ -14,6 +15,7 @@ from thinkgate.engine.core.prefill_pacer import PrefillPacer
 from thinkgate.engine.core.request_manager import RequestManager
 from thinkgate.engine.core.scheduler import Scheduler
 from thinkgate.engine.core.sequence_factory import SequenceFactory
+from thinkgate.engine.core.state_cache import SequenceStates, StateCache, log_tokens
 from thinkgate.engine.distributed.driver import Driver
 from thinkgate.engine.execution.buffers import BufferLimits, DeviceBuffers
 from thinkgate.engine.execution.cuda_graphs import GraphConfig, bucket_sizes
@@ -23,13 +25,13 @@ from thinkgate.engine.execution.penalties import Penalties
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.execution.sampler import Sampler
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.models.base import LoadOptions, Model
+from thinkgate.engine.models.base import LoadOptions, Model, RecurrentModel
 from thinkgate.engine.protocol import EngineInfo
 from thinkgate.engine.spec_decode.base import MAX_FORCED_TOKENS, SMALL_BATCH, DraftContext
 from thinkgate.engine.spec_decode.lookup import MAX_LOOKUP_TOKENS, Lookup
 from thinkgate.engine.spec_decode.methods import drafter_class
 from thinkgate.engine.spec_decode.policy import DraftPolicy
-from thinkgate.engine.startup.memory import CachePlan, cache_bytes, plan_cache
+from thinkgate.engine.startup.memory import CachePlan, cache_bytes, plan_cache, slot_bytes
 from thinkgate.engine.startup.self_check import check_graphs, check_kernels, checking_kernels
 from thinkgate.grammar.compiler import Compiler
 from thinkgate.reasoning.vocabulary import Vocabulary
@@ -77,7 +79,8 @@ def assemble(
         penalties.release(req_index)
 
     prefix_caching = config.enable_prefix_caching and all(model.traits.paged for model in loaded.models)
-    scheduler = Scheduler(BlockPool(cache.blocks), buffers, cache.max_num_seqs, free, prefix_caching)
+    states = _state_cache(loaded, buffers, cache.slots, prefix_caching)
+    scheduler = Scheduler(BlockPool(cache.blocks), states, buffers, cache.max_num_seqs, free, prefix_caching)
     drafting = speculative or replace(LOOKUP_ONLY, adaptive=False)
     policy = DraftPolicy(drafting.num_speculative_tokens, drafting.adaptive)
     drafter = drafter_class(speculative)(
@@ -140,7 +143,7 @@ def _workers(
         state = drafter.example_state(model, workers[0].runner) if workers else None
         max_rated = drafter.max_rated(config.speculative) if workers and config.speculative else 0
         # Until the cache is sized, every position lands in the padding block.
-        model.allocate_cache(1, config.block_size)
+        _allocate(model, 1, 1, buffers.limits)
         runner = ModelRunner(model, buffers, graph_config, state)
         sampler = Sampler(
             runner, buffers, penalties, vocabulary, graph_config, logprobs=not workers, max_rated=max_rated
@@ -164,14 +167,31 @@ def _prepare_device(
         check_kernels(workers, buffers, platform, penalties.counts.shape[1])
         penalties.warm_up()
         scratch = warm_up(workers, buffers.limits, platform)
-    cache = plan_cache(
-        config, loaded.models, cache_bytes(config, platform, scratch), buffers.limits.max_model_len
-    )
+    # The slot that warming up has used is about to be given back.
+    memory = cache_bytes(config, platform, scratch - slot_bytes(loaded.models, buffers.limits))
+    cache = plan_cache(config, loaded.models, memory, buffers.limits)
     for model in loaded.models:
-        model.allocate_cache(cache.blocks, config.block_size)
+        _allocate(model, cache.blocks, cache.slots, buffers.limits)
     capture_graphs(workers)
     check_graphs(workers, buffers, platform, cache.blocks)
     return cache
+
+
+def _allocate(model: Model, blocks: int, slots: int, limits: BufferLimits) -> None:
+    if model.traits.slot_size:
+        cast(RecurrentModel, model).allocate_states(slots, log_tokens(limits))
+    model.allocate_cache(blocks, limits.block_size)
+
+
+def _state_cache(
+    loaded: LoadedModels, buffers: DeviceBuffers, slots: int, prefix_caching: bool
+) -> SequenceStates:
+    def copy(source: int, target: int) -> None:
+        if loaded.target.traits.slot_size:
+            cast(RecurrentModel, loaded.target).copy_state(source, target)
+
+    recurrent_draft = bool(loaded.draft and loaded.draft.traits.slot_size)
+    return StateCache(slots, buffers, copy, prefix_caching, recurrent_draft) if slots else SequenceStates()
 
 
 def _summary(config: EngineConfig, loaded: LoadedModels, graph_config: GraphConfig, cache: CachePlan) -> str:
@@ -189,5 +209,6 @@ def _summary(config: EngineConfig, loaded: LoadedModels, graph_config: GraphConf
         drafting,
         f"a context of {cache.max_model_len:,} tokens",
         f"KV cache for {(cache.blocks - 1) * config.block_size:,} tokens",
+        *([f"{cache.slots} recurrent states"] if cache.slots else []),
     )
     return "; ".join(parts)

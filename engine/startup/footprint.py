@@ -18,6 +18,7 @@ _ROUNDED_BYTES = {"int8": 1.0, "int4": 0.5 + 4 / INT4_GROUP_SIZE}
 _CODE_BYTES = {"I32": 4, "U8": 1, "I8": 1}
 _FP8_BLOCK = 128
 _MERGED_AWAY = ("qzeros", "zero_point", "g_idx")
+_VISION_TOWER = ("model.visual.", "visual.")
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Footprint:
             return 0
         arch = Architecture.from_config(self._checkpoint.config)
         kv_heads = max(arch.kv_heads, self._options.shard.size)
-        return 2 * len(arch.windows) * kv_heads * arch.head_size * self._options.dtype.itemsize
+        return 2 * len(arch.attention_layers) * kv_heads * arch.head_size * self._options.dtype.itemsize
 
     def _find(self) -> list[_Loaded]:
         root = self._mtp_root()
@@ -83,6 +84,7 @@ class Footprint:
                 tensor, weights.is_quantized(name), not (weights.is_quantized(name) and "embed" in name), 1
             )
             for name, tensor in weights.files.headers.items()
+            if not name.startswith(_VISION_TOWER)
         ]
 
     def _by_transformers(self) -> list[_Loaded]:

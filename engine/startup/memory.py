@@ -1,4 +1,4 @@
-"""Decides how much memory the KV cache gets, and refuses early what cannot fit."""
+"""Decides how much memory the KV cache and the recurrent states get, and refuses early what cannot fit."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import get_args
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig, Quantization, StartupError
+from thinkgate.engine.core.state_cache import log_tokens
+from thinkgate.engine.execution.buffers import BufferLimits
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.models.base import LoadOptions, Model
 from thinkgate.engine.spec_decode.base import DraftLoader
@@ -14,6 +16,7 @@ from thinkgate.engine.startup.footprint import Footprint
 
 GIB = 1 << 30
 _CPU_CACHE_BYTES = 4 * GIB
+_OVERSUPPLY = 4  # Times what can be in use at once. The rest of a small model's memory is left alone.
 _DRIVER_BYTES = (
     GIB // 2
 )  # Left free on a GPU, for what the driver allocates beside torch: graphs and kernels.
@@ -24,6 +27,8 @@ class CachePlan:
     blocks: int
     max_num_seqs: int
     max_model_len: int
+    slots: int = 0
+    """For recurrent states, running or saved."""
 
 
 def available_bytes(config: EngineConfig, platform: Platform) -> int:
@@ -83,16 +88,26 @@ def cache_bytes(config: EngineConfig, platform: Platform, spoken_for: int) -> in
     return min(available // 2, _CPU_CACHE_BYTES) if platform.device.type == "cpu" else available
 
 
-def plan_cache(config: EngineConfig, models: list[Model], memory: int, max_model_len: int) -> CachePlan:
+def plan_cache(config: EngineConfig, models: list[Model], memory: int, limits: BufferLimits) -> CachePlan:
     """A length that the operator did not set shrinks to what the cache holds."""
-    size, max_num_seqs = config.block_size, config.max_num_seqs
+    size, max_num_seqs, max_model_len = config.block_size, config.max_num_seqs, limits.max_model_len
     if per_request := sum(model.traits.state_bytes_per_request for model in models):
         max_num_seqs = min(max_num_seqs, max(memory // 2 // per_request, 1))
-    per_token = sum(model.traits.kv_bytes_per_token for model in models)
-    usable = _usable_blocks(config, memory - max_num_seqs * per_request, per_token, max_model_len)
-    # The rest of a small model's memory could never be in use at once.
-    usable = min(usable, 4 * max_num_seqs * -(-max_model_len // size))
-    return CachePlan(usable + 1, max_num_seqs, min(max_model_len, usable * size))
+        memory -= max_num_seqs * per_request
+    per_token, slots = sum(model.traits.kv_bytes_per_token for model in models), 0
+    if per_slot := slot_bytes(models, limits):
+        context = (-(-max_model_len // size) + 1) * size * per_token if config.max_model_len else 0
+        slots = min(max(min(memory // 2, memory - context) // per_slot, 1), _OVERSUPPLY * max_num_seqs)
+        max_num_seqs, memory = min(max_num_seqs, slots), memory - slots * per_slot
+    usable = _usable_blocks(config, memory, per_token, max_model_len)
+    usable = min(usable, _OVERSUPPLY * max_num_seqs * -(-max_model_len // size))
+    return CachePlan(usable + 1, max_num_seqs, min(max_model_len, usable * size), slots)
+
+
+def slot_bytes(models: list[Model], limits: BufferLimits) -> int:
+    """Of one sequence's recurrent states, with their logs."""
+    sizes = [model.traits.slot_size for model in models if model.traits.slot_size]
+    return sum(size.state_bytes + log_tokens(limits) * size.bytes_per_logged_token for size in sizes)
 
 
 def _usable_blocks(config: EngineConfig, memory: int, bytes_per_token: int, max_model_len: int) -> int:

@@ -9,6 +9,16 @@ QWEN3_8B = QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288, "num_attent
 QWEN3_8B |= {"num_hidden_layers": 36, "tie_word_embeddings": False}
 QWEN3_06B = QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}
 QWEN3_06B |= {"num_hidden_layers": 28, "tie_word_embeddings": True}
+QWEN3_5 = {
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+}
+QWEN3_5_27B = QWEN3_5 | {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64}
+QWEN3_5_27B |= {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48}
+QWEN3_5_08B = QWEN3_5 | {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24}
+QWEN3_5_08B |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
 
 
 class Model(NamedTuple):

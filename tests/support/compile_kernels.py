@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -27,11 +28,14 @@ from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.kernels.types import (
     AttentionMetadata,
     AttentionParams,
+    DeltaParams,
     Experts,
     Fusion,
     LayerCache,
+    LayerState,
     RMSNorm,
     RotaryEmbedding,
+    StateMetadata,
 )
 
 KINDS_OF_4_BITS = [(Encoding.INT4, 32), (Encoding.INT4, 128), (Encoding.MXFP4, 32), (Encoding.NVFP4, 32)]
@@ -73,6 +77,19 @@ def attention(kernels, tokens, heads, kv_heads, size, params):
     kernels.attend(queries, cache, kernels.plan_attention(rows, heads, kv_heads), params)
 
 
+def hybrid(kernels, tokens):
+    """What Qwen3.5-27B adds."""
+    wide = partial(blank, dtype=torch.float32)
+    params = DeltaParams(wide(4, 10240), wide(48), wide(48), RMSNorm(wide(128), 1e-6))
+    state = LayerState(wide(9, 48, 128, 128), blank(9, 41, 10336))
+    metadata = StateMetadata(indices(min(tokens, 256), 6), indices(tokens))
+    mixed = kernels.delta_rule(blank(tokens, 16384), blank(tokens, 96), params, state, metadata)
+    kernels.sigmoid_multiply(mixed, blank(tokens, 14336)[:, -6144:])
+    rope = RotaryEmbedding(wide(8192, 64), *[RMSNorm(wide(256), 1e-6)] * 2)
+    cache = LayerCache(blank(2**19, 4, 256), blank(2**19, 4, 256))
+    kernels.rotate_and_store(blank(tokens, 32, 256), rope, indices(tokens), indices(tokens), cache)
+
+
 def launch_everything(kernels, tokens, share):
     """At the sizes of Qwen3-8B, Qwen3-0.6B and Qwen3-30B-A3B, and with a head as large as Gemma's.
 
@@ -83,6 +100,7 @@ def launch_everything(kernels, tokens, share):
     kernels.silu_multiply(blank(tokens, 2 * 12288))
     attention(kernels, tokens, 32, 8, 128, AttentionParams(0.1))
     attention(kernels, tokens, 8, 4, 256, AttentionParams(0.1, 1024, 50.0, blank(8)))
+    hybrid(kernels, tokens)
     experts = [(Matrix(blank(128, 2048, 2048)), Matrix(blank(128, 2048, 1024)))]
     if kernels.fp8_gemm:
         kernels.fp8_gemm(hidden, scaled(fp8, 6144, 4096, groups=1))

@@ -78,11 +78,13 @@ def load(folder, device="cpu", dtype=torch.float32, loader=load_model, hf_overri
     options = LoadOptions(torch.device(device), dtype, BLOCK_SIZE * BLOCKS_PER_REQUEST, **options)
     model = loader(Checkpoint.find(str(folder), hf_overrides=hf_overrides), options)
     model.allocate_cache(1 + MAX_NUM_SEQS * BLOCKS_PER_REQUEST, BLOCK_SIZE)
+    if model.traits.slot_size:
+        model.allocate_states(MAX_NUM_SEQS, 24)
     return model
 
 
 def make_batch(runs, padding=0, device="cpu", block_size=BLOCK_SIZE, blocks_per_request=BLOCKS_PER_REQUEST):
-    """`runs` is a list of (request index, first position, tokens). Each index owns the same scattered blocks."""
+    """`runs` is a list of (request index, first position, tokens). Each index owns a slot and scattered blocks."""
     blocks = random.Random(0).sample(
         range(1, 1 + MAX_NUM_SEQS * blocks_per_request), MAX_NUM_SEQS * blocks_per_request
     )
@@ -102,7 +104,7 @@ def make_batch(runs, padding=0, device="cpu", block_size=BLOCK_SIZE, blocks_per_
         + [0] * padding,
         starts + starts[-1:] * spare_requests,
         [req_index for req_index, _, _ in runs] + [0] * spare_requests,
-        table,
+        [[*row, req_index, 0] for req_index, row in enumerate(table)],
     )
     return Batch(*(torch.tensor(field, dtype=torch.int32, device=device) for field in fields))
 

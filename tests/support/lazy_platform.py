@@ -150,6 +150,10 @@ class LazyPlatform(Platform):
             REFERENCE,
             plan_attention=lambda rows, *_: SimpleNamespace(rows=rows),
             attend=queued(attend, like_first),
+            delta_rule=queued(
+                REFERENCE.delta_rule,
+                lambda projected, _, params, *__: torch.empty_like(projected[:, params.conv.shape[1] :]),
+            ),
             fused_moe=queued(REFERENCE.fused_moe, like_first),
             sample=queued(REFERENCE.sample, lambda logits, _: torch.empty(len(logits), dtype=torch.int32)),
             apply_penalties=queued(

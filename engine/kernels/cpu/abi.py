@@ -46,7 +46,11 @@ class RMSNorm(Structure):
 
 
 class Rope(Structure):
-    _fields_ = (("table", c_void_p), ("positions", c_int32), *_fields(RMSNorm, "query_norm key_norm"))
+    _fields_ = (
+        ("table", c_void_p),
+        *_fields(c_int32, "positions pairs"),
+        *_fields(RMSNorm, "query_norm key_norm"),
+    )
 
 
 class KvCache(Structure):
@@ -77,6 +81,18 @@ class DecoderLayer(Structure):
     )
 
 
+class DeltaParams(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "conv decay_rates step_biases"),
+        ("norm", RMSNorm),
+        *_fields(c_int32, "conv_taps key_heads value_heads key_size value_size"),
+    )
+
+
+class LayerState(Structure):
+    _fields_ = (*_fields(c_void_p, "states log terms"), *_fields(c_int32, "format log_rows log_width"))
+
+
 class SamplingRows(Structure):
     _fields_ = (
         *_fields(c_void_p, "key_low key_high positions top_k mask_indices temperature top_p min_p masks"),
@@ -102,6 +118,11 @@ class Backend(Structure):
         ),
         ("attend", CFUNCTYPE(c_bool, _DATA, _SIZE, _CACHE, _BATCH, POINTER(AttentionParams), _DATA)),
         ("sample", CFUNCTYPE(c_bool, _DATA, _SIZE, _SIZE, POINTER(SamplingRows), _DATA)),
+        ("sigmoid_multiply", CFUNCTYPE(None, _DATA, _DATA, _SIZE, _SIZE, _DATA)),
+        (
+            "delta_rule",
+            CFUNCTYPE(c_bool, _DATA, _DATA, POINTER(DeltaParams), POINTER(LayerState), _DATA, _SIZE, _DATA),
+        ),
     )
 
 

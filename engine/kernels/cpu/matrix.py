@@ -45,7 +45,7 @@ class PackedMatrix:
         else:
             output_bytes = -(-inputs // INPUT_BLOCK) * INPUT_BLOCK * _DTYPES[form].itemsize
         panels = -(-outputs // backend.panel)
-        self.data = _zeros(panels * backend.panel * output_bytes).view(panels, -1)
+        self.data = zero_bytes(panels * backend.panel * output_bytes).view(panels, -1)
         scaled = form in (Format.INT8, Format.NVFP4)
         self._scales = torch.ones(panels * backend.panel, dtype=torch.float32) if scaled else None
         pointers = [
@@ -114,7 +114,7 @@ class PackedMatrix:
         return rows if self._scales is None else rows * self._scales[outputs, None]
 
 
-def _zeros(size: int) -> Tensor:
+def zero_bytes(size: int) -> Tensor:
     """In huge pages where Linux has them, which fault in several times faster and miss the TLB less."""
     if size < _HUGE_PAGE:
         # A model may have more experts than a process may have mappings.

@@ -12,9 +12,12 @@ from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.kernels.types import (
     AttentionMetadata,
     AttentionParams,
+    DeltaParams,
     LayerCache,
+    LayerState,
     RMSNorm,
     RotaryEmbedding,
+    StateMetadata,
 )
 
 
@@ -35,7 +38,7 @@ class Arguments:
 
     def rope(self, rope: RotaryEmbedding) -> abi.Rope:
         norms = self.norm(rope.query_norm), self.norm(rope.key_norm)
-        return abi.Rope(self.floats(rope.table), len(rope.table), *norms)
+        return abi.Rope(self.floats(rope.table), len(rope.table), rope.table.shape[1] // 2, *norms)
 
     def attention(self, params: AttentionParams) -> abi.AttentionParams:
         sinks = self.floats(params.sinks)
@@ -93,6 +96,12 @@ class Ops:
         self.backend.silu_multiply(arguments.floats(gate_up), *outputs.shape, outputs.data_ptr())
         return outputs.to(gate_up.dtype)
 
+    def sigmoid_multiply(self, values: Tensor, gates: Tensor) -> Tensor:
+        arguments, outputs = Arguments(), _empty(*values.shape)
+        inputs = arguments.floats(values), arguments.floats(gates.expand_as(values))
+        self.backend.sigmoid_multiply(*inputs, *outputs.shape, outputs.data_ptr())
+        return outputs.to(values.dtype)
+
     def rotate_and_store(
         self,
         qkv: Tensor,
@@ -119,6 +128,29 @@ class Ops:
         inputs = arguments.floats(queries), queries.shape[1], kv_cache(cache), plan.batch
         abi.check(self.backend.attend(*inputs, arguments.attention(params), outputs.data_ptr()))
         return outputs.to(queries.dtype)
+
+    def delta_rule(
+        self,
+        projected: Tensor,
+        gates: Tensor,
+        params: DeltaParams,
+        cache: LayerState,
+        metadata: StateMetadata,
+    ) -> Tensor:
+        arguments, log, requests = Arguments(), cache.log, metadata.requests
+        (taps, channels), (_, heads, key_size, value_size) = params.conv.shape, cache.states.shape
+        key_heads = (channels - heads * value_size) // (2 * key_size)
+        weights = map(arguments.floats, (params.conv, params.decay_rates, params.step_biases))
+        layer = abi.DeltaParams(
+            *weights, arguments.norm(params.norm), taps, key_heads, heads, key_size, value_size
+        )
+        assert cache.terms is not None
+        pointers = cache.states.data_ptr(), log.data_ptr(), cache.terms.data_ptr()
+        state = abi.LayerState(*pointers, abi.FORMATS[log.dtype], *log.shape[1:])
+        inputs = arguments.floats(projected), arguments.floats(gates), layer, state, arguments.ints(requests)
+        outputs = torch.zeros(len(projected), heads * value_size, dtype=torch.float32)
+        abi.check(self.backend.delta_rule(*inputs, len(requests), outputs.data_ptr()))
+        return outputs.to(projected.dtype)
 
     def sample(self, logits: Tensor, rows: SamplingMetadata) -> Tensor:
         arguments, tokens = Arguments(), torch.empty(len(logits), dtype=torch.int32)

@@ -56,7 +56,7 @@ def rotate_and_store(
         rope.table, len(rope.table) - 1,
         query_norm and query_norm.weight, key_norm and key_norm.weight, key_norm.epsilon if key_norm else 0.0,
         kv_heads, queries_per_kv, triton.next_power_of_2(queries_per_kv + 1), size, triton.next_power_of_2(size // 2),
-        num_warps=2,
+        rope.table.shape[1] // 2, num_warps=2,
     )  # fmt: skip
     return queries
 
@@ -67,7 +67,7 @@ def _rotate_and_store(
     positions: tl.tensor, slot_mapping: tl.tensor, table: tl.tensor, last_position: tl.tensor,
     query_gains: tl.tensor, key_gains: tl.tensor, epsilon: tl.tensor,
     KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, ROWS: tl.constexpr,
-    SIZE: tl.constexpr, PADDED_HALF: tl.constexpr,
+    SIZE: tl.constexpr, PADDED_HALF: tl.constexpr, PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token and KV head. The first rows are the queries that share it, and the next is its key."""
     HALF: tl.constexpr = SIZE // 2
@@ -78,29 +78,39 @@ def _rotate_and_store(
     is_query, is_key = (rows < QUERIES_PER_KV) & in_half, (rows == QUERIES_PER_KV) & in_half
     heads = tl.where(rows < QUERIES_PER_KV, kv_head * QUERIES_PER_KV + rows, HEADS + kv_head)
 
-    source = qkv + token * ((HEADS + 2 * KV_HEADS) * SIZE) + columns
-    low = tl.load(source + heads * SIZE, is_query | is_key, 0.0).to(tl.float32)
-    high = tl.load(source + heads * SIZE + HALF, is_query | is_key, 0.0).to(tl.float32)
-    value = source + (HEADS + KV_HEADS + kv_head) * SIZE
+    # The first PAIRS of these pairs of dimensions turn. The others are only carried along.
+    lows, highs = columns, columns + HALF
+    if PAIRS < HALF:
+        lows, highs = (
+            tl.where(columns < PAIRS, lows, lows + PAIRS),
+            tl.where(columns < PAIRS, lows + PAIRS, highs),
+        )
+
+    source = qkv + token * ((HEADS + 2 * KV_HEADS) * SIZE)
+    low = tl.load(source + heads * SIZE + lows, is_query | is_key, 0.0).to(tl.float32)
+    high = tl.load(source + heads * SIZE + highs, is_query | is_key, 0.0).to(tl.float32)
+    value = source + (HEADS + KV_HEADS + kv_head) * SIZE + columns
     low_value, high_value = tl.load(value, in_half), tl.load(value + HALF, in_half)
-    angles = table + tl.minimum(tl.load(positions + token), last_position).to(tl.int64) * SIZE + columns
-    cos, sin = tl.load(angles, in_half, 0.0), tl.load(angles + HALF, in_half, 0.0)
-    stored = (tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + kv_head) * SIZE + columns
+    angles = (
+        table + tl.minimum(tl.load(positions + token), last_position).to(tl.int64) * (2 * PAIRS) + columns
+    )
+    cos, sin = tl.load(angles, columns < PAIRS, 1.0), tl.load(angles + PAIRS, columns < PAIRS, 0.0)
+    stored = (tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + kv_head) * SIZE
 
     if key_gains is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + epsilon)[:, None]
-        low *= scale * _gains(query_gains, key_gains, columns, in_half, is_query)
-        high *= scale * _gains(query_gains, key_gains, columns + HALF, in_half, is_query)
+        low *= scale * _gains(query_gains, key_gains, lows, in_half, is_query)
+        high *= scale * _gains(query_gains, key_gains, highs, in_half, is_query)
     low, high = low * cos - high * sin, high * cos + low * sin
 
-    query = queries + (token * HEADS + heads) * SIZE + columns
-    key = keys + tl.broadcast_to(stored, (ROWS, PADDED_HALF))
-    tl.store(query, low, is_query)
-    tl.store(query + HALF, high, is_query)
-    tl.store(key, low, is_key)
-    tl.store(key + HALF, high, is_key)
-    tl.store(values + stored, low_value, in_half)
-    tl.store(values + stored + HALF, high_value, in_half)
+    query = queries + (token * HEADS + heads) * SIZE
+    key = keys + stored + tl.zeros((ROWS, 1), tl.int32)
+    tl.store(query + lows, low, is_query)
+    tl.store(query + highs, high, is_query)
+    tl.store(key + lows, low, is_key)
+    tl.store(key + highs, high, is_key)
+    tl.store(values + stored + columns, low_value, in_half)
+    tl.store(values + stored + columns + HALF, high_value, in_half)
 
 
 @triton.jit
@@ -127,3 +137,24 @@ def _silu_multiply(gate_up: tl.tensor, output: tl.tensor, size: tl.tensor, TILE:
     gate = tl.load(gate_up + 2 * start + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + 2 * start + size + columns, inside, 0.0).to(tl.float32)
     tl.store(output + start + columns, gate * tl.sigmoid(gate) * up, inside)
+
+
+def sigmoid_multiply(values: Tensor, gates: Tensor) -> Tensor:
+    (tokens, size), output = values.shape, values.new_empty(values.shape)
+    _sigmoid_multiply[(tokens, triton.cdiv(size, _ACTIVATION_TILE))](
+        values.contiguous(), gates, output, size, gates.stride(0), gates.stride(1) * (gates.shape[1] > 1),
+        _ACTIVATION_TILE,
+    )  # fmt: skip
+    return output
+
+
+@triton.jit
+def _sigmoid_multiply(
+    values: tl.tensor, gates: tl.tensor, output: tl.tensor, size: tl.tensor,
+    token_stride: tl.tensor, GATE_STRIDE: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = columns < size
+    gate = tl.load(gates + token * token_stride + columns * GATE_STRIDE, inside, 0.0).to(tl.float32)
+    value = tl.load(values + token * size + columns, inside, 0.0).to(tl.float32)
+    tl.store(output + token * size + columns, value * tl.sigmoid(gate), inside)

@@ -25,8 +25,8 @@ def rotate_and_store(
         queries = _normed(turning[:, :-kv_heads], rope.query_norm)
         turning = torch.cat([queries, _normed(turning[:, -kv_heads:], rope.key_norm)], 1)
     cos, sin = rope.table[positions.clamp_max(len(rope.table) - 1), None].chunk(2, -1)
-    low, high = turning.chunk(2, -1)
-    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
+    (low, high), rest = turning[..., : 2 * cos.shape[-1]].chunk(2, -1), turning[..., 2 * cos.shape[-1] :]
+    turned = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(qkv.dtype)
     cache.keys[slot_mapping] = turned[:, -kv_heads:]
     cache.values[slot_mapping] = values
     return turned[:, :-kv_heads]
@@ -38,5 +38,11 @@ def silu_multiply(gate_up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
+def sigmoid_multiply(values: Tensor, gates: Tensor) -> Tensor:
+    """[tokens, size], with a gate for each value or one for each token."""
+    return values * gates.sigmoid()
+
+
 def _normed(values: Tensor, norm: RMSNorm) -> Tensor:
-    return functional.rms_norm(values, values.shape[-1:], norm.weight, norm.epsilon)
+    wide = values.to(torch.promote_types(values.dtype, norm.weight.dtype))
+    return functional.rms_norm(wide, values.shape[-1:], norm.weight, norm.epsilon).to(values.dtype)

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.layers.decoder_layer import DecoderLayer
+from thinkgate.engine.layers.decoder_layer import DecoderLayer, read_norm
 from thinkgate.engine.layers.kv_cache import PagedCache
 from thinkgate.engine.models.base import Batch, ModelTraits
 from thinkgate.engine.models.config import Architecture, rotary_table
@@ -39,17 +39,17 @@ class NativeMtpLayer:
         options, arch = weights.options, Architecture.from_config(config)
         routed = arch.moe if weights.has_matrix(f"{layer}.mlp.gate") else None
         self._arch = arch = replace(
-            arch, windows=arch.windows[-1:], moe=routed and replace(routed, layers=frozenset([0]))
+            arch, windows=arch.windows[-1:], moe=routed and replace(routed, layers=frozenset([0])), delta=None
         )
         self._weights, self._kernels = weights, kernels_for(options.device)
         self._layer = DecoderLayer(weights, layer, arch, rotary_table(config, options), 0)
-        self._norm = weights.norm(norm, arch.hidden_size, arch.epsilon)
+        self._norm = read_norm(weights, norm, arch)
         self._cache = PagedCache(1, arch.heads, arch.kv_heads, arch.head_size, options)
         description = f"thinkgate's {config.model_type} layer"
         self.traits = ModelTraits(description, arch.vocab_size, self._cache.bytes_per_token)
 
     def read_norm(self, module: str) -> Normalize:
-        norm = self._weights.norm(module, self._arch.hidden_size, self._arch.epsilon)
+        norm = read_norm(self._weights, module, self._arch)
         return lambda hidden: self._kernels.add_norm(hidden.contiguous(), None, norm)[0]
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 
-from tests.support.cards import QWEN3_06B, QWEN3_8B
+from tests.support.cards import QWEN3_06B, QWEN3_5_27B, QWEN3_8B
 from tests.support.weight_formats import hollow_awq
 from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig, SpeculativeConfig
 from thinkgate.engine.execution.buffers import SampleTable
@@ -39,6 +39,8 @@ def models(tmp_path_factory):
     shapes |= {"target": QWEN3_8B | shallow, "draft": QWEN3_06B | shallow}
     shapes["moe"] = QWEN3_8B | shallow | experts | {"hidden_size": 2048, "family": "qwen3_moe"}
     shapes["awq"] = shapes["moe"] | {"num_experts": 16, "mlp_only_layers": [0]}
+    hybrid = {"family": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
+    shapes["hybrid"] = QWEN3_5_27B | shallow | hybrid
     folders = {
         name: fake_cuda.save_hollow(tmp_path_factory.mktemp("model"), **shape)
         for name, shape in shapes.items()
@@ -95,6 +97,7 @@ def serve_a_mix(core):
         ("RTX 5090", "ngram", {"quantization": "int4", "max_num_seqs": 200}),
         ("H100", "draft_model", {"model": "moe"}),
         ("RTX 4090", None, {"model": "awq"}),
+        ("RTX 4090", None, {"model": "hybrid"}),
         ("A10", "draft_model", {"enforce_eager": True, "dtype": "float16"}),
     ],
 )

@@ -8,6 +8,7 @@ import torch
 
 from tests.support.checkpoints import save_tokenizer
 from tests.support.decoders import MIXTURE, save_tiny
+from tests.support.families import save, tiny_model
 from tests.support.kernels import CARD, DEVICE, TRITON
 from tests.support.scripted import generate
 from tests.support.tokenizer import build_vocabulary
@@ -45,6 +46,13 @@ def config(tmp_path_factory):
     return EngineConfig(
         str(folder), None, "cpu", "float32", speculative=speculative, reasoning=find_format("qwen3"), **limits
     )
+
+
+@pytest.fixture(scope="module")
+def hybrid(config, tmp_path_factory):
+    shape = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model = tiny_model("qwen3_5_text", linear_num_key_heads=1, linear_num_value_heads=1, **shape)
+    return replace(config, model=str(save(model, tmp_path_factory.mktemp("hybrid"))), speculative=None)
 
 
 def serve(config, platform=None):
@@ -103,6 +111,22 @@ def test_a_wrong_kernel_stops_start_up_and_is_named_with_a_way_round(config, mon
         StartupError, match=f"on cpu: the kernel {name} differs .*THINKGATE_REFERENCE_KERNELS={name} "
     ):
         serve_on(kernels, config, monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["delta_rule", "sigmoid_multiply"])
+def test_the_kernels_of_a_hybrid_model_are_checked_too(hybrid, monkeypatch, name):
+    test_a_wrong_kernel_stops_start_up_and_is_named_with_a_way_round(hybrid, monkeypatch, name)
+
+
+def test_a_state_that_is_not_kept_stops_start_up(hybrid, monkeypatch):
+    def forgetful(projected, gates, params, cache, metadata):
+        return REFERENCE.delta_rule(
+            projected, gates, params, replace(cache, states=cache.states.clone()), metadata
+        )
+
+    config = replace(hybrid, max_model_len=64, max_num_batched_tokens=60)
+    with pytest.raises(StartupError, match="the kernel delta_rule differs"):
+        serve_on(checked(replace(REFERENCE, delta_rule=forgetful)), config, monkeypatch)
 
 
 def test_a_kernel_that_cannot_launch_is_named_too(config, monkeypatch):

@@ -15,7 +15,9 @@
 #include "elementwise.h"
 #include "attention.h"
 #include "sampling.h"
+#include "delta_rule.h"
 
 const Backend BACKEND = {
-    BACKEND_NAME, PANEL, pack, quantize, gemm, add_norm, silu_multiply, rotate_and_store, attend, sample,
+    BACKEND_NAME,     PANEL,  pack,   quantize,         gemm,       add_norm, silu_multiply,
+    rotate_and_store, attend, sample, sigmoid_multiply, delta_rule,
 };

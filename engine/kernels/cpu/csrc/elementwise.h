@@ -53,6 +53,27 @@ static void silu_multiply(const float *gate_up, int32_t tokens, int32_t size, fl
 }
 
 typedef struct {
+    const float *values, *gates;
+    int size;
+    float *outputs;
+} SigmoidJob;
+
+static void sigmoid_multiply_token(void *context, int64_t token) {
+    const SigmoidJob job = *(SigmoidJob *)context;
+    int64_t first = token * job.size;
+    for (int at = 0; at < job.size; at += LANES) {
+        Floats gate = load_within(FLOAT32, job.gates + first, at, job.size);
+        Floats value = load_within(FLOAT32, job.values + first, at, job.size);
+        store_within(FLOAT32, job.outputs + first, at, job.size, value / (1 + exponential(-gate)));
+    }
+}
+
+static void sigmoid_multiply(const float *values, const float *gates, int32_t tokens, int32_t size,
+                             float *outputs) {
+    parallel_for(sigmoid_multiply_token, &(SigmoidJob){values, gates, size, outputs}, tokens);
+}
+
+typedef struct {
     const float *qkv;
     const Rope *rope;
     const int32_t *positions, *slots;
@@ -61,16 +82,19 @@ typedef struct {
     float *queries;
 } RopeJob;
 
-static void rotate_head(const float *head, const Norm *norm, const float *angles, int size, float *rotated) {
+static void rotate_head(const float *head, const Norm *norm, const float *angles, int pairs, int size,
+                        float *rotated) {
     if (norm->weight) {
         normalize(head, norm, size, rotated);
         head = rotated;
     }
-    for (int at = 0, half = size / 2; at < half; at++) {
-        float low = head[at], high = head[half + at], cosine = angles[at], sine = angles[half + at];
+    for (int at = 0; at < pairs; at++) {
+        float low = head[at], high = head[pairs + at], cosine = angles[at], sine = angles[pairs + at];
         rotated[at] = low * cosine - high * sine;
-        rotated[half + at] = high * cosine + low * sine;
+        rotated[pairs + at] = high * cosine + low * sine;
     }
+    for (int at = 2 * pairs; at < size; at++)
+        rotated[at] = head[at];
 }
 
 static void store_head(const float *head, const KvCache *cache, void *tensor, int64_t index) {
@@ -83,17 +107,17 @@ static void store_head(const float *head, const KvCache *cache, void *tensor, in
 static void rotate_and_store_token(void *context, int64_t token) {
     const RopeJob *job = context;
     const KvCache *cache = job->cache;
-    int size = cache->head_size;
+    int size = cache->head_size, pairs = job->rope->pairs;
     const float *angles =
-        job->rope->table + (int64_t)MIN(job->positions[token], job->rope->positions - 1) * size;
+        job->rope->table + (int64_t)MIN(job->positions[token], job->rope->positions - 1) * 2 * pairs;
     const float *head = job->qkv + token * (job->heads + 2 * cache->kv_heads) * size;
     for (int query = 0; query < job->heads; query++, head += size)
-        rotate_head(head, &job->rope->query_norm, angles, size,
+        rotate_head(head, &job->rope->query_norm, angles, pairs, size,
                     job->queries + (token * job->heads + query) * size);
     float key[size];
     for (int kv_head = 0; kv_head < cache->kv_heads; kv_head++, head += size) {
         int64_t index = job->slots[token] * cache->slot_stride + kv_head * cache->head_stride;
-        rotate_head(head, &job->rope->key_norm, angles, size, key);
+        rotate_head(head, &job->rope->key_norm, angles, pairs, size, key);
         store_head(key, cache, cache->keys, index);
         store_head(head + cache->kv_heads * size, cache, cache->values, index);
     }

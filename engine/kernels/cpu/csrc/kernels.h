@@ -39,8 +39,8 @@ typedef struct {
 } Norm;
 
 typedef struct {
-    const float *table; // [positions][head_size]: cosines, then sines.
-    int32_t positions;
+    const float *table; // [positions][2 * pairs]: cosines, then sines.
+    int32_t positions, pairs;
     Norm query_norm, key_norm;
 } Rope;
 
@@ -72,6 +72,26 @@ typedef struct {
     AttentionParams attention;
 } DecoderLayer;
 
+// These three are `DeltaParams`, `LayerState` and a row of `StateMetadata.requests` in types.py.
+enum { DELTA_CHUNK = 16 };
+
+typedef struct {
+    const float *conv, *decay_rates, *step_biases;
+    Norm norm;
+    int32_t conv_taps, key_heads, value_heads, key_size, value_size;
+} DeltaParams;
+
+typedef struct {
+    float *states;
+    void *log;
+    float *terms;
+    int32_t format, log_rows, log_width;
+} LayerState;
+
+typedef struct {
+    int32_t first_token, start, end, slot, checkpoint, next_checkpoint;
+} StateRequest;
+
 typedef struct {
     const int32_t *key_low, *key_high, *positions, *top_k, *mask_indices;
     const float *temperature, *top_p, *min_p;
@@ -99,6 +119,11 @@ typedef struct {
                    const AttentionParams *params, float *outputs);
     bool (*sample)(const float *logits, int32_t count, int32_t vocab_size, const SamplingRows *rows,
                    int32_t *tokens);
+    void (*sigmoid_multiply)(const float *values, const float *gates, int32_t tokens, int32_t size,
+                             float *outputs);
+    // It leaves the outputs of padding tokens as they are.
+    bool (*delta_rule)(const float *projected, const float *gates, const DeltaParams *params,
+                       const LayerState *cache, const StateRequest *requests, int32_t count, float *outputs);
 } Backend;
 
 // The backends that this CPU can run, fastest first, and then NULL.

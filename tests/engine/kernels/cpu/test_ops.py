@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
+from tests.support.delta_rule import delta_outputs
 from tests.support.kernels import assert_close
 from tests.support.operands import FILTERS, attend, filled_cache, make_rows, paged, params_for, varied_logits
 from thinkgate.engine.kernels.dispatch import REFERENCE
@@ -34,14 +35,14 @@ def test_the_norm_and_the_activation_match_their_references(kernels, size):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("normed", [False, True])
-def test_rope_matches_its_reference(kernels, dtype, normed):
+@pytest.mark.parametrize(("normed", "rotary"), [(False, 22), (True, 22), (True, 6)])
+def test_rope_matches_its_reference(kernels, dtype, normed, rotary):
     qkv, norms = (
         torch.randn(4, 7, 22).to(dtype),
         [RMSNorm(torch.rand(22).to(dtype), 0.1) for _ in range(2 * normed)],
     )
     positions, slot_mapping = torch.tensor([[0, 3, 4, 99], [5, 0, 2, 3]], dtype=torch.int32)
-    rope, results = RotaryEmbedding(torch.rand(5, 22), *norms), []
+    rope, results = RotaryEmbedding(torch.rand(5, rotary), *norms), []
     for each in (kernels, REFERENCE):
         memory = torch.zeros(2, 2, 6, 22, dtype=dtype).transpose(1, 2)
         results.append(
@@ -120,3 +121,21 @@ def test_a_row_of_garbage_gives_an_id_in_range(kernels, fill):
     logits = torch.full((len(settings), 100), fill)
     logits[:, 7] = -fill
     assert all(0 <= token < 100 for token in kernels.sample(logits, on_cpu(make_rows(settings))).tolist())
+
+
+@pytest.mark.parametrize("gates", [1, 37])
+def test_sigmoid_multiply_matches_its_reference(kernels, gates):
+    operands = torch.randn(3, 37), 50 * torch.randn(3, 40)[:, -gates:]
+    torch.testing.assert_close(kernels.sigmoid_multiply(*operands), REFERENCE.sigmoid_multiply(*operands))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes"), [(torch.float32, (2, 6, 22, 37)), (torch.bfloat16, (2, 2, 32, 32))]
+)
+def test_the_delta_rule_matches_its_reference_and_gives_the_same_bits_in_any_chunks(kernels, dtype, sizes):
+    whole, expected = (
+        delta_outputs(each, sizes, dtype, chunks=[64], drafts=0) for each in (kernels, REFERENCE)
+    )
+    tolerance = 1e-3 if dtype == torch.float32 else 2e-2
+    torch.testing.assert_close(whole, expected, atol=tolerance, rtol=tolerance)
+    assert whole.equal(delta_outputs(kernels, sizes, dtype))

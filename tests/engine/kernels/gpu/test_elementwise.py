@@ -17,11 +17,14 @@ def test_add_norm_matches_its_reference(dtype, first_layer):
         assert_close(actual, expected)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "size", "normed"), [(6, 2, 24, True), (2, 2, 16, False)])
-def test_rotate_and_store_matches_its_reference(dtype, heads, kv_heads, size, normed):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "rotary", "normed"),
+    [(6, 2, 24, 24, True), (2, 2, 16, 16, False), (4, 2, 24, 6, True)],
+)
+def test_rotate_and_store_matches_its_reference(dtype, heads, kv_heads, size, rotary, normed):
     qkv = normal(4, heads + 2 * kv_heads, size, dtype=dtype)
     norms = [RMSNorm(normal(size, dtype=dtype), 0.1) for _ in range(2 * normed)]
-    rope = RotaryEmbedding(normal(10, size, scale=0.5), *norms)
+    rope = RotaryEmbedding(normal(10, rotary, scale=0.5), *norms)
     positions, slot_mapping = torch.tensor([[0, 9, 3, 12], [5, 1, 7, 2]], dtype=torch.int32, device=DEVICE)
     results = []
     for kernels in (TRITON, REFERENCE):
@@ -36,3 +39,9 @@ def test_rotate_and_store_matches_its_reference(dtype, heads, kv_heads, size, no
 def test_silu_multiply_matches_its_reference(dtype):
     gate_up = normal(3, 2 * 1100, dtype=dtype)
     assert_close(TRITON.silu_multiply(gate_up), REFERENCE.silu_multiply(gate_up))
+
+
+@pytest.mark.parametrize("gates", [1, 1100])
+def test_sigmoid_multiply_matches_its_reference(dtype, gates):
+    operands = normal(3, 1100, dtype=dtype), normal(3, 1200, dtype=dtype)[:, -gates:]
+    assert_close(TRITON.sigmoid_multiply(*operands), REFERENCE.sigmoid_multiply(*operands))

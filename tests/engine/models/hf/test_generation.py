@@ -114,12 +114,12 @@ def test_mimo_is_served_with_its_head_and_without_its_code(tmp_path):
 
 def test_a_recurrent_model_that_is_preempted_writes_the_same(tmp_path):
     hf_model, stats = tiny_model("qwen3_5_text"), []
-    traits = load(save(hf_model, tmp_path)).traits
+    traits = load(save(hf_model, tmp_path), implementation="transformers").traits
     # Two requests' states take half of the memory. The other half holds both prompts, but not both replies.
     memory = 4 * traits.state_bytes_per_request
     prompts = random_texts([traits.state_bytes_per_request // traits.kv_bytes_per_token - 15] * 2)
     settings = {"kv_cache_memory_bytes": memory, "max_model_len": None, "block_size": 4}
-    replies = serve(tmp_path, "ngram", None, greedy(prompts), stats, **settings)
+    replies = serve(tmp_path, "ngram", None, greedy(prompts), stats, model_impl="transformers", **settings)
     assert ids(replies) == expected_tokens(hf_model, prompts)
     assert sum(report.preemptions for report in stats)
 

@@ -1,10 +1,13 @@
 """Matrices that the Transformers backend loads itself: those that stay packed, and those that ranks share out."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support.decoders import load, make_batch, random_texts, reference_logits, served_logits
+from tests.support import decoders
+from tests.support.decoders import make_batch, random_texts, reference_logits, served_logits
 from tests.support.families import edit_tensors, save, tiny_model
 from tests.support.kernels import DEVICE, TRITON
 from tests.support.ranks import on_ranks
@@ -14,6 +17,7 @@ from thinkgate.engine.distributed.shard import Shard
 from thinkgate.engine.kernels.dispatch import REFERENCE
 
 TEXTS = random_texts([21, 5])
+load = partial(decoders.load, implementation="transformers")
 WIDE_EXPERTS = {"moe_intermediate_size": 32}
 
 
