@@ -1,5 +1,6 @@
 """The tables by card in docs/gpu.md, made with no GPU: kernels are compiled, and memory is simulated."""
 
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -44,11 +45,14 @@ def cache_tokens(card, config):
     return f"{core.scheduler.pool.capacity * config.block_size:,}"
 
 
-def main():
+def print_kernels():
     kernels = compiled(ARCHITECTURES)
     print_table(
         ["", "Shared KiB", *KERNELS, "Spilled bytes"], (kernel_row(name, kernels) for name in ARCHITECTURES)
     )
+
+
+def print_caches():
     with tempfile.TemporaryDirectory() as work:
         target, draft = (
             save_hollow(Path(work, "target"), **QWEN3_8B),
@@ -66,6 +70,16 @@ def main():
             for name, (_, gib) in CARDS.items()
         )
         print_table(["Card", "GiB", *variants], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", nargs="?", choices=("kernels", "cache"), help="both if left out")
+    table = parser.parse_args().table
+    if table != "cache":
+        print_kernels()
+    if table != "kernels":
+        print_caches()
 
 
 if __name__ == "__main__":

@@ -88,6 +88,7 @@ def test_fp8_experts_may_be_stored_stacked(tmp_path):
         ("olmo3", None, {}, 1),
         ("gpt_oss", None, {}, 1),
         ("qwen3_5_text", "GPTQ in activation order", {}, 0.5),
+        ("deepseek_v32", "FP8 in blocks", {}, 1),
         ("deepseek_v4", "DeepSeek-V4", WIDE_EXPERTS | {"n_shared_experts": 2}, 1),
     ],
 )
