@@ -62,6 +62,8 @@ class AttentionParams:
     softcap: float | None = None
     sinks: Tensor | None = None
     """[heads]: the score of one more key, whose value is zero."""
+    causal: bool = True
+    """False lets a query see its request's later tokens too, as far ahead as the window reaches back."""
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,8 @@ def launch_everything(kernels, tokens, share):
     kernels.add_norm(hidden, hidden, RMSNorm(blank(4096), 1e-6))
     kernels.silu_multiply(blank(tokens, 2 * 12288))
     attention(kernels, tokens, 32, 8, 128, AttentionParams(0.1))
+    if tokens == 16:  # A block drafter's.
+        attention(kernels, tokens, 32, 8, 128, AttentionParams(0.1, causal=False))
     attention(kernels, tokens, 8, 4, 256, AttentionParams(0.1, 1024, 50.0, blank(8)))
     hybrid(kernels, tokens)
     experts = [(Matrix(blank(128, 2048, 2048)), Matrix(blank(128, 2048, 1024)))]

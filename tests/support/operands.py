@@ -46,6 +46,8 @@ def params_for(kind, heads):
     return {
         "plain": AttentionParams(0.2),
         "window": AttentionParams(0.2, window=70),
+        "both ways": AttentionParams(0.2, causal=False),
+        "window both ways": AttentionParams(0.2, window=9, causal=False),
         "sinks and softcap": AttentionParams(0.2, window=200, softcap=1.5, sinks=normal(heads, scale=3)),
     }[kind]
 

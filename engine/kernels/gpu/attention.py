@@ -32,7 +32,7 @@ def attend(card: Card, queries: Tensor, cache: LayerCache, plan: Plan, params: A
     _attend[(kv_heads, len(plan.tasks))](
         queries, cache.keys, cache.values, params.sinks, output, partials, masses,
         plan.tasks, table, table.stride(0), params.scale, params.window or 1 << 30,
-        params.softcap, plan.rows.block_size, kv_heads, queries_per_kv, size, padded,
+        params.softcap, params.causal, plan.rows.block_size, kv_heads, queries_per_kv, size, padded,
         tile.rows, tile.columns, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     merged = math.gcd(heads, 4)
@@ -47,7 +47,8 @@ def _attend(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor,
     output: tl.tensor, partials: tl.tensor, masses: tl.tensor,
     tasks: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor, scale: tl.tensor, window: tl.tensor,
-    SOFTCAP: tl.constexpr, BLOCK_SIZE: tl.constexpr, KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr,
+    SOFTCAP: tl.constexpr, CAUSAL: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr,
     SIZE: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One task for one KV head: a running softmax, in base 2, over tiles of keys."""
@@ -69,9 +70,12 @@ def _attend(
     query = tl.load(queries + offsets, used, 0.0)
 
     oldest = tl.maximum(first_position + 1 - window, 0)
-    span = tl.cdiv(first_position + count - oldest, splits * KEYS) * KEYS
+    context = first_position + count
+    if not CAUSAL:
+        context = tl.minimum(context - 1 + window, tl.load(task + 7))
+    span = tl.cdiv(context - oldest, splits * KEYS) * KEYS
     start = oldest + split * span
-    end = tl.minimum(start + span, first_position + count)
+    end = tl.minimum(start + span, context)
     blocks = block_table + req_index.to(tl.int64) * table_stride
 
     best, total = tl.full([ROWS], _LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
@@ -93,7 +97,11 @@ def _attend(
         else:
             scores *= scale * _LOG2_E
         distances = (first_position + token_offsets)[:, None] - at[None, :]
-        scores = tl.where((distances >= 0) & (distances < window), scores, float("-inf"))
+        if CAUSAL:
+            visible = (distances >= 0) & (distances < window)
+        else:
+            visible = (tl.abs(distances) < window) & (at < end)[None, :]
+        scores = tl.where(visible, scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
         best, total = new_best, total * decay + tl.sum(weights, 1)

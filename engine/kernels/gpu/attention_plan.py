@@ -26,7 +26,8 @@ class Plan:
     tile_rows: int
     tile_tokens: int
     tasks: Tensor
-    """[tasks, TASK_FIELDS]: tokens (0 if idle), first token, its position, request index, split, splits, partial."""
+    """[tasks, TASK_FIELDS]: tokens (0 if idle), first token, its position, request index, split, splits, partial,
+    and the request's context."""
     merges: Tensor
     """[tokens, 2]: splits (0 for padding), and the token's row in the first of its partials."""
     partials: int
@@ -96,6 +97,7 @@ def _plan(
         tl.store(task + 4, within % splits)
         tl.store(task + 5, splits)
         tl.store(task + 6, _pick(first_partials, own) + within)
+        tl.store(task + 7, _pick(contexts, own))
     if index < token_count:
         own = (starts <= index) & (index < ends)
         within, splits = index - _pick(starts, own), _pick(req_splits, own)

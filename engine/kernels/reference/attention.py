@@ -26,6 +26,9 @@ class _Run:
     first_token: int
     req_index: int
     context: int
+    """The position after its last token."""
+    request_context: int
+    """The same for its whole request."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ class Plan:
     rows: AttentionMetadata
     runs: dict[tuple[int, int], list[_Run]]
     """By number of queries and class of context length."""
-    groups: dict[int | None, list[_Group]] = field(default_factory=dict)
-    """By window, filled in by the first layer that has it."""
+    groups: dict[tuple[int | None, bool], list[_Group]] = field(default_factory=dict)
+    """By window and causality, filled in by the first layer that has them."""
 
 
 def plan_attention(metadata: AttentionMetadata, heads: int, kv_heads: int) -> Plan:
@@ -57,7 +60,8 @@ def plan_attention(metadata: AttentionMetadata, heads: int, kv_heads: int) -> Pl
         for first in range(start, end, _MAX_QUERIES):
             queries = min(end - first, _MAX_QUERIES)
             context = positions[first] + queries
-            runs[queries, (context // _SHORT_CONTEXT).bit_length()].append(_Run(first, req_index, context))
+            run = _Run(first, req_index, context, positions[end - 1] + 1)
+            runs[queries, (context // _SHORT_CONTEXT).bit_length()].append(run)
     return Plan(metadata, runs)
 
 
@@ -65,13 +69,13 @@ def attend(queries: Tensor, cache: LayerCache, plan: Plan, params: AttentionPara
     """[tokens, heads, head size] to the same shape. Padding tokens get zeros."""
     _, heads, size = queries.shape
     kv_heads = cache.keys.shape[1]
-    if params.window not in plan.groups:
-        plan.groups[params.window] = [
-            _group(plan.rows, runs, length, heads // kv_heads, params.window, queries.dtype)
+    if (reach := (params.window, params.causal)) not in plan.groups:
+        plan.groups[reach] = [
+            _group(plan.rows, runs, length, heads // kv_heads, params, queries.dtype)
             for (length, _), runs in plan.runs.items()
         ]
     output = queries.new_zeros(queries.shape)
-    for group in plan.groups[params.window]:
+    for group in plan.groups[reach]:
         runs, length = group.tokens.shape
         keys = cache.keys.index_select(0, group.slot_mapping).view(runs, -1, kv_heads, size).transpose(1, 2)
         values = (
@@ -89,20 +93,24 @@ def _group(
     runs: list[_Run],
     length: int,
     queries_per_kv: int,
-    window: int | None,
+    params: AttentionParams,
     dtype: torch.dtype,
 ) -> _Group:
-    device = metadata.positions.device
-    table = torch.tensor([(run.first_token, run.req_index, run.context) for run in runs], device=device)
-    first_tokens, req_indices, contexts = table[:, :, None].unbind(1)
-    longest = max(run.context for run in runs)
-    span = min(longest, window + length - 1) if window else longest
+    device, window = metadata.positions.device, params.window
+    rows = [
+        (run.first_token, run.req_index, run.context, run.context if params.causal else run.request_context)
+        for run in runs
+    ]
+    first_tokens, req_indices, contexts, ends = torch.tensor(rows, device=device)[:, :, None].unbind(1)
+    longest = max(end for *_, end in rows)
+    span = min(longest, window + length - 1) if window and params.causal else longest
     offsets = torch.arange(length, device=device)
-    key_positions = (contexts - span).clamp_min(0) + torch.arange(span, device=device)
+    key_positions = (ends - span).clamp_min(0) + torch.arange(span, device=device)
     distances = (contexts - length + offsets)[:, :, None] - key_positions[:, None]
-    hidden = (distances < 0) | (distances >= (window or longest))
+    unseen = distances < 0 if params.causal else (key_positions >= ends)[:, None]
+    hidden = unseen | (distances.abs() >= (window or longest))
     mask = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
-    written = key_positions.minimum(contexts - 1)
+    written = key_positions.minimum(ends - 1)
     slot_mapping = (
         metadata.block_table[req_indices, written // metadata.block_size] * metadata.block_size
         + written % metadata.block_size

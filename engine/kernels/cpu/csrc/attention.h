@@ -19,8 +19,8 @@ typedef struct {
 typedef struct {
     float *query, *mixed; // [padded_size] each.
     float best, total;
-    int position;
-    int64_t offset; // In the job's queries and outputs.
+    int position, newest; // It sees no key after `newest`.
+    int64_t offset;       // In the job's queries and outputs.
 } Query;
 
 // The keys of positions start + [first, end), as byte offsets into the cache. The rest repeat one of those.
@@ -75,7 +75,8 @@ static float weigh_keys(const AttentionParams *params, int start, Query *query, 
         if (params->softcap)
             values = (1 - 2 / (exponential(values * (2 / params->softcap)) + 1)) * params->softcap;
         Ints distance = query->position - start - key - lane_numbers();
-        Ints visible = (distance >= 0) & (distance < (params->window ? params->window : INT32_MAX));
+        Ints visible = (distance >= query->position - query->newest) &
+                       (distance < (params->window ? params->window : INT32_MAX));
         values = where(visible, values, splat(-INFINITY));
         best = maximum(best, values);
         store(scores + key, values);
@@ -161,7 +162,12 @@ static void find_chunk(const AttentionJob *job, int request, int kv_head, int st
 }
 
 static void attend_request(const AttentionJob *job, int request, int kv_head, Query *queries, int count) {
-    int window = job->params->window, newest = queries[count - 1].position;
+    int window = job->params->window, last = job->batch->positions[job->batch->query_starts[request + 1] - 1];
+    for (int row = 0; row < count; row++) {
+        int ahead = !job->params->bidirectional ? 0 : window ? window - 1 : INT32_MAX;
+        queries[row].newest = queries[row].position + MIN(ahead, last - queries[row].position);
+    }
+    int newest = queries[count - 1].newest;
     int oldest = window ? MAX(queries[0].position + 1 - window, 0) : 0,
         start = oldest / CHUNK_KEYS * CHUNK_KEYS;
     Chunk chunks[2];
@@ -186,8 +192,12 @@ static Query begin_query(const AttentionJob *job, int kv_head, int number, float
     // A sink is one more key, whose value is zero. With none, -inf as the best score would give NaN.
     const float *sinks = job->params->sinks;
     float best = sinks ? MAX(sinks[head], -1e30f) : -1e30f;
-    return (Query){scratch,       scratch + job->padded_size,   best,
-                   sinks ? 1 : 0, job->batch->positions[token], offset};
+    return (Query){.query = scratch,
+                   .mixed = scratch + job->padded_size,
+                   .best = best,
+                   .total = sinks ? 1 : 0,
+                   .position = job->batch->positions[token],
+                   .offset = offset};
 }
 
 static void attention_task(void *context, int64_t task) {

@@ -62,6 +62,7 @@ typedef struct {
     float scale;
     float softcap;      // 0: none.
     int32_t window;     // 0: none.
+    bool bidirectional; // A query also sees its request's later tokens, within the window.
     const float *sinks; // [heads], or NULL.
 } AttentionParams;
 

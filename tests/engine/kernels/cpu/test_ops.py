@@ -64,7 +64,7 @@ def test_values_are_rounded_into_a_narrow_cache_as_torch_rounds_them(kernels, dt
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("kind", ["plain", "window", "sinks and softcap"])
+@pytest.mark.parametrize("kind", ["plain", "window", "sinks and softcap", "both ways", "window both ways"])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 1, 128), (6, 2, 24), (7, 1, 70), (2, 2, 3)])
 def test_attention_matches_its_reference_and_reads_no_unwritten_slot(
     kernels, dtype, kind, heads, kv_heads, size

@@ -10,19 +10,19 @@ from thinkgate.engine.kernels.dispatch import REFERENCE
 from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, LayerCache, RotaryEmbedding
 
 
-@pytest.mark.parametrize("kind", ["plain", "window", "sinks and softcap"])
+@pytest.mark.parametrize("kind", ["plain", "window", "sinks and softcap", "both ways", "window both ways"])
 def test_the_reference_matches_attention_written_out_token_by_token(kind):
     runs, params = [(300, 1), (10, 290), (0, 1), (520, 5)], params_for(kind, 4)
     rows, contexts = paged(runs)
     cache, queries = filled_cache(contexts, 2, 8, torch.float32), normal(297, 4, 8)
+    back = params.window or 1000
     seen = [
-        slot_mapping[: first + 1 + i]
+        slot_mapping[max(first + 1 + i - back, 0) : first + i + (1 if params.causal else back)]
         for (first, n), slot_mapping in zip(runs, contexts, strict=True)
         for i in range(n)
     ]
     expected = []
     for query, slot_mapping in zip(queries, seen, strict=True):
-        slot_mapping = slot_mapping[-(params.window or len(slot_mapping)) :]
         keys, values = (each[slot_mapping].repeat_interleave(2, 1) for each in (cache.keys, cache.values))
         scores = torch.einsum("hd,khd->hk", query, keys) * params.scale
         if params.softcap:
@@ -38,6 +38,8 @@ def test_the_reference_matches_attention_written_out_token_by_token(kind):
         pytest.param([(190, 5), (0, 1), (63, 2)], 6, 2, 24, "window", id="verify"),
         pytest.param([(60, 12), (3, 1)], 7, 1, 16, "plain", id="a chunk beside a decode"),
         pytest.param([(250, 2), (0, 4)], 2, 2, 8, "sinks and softcap", id="sinks and softcap"),
+        pytest.param([(125, 8), (0, 3)], 4, 1, 16, "both ways", id="a drafter's block"),
+        pytest.param([(60, 20)], 4, 1, 16, "window both ways", id="a block that is wider than its window"),
     ],
 )
 def test_the_kernel_matches_its_reference(runs, heads, kv_heads, size, kind):
