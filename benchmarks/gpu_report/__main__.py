@@ -1,9 +1,10 @@
 """Runs each part of the report in a process of its own, under its own time limit, and writes what they found.
 
-    python -m benchmarks.gpu_report [--model FOLDER [--draft FOLDER]] [--peer URL] [--device cpu]
+    python -m benchmarks.gpu_report [--model FOLDER] [--draft FOLDER] [--peer URL] [--device cpu]
 
 With no model it makes a random one at the shapes of Qwen3-8B, with a draft at those of Qwen3-0.6B. Those cost
-what the real ones cost, but the draft is never right. A peer must already be serving the same model.
+what the real ones cost, but the draft is never right. `--draft dflash`, `dflash2` or `dspark` makes it a block
+drafter. A peer must already be serving the same model; the report gives vLLM's command for the same drafter.
 """
 
 import argparse
@@ -28,6 +29,7 @@ STAGES = [
     {"speed_of_peer": 45},
     {"idle": 45},
 ]
+BLOCK_KINDS = ("dflash", "dflash2", "dspark")
 
 
 def run_part(name, seconds, settings, output):
@@ -67,18 +69,23 @@ def markdown(report):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", help="a folder, or a model that is already downloaded")
-    parser.add_argument("--draft", help="by default, the model drafts for itself")
+    parser.add_argument(
+        "--draft", help="a draft model, a head or a block drafter; by default, the model itself"
+    )
     parser.add_argument("--peer", metavar="URL")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu runs a small version")
     parser.add_argument("--patience", type=float, help="multiplies the time limits, which suit an H100")
     parser.add_argument("--output", type=Path, default=Path("gpu-report"))
     args = parser.parse_args()
+    if not args.model and args.draft not in (None, *BLOCK_KINDS):
+        parser.error(f"with no --model, --draft can only be one of {', '.join(BLOCK_KINDS)}")
     args.output.mkdir(parents=True, exist_ok=True)
     patience, report = args.patience or (3 if args.device == "cpu" else 1), {}
     with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor() as pool:
         settings = {"device": args.device, "peer": args.peer, "work": work, "random": not args.model}
         settings |= {"model": args.model or f"{work}/target"}
-        settings |= {"draft": args.draft or ("self" if args.model else f"{work}/draft")}
+        settings |= {"draft": (args.draft or "self") if args.model else f"{work}/draft"}
+        settings |= {"block_kind": None if args.model else args.draft}
         for stage in STAGES:
             names = [name for name in stage if args.peer or name != "speed_of_peer"]
             runs = [

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -35,11 +36,31 @@ def model(run):
 
     name = platform_for(choose_device(run.device)).name
     if run.random:
-        save_random_pair(Path(run.model), Path(run.draft), run.device)
+        save_random_pair(Path(run.model), Path(run.draft), run.device, run.block_kind)
     what = "Random weights" if run.random else f"{Path(run.model).name} with the draft {Path(run.draft).name}"
-    return {
-        "description": f"{what}, on {name}, with torch {torch.__version__} and Triton {triton.__version__}."
-    }, True
+    description = f"{what}, on {name}, with torch {torch.__version__} and Triton {triton.__version__}."
+    if run.draft == "self":
+        return {"description": description}, True
+    drafter = drafter_of(run)
+    keys = {key: getattr(drafter, key) for key in ("method", "model", "num_speculative_tokens")}
+    peer = f"vllm serve {run.model} --max-model-len 4096 --reasoning-parser qwen3"
+    peer += f" --speculative-config '{json.dumps(keys)}'"
+    summary = f"{drafter.method}, {drafter.num_speculative_tokens} drafts" + f"; for a peer: `{peer}`" * (
+        not run.random
+    )
+    return {"description": description, "summary": summary}, True
+
+
+def drafter_of(run):
+    """As `--draft` would choose it."""
+    from thinkgate.engine.checkpoint import Checkpoint
+    from thinkgate.engine.config import SpeculativeConfig
+    from thinkgate.engine.spec_decode.methods import AUTO, OWN_LENGTH
+    from thinkgate.engine.spec_decode.recognition import resolve
+
+    if run.draft == "self":
+        return SpeculativeConfig("self")
+    return resolve(SpeculativeConfig(AUTO, run.draft, None, OWN_LENGTH), Checkpoint.find(run.model), None)
 
 
 def tests(run):
@@ -55,7 +76,7 @@ def small_config(run, method):
     """With little memory, since other parts run beside this."""
     from thinkgate.engine.config import EngineConfig, SpeculativeConfig
 
-    draft = run.draft if method == "draft_model" else None
+    draft = None if method in ("ngram", "self") else run.draft
     speculative = method and SpeculativeConfig(method, draft, num_speculative_tokens=3, adaptive=False)
     limits = {
         "max_model_len": 512,
@@ -109,7 +130,7 @@ def equality(run):
         for n in range(8)
     ]
     replies = {}
-    for method in dict.fromkeys((None, "ngram", "self" if run.draft == "self" else "draft_model", "self")):
+    for method in dict.fromkeys((None, "ngram", drafter_of(run).method, "self")):
         core = build_core(small_config(run, method))
         replies[method] = [reply.ids for reply in generate(core, requests)]
         core.requests.close()
@@ -143,6 +164,23 @@ def stress(run):
     return {"cold_start_seconds": seconds, "summary": summary}, done.returncode == 0
 
 
+def tokens_a_step(url):
+    """Since the server started, from the counters that vLLM and thinkgate both have. None if it has none."""
+    import httpx
+
+    metrics = httpx.get(f"{url.rstrip('/').removesuffix('/v1')}/metrics").text
+    accepted, steps = (
+        sum(
+            map(
+                float,
+                re.findall(rf"^\w+:spec_decode_num_{name}_total(?:{{.*}})? (\S+)$", metrics, re.MULTILINE),
+            )
+        )
+        for name in ("accepted_tokens", "drafts")
+    )
+    return 1 + accepted / steps if steps else None
+
+
 def sweep(run, url, label):
     from benchmarks import serving_speed
 
@@ -157,12 +195,17 @@ def sweep(run, url, label):
         "levels": list(map(asdict, levels)),
         "summary": f"{valid} of {sum(clients)} valid",
     }
+    if tokens := tokens_a_step(url):
+        found |= {
+            "tokens_a_step": tokens,
+            "summary": f"{found['summary']}; {tokens:.2f} tokens a drafted step",
+        }
     return found, not any(level.errors for level in levels)
 
 
-def speed(run, label="thinkgate, no drafter", *flags):
+def speed(run, label="thinkgate, no drafter", draft="none"):
     started = time.perf_counter()
-    with serving(run, *flags) as url:
+    with serving(run, "--draft", draft) as url:
         seconds = time.perf_counter() - started
         found, passed = sweep(run, url, label)
     return found | {
@@ -172,7 +215,7 @@ def speed(run, label="thinkgate, no drafter", *flags):
 
 
 def speed_with_drafts(run):
-    return speed(run, "thinkgate, with drafts", "--draft", run.draft)
+    return speed(run, "thinkgate, with drafts", run.draft)
 
 
 def speed_of_peer(run):
@@ -182,9 +225,7 @@ def speed_of_peer(run):
 def idle(run):
     from benchmarks.device_idle import measure
 
-    found = measure(
-        replace(small_config(run, "self" if run.draft == "self" else "draft_model"), max_num_seqs=1), 1
-    )
+    found = measure(replace(small_config(run, drafter_of(run).method), max_num_seqs=1), 1)
     return found | {
         "summary": f"{found['step_ms']:.2f} ms a step with 3 drafts, {found['idle']:.1%} idle"
     }, True

@@ -5,6 +5,7 @@ In that upload, and nowhere else, a negative token id `~i` stands for entry i of
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +47,8 @@ class ModelRunner:
     ) -> None:
         """`example_state` is [1, state size], for a draft head."""
         self.model = model
+        self.after_forward: Callable[[Batch, Tensor], None] | None = None
+        """Takes each batch and its output, inside the same graph."""
         self._buffers = buffers
         self._is_head = example_state is not None
         self._capacity = max([buffers.limits.batch_tokens, *graph_config.sizes])
@@ -122,9 +125,10 @@ class ModelRunner:
         states = self.hidden.index_select(0, state_indices) if self._is_head else None
         query_start_loc, req_indices = by_request
         block_table = self._buffers.blocks.device
-        output = self.model.forward(
-            Batch(tokens, positions, slot_mapping, query_start_loc, req_indices, block_table, states)
-        )
+        batch = Batch(tokens, positions, slot_mapping, query_start_loc, req_indices, block_table, states)
+        output = self.model.forward(batch)
+        if self.after_forward:
+            self.after_forward(batch, output)
         if self._hidden is None:
             self._hidden = output.new_zeros(self._capacity, output.shape[1])
         self._hidden[:size] = output

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
+from torch import Tensor
 from tqdm import tqdm
 
 from thinkgate.engine.execution.buffers import BufferLimits
@@ -15,11 +17,24 @@ from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.execution.sampler import MAX_SAMPLES, Sampler
 
 
+class OwnGraphs(Protocol):
+    """A drafter's launches beside those of its runner and its sampler."""
+
+    def warm_up(self) -> tuple[int, int]:
+        """Returns the scratch memory of its graphs, and that of its other launches."""
+
+    def capture(self) -> None: ...
+
+    def dummy_run(self, *, eager: bool = False) -> list[Tensor]:
+        """Every kind of launch, for request index 0 at position 0. Returns what each left on the device."""
+
+
 @dataclass(frozen=True)
 class ModelWorker:
     runner: ModelRunner
     sampler: Sampler
     graph_config: GraphConfig
+    own_graphs: OwnGraphs | None = None
 
     def forward(self, tokens: int, limits: BufferLimits) -> None:
         """All in the padding block. A model with no paged cache skips padding, and runs one request at a time."""
@@ -50,8 +65,11 @@ def warm_up(workers: Sequence[ModelWorker], limits: BufferLimits, platform: Plat
         )
         largest = platform.scratch_bytes(partial(worker.forward, limits.batch_tokens, limits))
         logprobs = platform.scratch_bytes(worker.sampler.warm_up_logprobs)
-        graph_bytes = max(graph_bytes, bucketed * worker.graph_config.graphs)
-        eager_bytes = max(eager_bytes, largest, logprobs, bucketed * (not worker.graph_config.graphs))
+        own_graphs, own_eager = worker.own_graphs.warm_up() if worker.own_graphs else (0, 0)
+        graph_bytes = max(graph_bytes, own_graphs, bucketed * worker.graph_config.graphs)
+        eager_bytes = max(
+            eager_bytes, own_eager, largest, logprobs, bucketed * (not worker.graph_config.graphs)
+        )
     return graph_bytes + eager_bytes
 
 
@@ -61,6 +79,8 @@ def capture_graphs(workers: Sequence[ModelWorker]) -> None:
     jobs = [(w.sampler.graphs, size) for size in sizes if size <= MAX_SAMPLES for w in graphed]
     jobs += [(w.runner.graphs, size) for size in sizes for w in graphed]
     # The largest first, so that the others fit into the memory that it leaves in the pool.
+    for own_graphs in filter(None, (worker.own_graphs for worker in workers)):
+        own_graphs.capture()
     for graphs, size in tqdm(jobs, "Capturing CUDA graphs", disable=not jobs):
         graphs.capture(size)
 

@@ -148,12 +148,15 @@ class Sampler:
         return [each for batch in batches for each in batch.wait()]
 
     def dummy_run(self, count: int, *, eager: bool = False) -> Tensor:
+        return self._launch(self.pack_dummies(count).reshape(-1, count), eager)
+
+    def pack_dummies(self, count: int) -> NDArray[np.int32]:
         """For start-up: a token from each of the first `count` hidden states, at temperature 1."""
         fields = np.repeat(self._padding[:, None], count, 1)
         fields[_HIDDEN] = fields[_POSITION] = np.arange(count) % len(self._runner.hidden)
         params = PACKED_PARAMS.pack(b"start-up", 0, -1, 1, 1, 0, 1, 0, 0)
         fields[_PARAMS:_DRAFTS] = np.frombuffer(params, np.int32)[:, None]
-        return self._launch(fields, eager)
+        return fields.ravel()
 
     def warm_up_logprobs(self) -> None:
         self._raw_logits.zero_()
@@ -222,7 +225,16 @@ class Sampler:
 
     def sample_packed(self, inputs: Tensor, size: int, rated: bool = False) -> Tensor:
         fields = inputs[: self.num_fields * size].view(-1, size)
-        key_low, key_high, top_k, reasoning_end = fields[_PARAMS : _PARAMS + 4]
+        sampled = self.sample_logits(self._runner.model.logits(self.states(fields)), fields, rated)
+        self.publish(sampled, fields)
+        return sampled
+
+    def states(self, fields: Tensor) -> Tensor:
+        """Here and below, `fields` is [fields, samples] of an upload."""
+        return self._runner.hidden.index_select(0, fields[_HIDDEN])
+
+    def sample_logits(self, logits: Tensor, fields: Tensor, rated: bool = False) -> Tensor:
+        key_low, key_high, top_k = fields[_PARAMS : _PARAMS + 3]
         temperature, top_p, min_p, repetition, presence, frequency = fields[_PARAMS + 4 : _DRAFTS].view(
             torch.float32
         )
@@ -234,15 +246,18 @@ class Sampler:
             *(key_low, key_high, fields[_POSITION], top_k, fields[_MASK]),
             *(temperature, top_p, min_p, self._buffers.masks.device),
         )
-        logits = self._runner.model.logits(self._runner.hidden.index_select(0, fields[_HIDDEN]))
         logits = self._kernels.apply_penalties(logits, penalties)
         sampled = self._kernels.sample(logits, sampling)
         if rated:
-            self._confidence[:size] = rate(
+            self._confidence[: len(logits)] = rate(
                 logits, sampled, lambda rival: self._kernels.sample(rival, sampling)
             )
+        return sampled
+
+    def publish(self, sampled: Tensor, fields: Tensor) -> None:
+        """To the sample table, as a model should be fed them."""
+        reasoning_end = fields[_PARAMS + 3]
         input_ids = torch.where(
             self._ends_turn.index_select(0, sampled) & (reasoning_end >= 0), reasoning_end, sampled
         )
         self._buffers.samples.device.index_copy_(0, fields[_SAMPLE_INDEX].long(), input_ids)
-        return sampled

@@ -93,6 +93,13 @@ class Drafter:
         """Up to how many samples at once its sampler should report its confidence in."""
         return 0
 
+    @classmethod
+    def equip(
+        cls, config: SpeculativeConfig, worker: ModelWorker, target: ModelRunner, buffers: DeviceBuffers
+    ) -> ModelWorker:
+        """Its model's worker, with any launches of its own that start-up must warm up and capture."""
+        return worker
+
     def catch_up(self, outputs: list[TargetOutput], draft_length: int) -> bool:
         """Launch what can be done before the samples are known. False if a backlog made it cost more."""
         return True

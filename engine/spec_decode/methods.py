@@ -26,7 +26,12 @@ METHODS = {
     "ngram": Method("ngram", "NgramDrafter", "none"),
     "mtp": Method("eagle", "EagleDrafter", "optional"),
     "eagle3": Method("eagle", "EagleDrafter", "required"),
+    "dflash": Method("block", "BlockDrafter", "required"),
+    "dspark": Method("block", "BlockDrafter", "required"),
 }
+BLOCK_METHODS = ("dflash", "dspark")
+AUTO, OWN_LENGTH = "auto", -1
+"""A method and a `num_speculative_tokens` that start-up reads from the drafter's checkpoint."""
 _NO_DRAFTS = Method("base", "Drafter", "none")
 
 

@@ -151,6 +151,8 @@ def _workers(
         workers.append(ModelWorker(runner, sampler, graph_config))
         with checking_kernels(loaded.platform):
             workers[-1].forward(1, buffers.limits)
+        if model is loaded.draft and config.speculative:
+            workers[-1] = drafter.equip(config.speculative, workers[-1], workers[0].runner, buffers)
     return workers
 
 

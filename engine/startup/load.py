@@ -19,6 +19,7 @@ from thinkgate.engine.models.base import LoadOptions
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.spec_decode.base import DraftLoader, DraftSource
 from thinkgate.engine.spec_decode.methods import drafter_class
+from thinkgate.engine.spec_decode.recognition import resolve
 from thinkgate.engine.startup.assemble import LoadedModels, assemble
 from thinkgate.engine.startup.devices import choose_device
 from thinkgate.engine.startup.memory import check_fit
@@ -38,6 +39,8 @@ def build_core(config: EngineConfig, platform: Platform | None = None) -> Engine
         download_dir=config.download_dir,
         hf_overrides=config.hf_overrides,
     )
+    if config.speculative:
+        config = replace(config, speculative=resolve(config.speculative, checkpoint, config.download_dir))
     dtype, context = _dtype(config, checkpoint, device), _context(config, checkpoint)
     options = LoadOptions(device, dtype, context, config.model_impl, config.quantization)
     draft_loader = _prepare_draft(config, checkpoint, options)

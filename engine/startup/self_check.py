@@ -85,6 +85,13 @@ def check_graphs(
                             f"The self-check failed on {platform.name}: the CUDA graph of the {part} for {count} "
                             f"tokens differs from an eager run ({problem}). Use --enforce-eager."
                         )
+        for own in filter(None, (worker.own_graphs for worker in workers)):
+            for ours, expected in zip(own.dummy_run(), own.dummy_run(eager=True), strict=True):
+                if problem := difference(ours.cpu(), expected.cpu(), 0.1):
+                    raise StartupError(
+                        f"The self-check failed on {platform.name}: the drafter's CUDA graph differs from an eager "
+                        f"run ({problem}). Use --enforce-eager."
+                    )
 
 
 @contextmanager

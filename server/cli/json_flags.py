@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from thinkgate.engine.config import LOOKUP_ONLY, Quantization, SpeculativeConfig, StartupError
-from thinkgate.engine.spec_decode.methods import METHODS
+from thinkgate.engine.spec_decode.methods import AUTO, BLOCK_METHODS, METHODS, OWN_LENGTH
 from thinkgate.grammar.constraints import GrammarSettings
 from thinkgate.reasoning.formats import ReasoningFormat, detect_format, find_format
 
@@ -64,6 +64,8 @@ def speculative_config(args: argparse.Namespace) -> SpeculativeConfig | None:
     if named and named.model != "required":
         keys.setdefault("method", keys.pop("model").strip("[]"))
     keys["method"] = _method(keys.get("method"), keys.get("model"))
+    if keys["method"] in (AUTO, *BLOCK_METHODS):
+        keys.setdefault("num_speculative_tokens", OWN_LENGTH)
     # One bound of the lookup, given alone, moves the other out of its way.
     shortest = keys.setdefault(
         "prompt_lookup_min", min(SpeculativeConfig.prompt_lookup_min, keys.get("prompt_lookup_max", 99))
@@ -86,7 +88,7 @@ def _method(name: str | None, model: str | None) -> str:
     if name is None and model is None:
         raise StartupError('Speculation needs a draft model (--draft MODEL) or a method, such as "ngram".')
     if name is None:
-        return "eagle3" if "eagle3" in str(model).lower() else "draft_model"
+        return AUTO
     method = "mtp" if name.endswith("_mtp") else "ngram" if name == "ngram_gpu" else name
     if method not in METHODS:
         raise StartupError(f"The speculative method {name!r} is not supported; use {', '.join(METHODS)}.")

@@ -74,6 +74,10 @@ def attention(kernels, tokens, heads, kv_heads, size, params):
     rope = RotaryEmbedding(blank(8192, size, dtype=torch.float32), *[RMSNorm(blank(size), 1e-6)] * 2)
     qkv = blank(tokens, heads + 2 * kv_heads, size)
     queries = kernels.rotate_and_store(qkv, rope, rows.positions, indices(tokens), cache)
+    if not params.causal:  # A block drafter's context has no queries.
+        kernels.rotate_and_store(
+            blank(tokens, 2 * kv_heads, size), rope, rows.positions, indices(tokens), cache
+        )
     kernels.attend(queries, cache, kernels.plan_attention(rows, heads, kv_heads), params)
 
 
@@ -99,7 +103,7 @@ def launch_everything(kernels, tokens, share):
     kernels.add_norm(hidden, hidden, RMSNorm(blank(4096), 1e-6))
     kernels.silu_multiply(blank(tokens, 2 * 12288))
     attention(kernels, tokens, 32, 8, 128, AttentionParams(0.1))
-    if tokens == 16:  # A block drafter's.
+    if tokens == 1:  # A block drafter's.
         attention(kernels, tokens, 32, 8, 128, AttentionParams(0.1, causal=False))
     attention(kernels, tokens, 8, 4, 256, AttentionParams(0.1, 1024, 50.0, blank(8)))
     hybrid(kernels, tokens)

@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, KernelInterface, create_function_from_signature
 
-from tests.support.cards import CARDS
+from tests.support.cards import CARDS, block_drafter
 from tests.support.checkpoints import save_tokenizer
 from tests.support.lazy_platform import SYNCING, tensors_in
 from thinkgate.engine.execution.platform import CudaPlatform
@@ -46,10 +46,21 @@ def save_hollow(folder, family="qwen3", **settings):
         network = AutoModelForCausalLM.from_config(config)
     config.save_pretrained(folder)
     save_tokenizer(folder)
+    return _save_holes(folder, {name: parameter.shape for name, parameter in network.named_parameters()})
+
+
+def save_hollow_block_drafter(folder, kind, target, **sizes):
+    config, shapes = block_drafter(kind, target, **sizes)
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return _save_holes(folder, shapes)
+
+
+def _save_holes(folder, shapes):
     # One file each, since the kernel may refuse to map more than the machine's memory at once.
-    for name, parameter in network.named_parameters():
-        size = 2 * parameter.numel()
-        header = json.dumps({name: {"dtype": "BF16", "shape": parameter.shape, "data_offsets": [0, size]}})
+    for name, shape in shapes.items():
+        size = 2 * math.prod(shape)
+        header = json.dumps({name: {"dtype": "BF16", "shape": shape, "data_offsets": [0, size]}})
         header = header.ljust(-(-len(header) // 8) * 8).encode()
         with open(folder / f"{name}.safetensors", "wb") as file:
             file.write(struct.pack("<Q", len(header)) + header)

@@ -7,17 +7,18 @@ table, so an error in slots, prefix sharing or rollback shows as wrong text.
 import functools
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 from tests.support.tokenizer import build_vocabulary
-from thinkgate.engine.config import EngineConfig
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.models.base import LoadOptions, ModelTraits
 from thinkgate.engine.models.progress import Progress
 from thinkgate.engine.protocol import EngineCoreOutput, Stats
+from thinkgate.engine.spec_decode.methods import AUTO, OWN_LENGTH
 from thinkgate.engine.startup.assemble import LoadedModels, assemble
 from thinkgate.grammar.compiler import Compiler
 
@@ -99,6 +100,11 @@ def scripted_core(vocabulary, target, draft=None, *, padded=False, compiler=None
 
 
 def assemble_scripted(config, vocabulary, target, draft, compiler, padded=False):
+    if config.speculative and config.speculative.method == AUTO:  # A script has no files to be recognised by.
+        length = config.speculative.num_speculative_tokens
+        length = SpeculativeConfig.num_speculative_tokens if length == OWN_LENGTH else length
+        speculative = replace(config.speculative, method="draft_model", num_speculative_tokens=length)
+        config = replace(config, speculative=speculative)
     target, draft = (
         m if m is None or hasattr(m, "traits") else ScriptedModel(vocabulary, m) for m in (target, draft)
     )
@@ -136,7 +142,7 @@ class Recital:
             forward = target.forward
             target.forward = lambda batch: (time.sleep(self.step_seconds), forward(batch))[1]
         draft = None
-        if config.speculative and config.speculative.method == "draft_model":
+        if config.speculative and config.speculative.model:
 
             def draft(context):
                 return script(context) if len(context) % 5 else 0

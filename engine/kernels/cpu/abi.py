@@ -69,7 +69,12 @@ class Batch(Structure):
 
 
 class AttentionParams(Structure):
-    _fields_ = (*_fields(c_float, "scale softcap"), ("window", c_int32), ("bidirectional", c_bool), ("sinks", c_void_p))
+    _fields_ = (
+        *_fields(c_float, "scale softcap"),
+        ("window", c_int32),
+        ("bidirectional", c_bool),
+        ("sinks", c_void_p),
+    )
 
 
 class DecoderLayer(Structure):

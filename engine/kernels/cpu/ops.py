@@ -42,7 +42,9 @@ class Arguments:
 
     def attention(self, params: AttentionParams) -> abi.AttentionParams:
         sinks = self.floats(params.sinks)
-        return abi.AttentionParams(params.scale, params.softcap or 0, params.window or 0, not params.causal, sinks)
+        return abi.AttentionParams(
+            params.scale, params.softcap or 0, params.window or 0, not params.causal, sinks
+        )
 
     def _pointer(self, tensor: Tensor) -> int:
         self._kept.append(tensor.contiguous())

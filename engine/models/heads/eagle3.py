@@ -6,6 +6,8 @@ treat it as any other model. Under a mask a position may be left with no token a
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,7 @@ from thinkgate.engine.layers.linear import linear
 from thinkgate.engine.layers.mlp import Mlp, read_mlp
 from thinkgate.engine.models.base import Batch, LoadOptions, ModelTraits
 from thinkgate.engine.models.config import Architecture, rotary_table
+from thinkgate.engine.models.heads.draft_vocabulary import DraftVocabulary
 from thinkgate.engine.models.heads.eagle3_config import Eagle3Settings, misfit
 from thinkgate.engine.models.heads.target import Target
 from thinkgate.engine.models.weights import Weights
@@ -103,11 +106,13 @@ class Eagle3Head:
         ]
         self._norm = weights.norm(f"{root}norm", arch.hidden_size, arch.epsilon)
         self._add_norm = kernels_for(options.device).add_norm
-        self._ids = _read_ids(checkpoint, weights, settings)
+        self._vocabulary = DraftVocabulary(
+            weights, settings.draft_vocab_size, arch.vocab_size, partial(misfit, checkpoint)
+        )
         # A head with the whole vocabulary may leave out the output matrix, to share the target's.
         shares = (
             not weights.has_matrix("lm_head")
-            and self._ids is None
+            and settings.draft_vocab_size == arch.vocab_size
             and arch.hidden_size == self._target_hidden_size
         )
         matrix = None if shares else weights.matrix("lm_head", [settings.draft_vocab_size, arch.hidden_size])
@@ -137,11 +142,7 @@ class Eagle3Head:
         logits = self._head(normed)
         if self._settings.logit_scale != 1:
             logits = logits * self._settings.logit_scale
-        if self._ids is None:
-            return logits
-        return logits.new_full((len(logits), self.traits.vocab_size), -torch.inf).index_copy_(
-            1, self._ids, logits
-        )
+        return self._vocabulary.widen(logits)
 
     def release(self, req_index: int) -> None:
         """All state is in the paged cache."""
@@ -156,15 +157,3 @@ def _find_first_layer(checkpoint: Checkpoint, weights: Weights) -> tuple[str, st
     raise misfit(
         checkpoint, "it has no tensor midlayer.hidden_norm.weight, so it is some other kind of model"
     )
-
-
-def _read_ids(checkpoint: Checkpoint, weights: Weights, settings: Eagle3Settings) -> Tensor | None:
-    """The target's id for each of the head's, unless they are the same. `d2t` holds the differences."""
-    size, whole = settings.draft_vocab_size, settings.config.vocab_size
-    if size == whole:
-        return None
-    offsets = weights.tensor("d2t", [size])
-    ids = torch.arange(size, device=offsets.device) + offsets
-    if ids.is_floating_point() or not 0 <= int(ids.min()) <= int(ids.max()) < whole:
-        raise misfit(checkpoint, f"its d2t does not lead to ids among the target's {whole} tokens")
-    return ids

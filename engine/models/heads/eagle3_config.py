@@ -37,7 +37,7 @@ class Eagle3Settings:
     @classmethod
     def _parse(cls, document: dict[str, Any], target: Target) -> Eagle3Settings:
         layers = document.get("transformer_layer_config") or document
-        config, nested = _layer_config(layers), document.get("eagle_config") or {}
+        config, nested = layer_config(layers), document.get("eagle_config") or {}
         stated = {key: value for key, value in (layers | document | nested).items() if value is not None}
         hidden_size = stated.get("target_hidden_size", config.hidden_size)
         if hidden_size != target.config.hidden_size:
@@ -69,7 +69,7 @@ def misfit(checkpoint: Checkpoint, reason: str) -> StartupError:
     return StartupError(f"Cannot use {checkpoint.name!r} as an EAGLE-3 head for this target: {reason}.")
 
 
-def _layer_config(layers: dict[str, Any]) -> Any:
+def layer_config(layers: dict[str, Any]) -> Any:
     if "hidden_size" not in layers:
         raise ValueError("its config.json gives no hidden_size")
     settings: dict[str, Any] = {"num_hidden_layers": 1, **layers}

@@ -46,6 +46,9 @@ def models(tmp_path_factory):
         for name, shape in shapes.items()
     }
     hollow_awq(folders["awq"])
+    for kind in ("dflash2", "dspark"):
+        folder = tmp_path_factory.mktemp(kind)
+        folders[kind] = fake_cuda.save_hollow_block_drafter(folder, kind, shapes["target"], depth=1, rows=4)
     return folders
 
 
@@ -106,6 +109,22 @@ def test_serving_compiles_nothing_waits_only_for_events_and_fits_the_plan(models
         serve_a_mix(core)
         assert len(core.scheduler.running) >= 200
         assert 0.88 < gpu.memory.peak / gpu.memory.total < 0.905
+
+
+@pytest.mark.parametrize("kind", ["dflash2", "dspark"])
+def test_a_block_drafters_window_is_one_graph_and_its_repicks_compile_nothing(models, kind):
+    speculative = SpeculativeConfig("dflash", models[kind], None, 3, adaptive=False)
+    config = configure(models, max_num_seqs=3, max_num_batched_tokens=8, max_model_len=1024)
+    with serving("L4", replace(config, speculative=speculative)) as (gpu, core):
+        add(core, "free", SAMPLINGS[1], 1)
+        gpu.counts.clear()
+        step(core)
+        assert gpu.counts.pop("graphs") == 3  # The first two are the target's forward and its sampler.
+        # The fake card samples one token, which this allows only once.
+        add(core, "constrained", SAMPLINGS[1], 1, Regex(".[0-9]+"))
+        core.requests.inbox.get(timeout=60)()
+        step(core)
+        assert gpu.counts["graphs"] == 4
 
 
 def test_one_requests_penalties_and_biases_leave_the_batch_in_its_graphs(models):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from transformers import AutoModelForCausalLM
 
+from tests.support.block_drafters import TinyBlockDrafter
 from tests.support.checkpoints import save_pair
 from tests.support.decoders import random_texts
 from tests.support.heads import TinyEagle3, TinyMtp
@@ -17,7 +18,7 @@ from thinkgate.engine.core.draft_window import DraftWindow
 from thinkgate.engine.execution.buffers import MaskTable
 from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.transfer import Download
-from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
+from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
 from thinkgate.engine.spec_decode.draft_loop import DraftLoop
 from thinkgate.engine.spec_decode.policy import DraftPolicy
 from thinkgate.engine.startup.load import build_core
@@ -146,6 +147,36 @@ def test_a_loop_in_one_graph_drafts_what_its_rounds_would(folder, rehearse, monk
         drafts.append([])
         replays.append(rehearse(configure(folder, method, model), requests=unmasked)[2].replays)
     assert drafts[0] == drafts[1] and replays[0] < 0.7 * replays[1]
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark"])
+def test_a_block_drafter_gives_them_with_the_marker_in_any_slot(folder, rehearse, monkeypatch, kind):
+    """At this temperature, a random drafter is right only if its graphs give it the target's noise."""
+    monkeypatch.setattr(DraftPolicy, "choose", lambda self, sequences: 3)
+    keys = {"selector_top_k": 384} if kind == "dflash2" else {}
+    TinyBlockDrafter(folder / kind, AutoModelForCausalLM.from_pretrained(folder / "moe"), kind, **keys)
+    requests = [
+        EngineCoreRequest(
+            str(n),
+            [7 + n],
+            16,
+            SamplingParams(seed=n, temperature=60.0),
+            OBJECT,
+            Phase.REASONING,
+            thinking_budget=1 + n,
+        )
+        for n in range(4)
+    ]
+    plain = build_core(configure(folder, model="moe", device="cpu"))
+    expected = generate(plain, requests)
+    plain.requests.close()
+    speculative = SpeculativeConfig("dflash", str(folder / kind), None, 3, adaptive=kind == "dspark")
+    replies, *_ = rehearse(
+        replace(configure(folder, model="moe"), speculative=speculative), requests=requests
+    )
+    assert [reply.ids for reply in replies] == [reply.ids for reply in expected]
+    assert all(reply.tokens[1].origin is Origin.DRAFTED for reply in replies[1:])
+    assert any(token.origin is Origin.DRAFTED and token.answer for reply in replies for token in reply.tokens)
 
 
 def never_upload_masks(patch):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.serving import ROOT
 from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig, SpeculativeConfig
+from thinkgate.engine.spec_decode.methods import AUTO, OWN_LENGTH
 from thinkgate.server.cli.configure import settings_from
 from thinkgate.server.cli.flags import add_flags, parse_serve
 from thinkgate.server.cli.main import main
@@ -45,10 +46,10 @@ def test_every_setting_of_the_engine_has_a_flag(folder):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--draft a/b_c", SpeculativeConfig("draft_model", "a/b_c")),
+        ("--draft a/b_c", SpeculativeConfig(AUTO, "a/b_c", None, OWN_LENGTH)),
         (
-            '--speculative_config {"model":"x-Eagle3","enforce_eager":true}',
-            SpeculativeConfig("eagle3", "x-Eagle3"),
+            '--speculative_config {"method":"dflash","model":"x","enforce_eager":true}',
+            SpeculativeConfig("dflash", "x", None, OWN_LENGTH),
         ),
         ("--draft self -sc.quantization int8", SpeculativeConfig("self", quantization="int8")),
         ('-sc {"method":"qwen3_5_mtp"} --spec-tokens 2', SpeculativeConfig("mtp", num_speculative_tokens=2)),

@@ -19,7 +19,7 @@ def test_add_norm_matches_its_reference(dtype, first_layer):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "rotary", "normed"),
-    [(6, 2, 24, 24, True), (2, 2, 16, 16, False), (4, 2, 24, 6, True)],
+    [(6, 2, 24, 24, True), (2, 2, 16, 16, False), (4, 2, 24, 6, True), (0, 2, 16, 16, True)],
 )
 def test_rotate_and_store_matches_its_reference(dtype, heads, kv_heads, size, rotary, normed):
     qkv = normal(4, heads + 2 * kv_heads, size, dtype=dtype)
