@@ -135,9 +135,8 @@ class StateCache(SequenceStates):
     def release(self, sequence: Sequence) -> None:
         """Its slot is saved as it is, with no copy, if it can resume after the last full block."""
         running = self._running.pop(sequence)
-        if (
-            running.slot in self._due.values()
-        ):  # Never while scheduling, which preempts only those not yet scheduled.
+        # Never so while scheduling, which preempts only sequences that it has not yet scheduled.
+        if running.slot in self._due.values():
             self.save_due()
         hashes = sequence.block_hashes[: sequence.num_computed_tokens // self._block_size]
         if hashes and running.settled <= len(hashes) * self._block_size and hashes[-1] not in self._saved:
@@ -157,12 +156,8 @@ class StateCache(SequenceStates):
     def _branch_points(self, sequence: Sequence, num_matched_blocks: int) -> list[int]:
         """After the system prompt, where its KV parted from another's, and before the last assistant header."""
         request, size, start = sequence.request, self._block_size, sequence.num_computed_tokens
-        openers = request.turn_start_token_ids
-        turns = (
-            [at for at, token in enumerate(request.prompt_token_ids, 1) if token in openers]
-            if openers
-            else []
-        )
+        openers, prompt = request.turn_start_token_ids, request.prompt_token_ids
+        turns = [at for at, token in enumerate(prompt, 1) if token in openers] if openers else []
         shared = [at // size * size for at in (*turns[1:2], num_matched_blocks * size)]
         # Plain text may be continued or repeated, and an answer that failed once may fail again.
         last = turns[-1] if turns and not sequence.attempt else len(sequence.tokens)

@@ -97,7 +97,8 @@ def plan_cache(config: EngineConfig, models: list[Model], memory: int, limits: B
     per_token, slots = sum(model.traits.kv_bytes_per_token for model in models), 0
     if per_slot := slot_bytes(models, limits):
         context = (-(-max_model_len // size) + 1) * size * per_token if config.max_model_len else 0
-        slots = min(max(min(memory // 2, memory - context) // per_slot, 1), _OVERSUPPLY * max_num_seqs)
+        slots = max(min(memory // 2, memory - context) // per_slot, 1)
+        slots = min(slots, max_num_seqs * (_OVERSUPPLY if config.enable_prefix_caching else 1))
         max_num_seqs, memory = min(max_num_seqs, slots), memory - slots * per_slot
     usable = _usable_blocks(config, memory, per_token, max_model_len)
     usable = min(usable, _OVERSUPPLY * max_num_seqs * -(-max_model_len // size))

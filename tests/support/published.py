@@ -61,7 +61,7 @@ V4_TINY = V4_FLASH | {
     "hc_sinkhorn_iters": 2,
     "quantization_config": V4_FLASH["quantization_config"] | {"weight_block_size": [32, 32]},
 }
-_BYTES = {"I64": 8, "F32": 4, "BF16": 2}
+_BYTES = {"I64": 8, "I32": 4, "F32": 4, "BF16": 2}
 
 
 def v4_tensors(config):

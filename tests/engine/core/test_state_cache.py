@@ -121,11 +121,11 @@ def test_graphs_on_a_lazy_stream_do_too(models, monkeypatch, family, method):
 
 
 def test_a_conversation_resumes_wherever_it_can_branch(models):
-    question = turn(35, 1)
+    question = turn(29, 1)  # The header then crosses a block boundary, which the checkpoint must wait for.
     with closing(Engine(models, method="self")) as engine:
-        (reply,) = engine(chat("first", SYSTEM, question, limit=41))
+        (reply,) = engine(chat("first", SYSTEM, question, limit=47))
         assert engine.cached(chat("another user", SYSTEM, turn(9, 2))) == [48]
-        assert engine.cached(chat("thought dropped", SYSTEM, question, HEADER[:2], turn(9, 3))) == [80]
+        assert engine.cached(chat("thought dropped", SYSTEM, question, HEADER[:2], turn(9, 3))) == [64]
         assert engine.cached(chat("reply kept", SYSTEM, question, HEADER, reply.ids, turn(9, 4))) == [128]
         assert engine.cached(chat("salted", SYSTEM, question, cache_salt="other")) == [0]
 
@@ -151,7 +151,7 @@ def test_a_prefix_that_two_texts_share_is_saved_for_the_third(models):
 @pytest.mark.parametrize(
     ("settings", "slots", "hits"),
     [
-        ({"enable_prefix_caching": False}, 12, False),
+        ({"enable_prefix_caching": False}, 3, False),
         ({"kv_cache_memory_bytes": 170_000, "block_size": 8}, 1, False),
         ({"kv_cache_memory_bytes": 340_000, "block_size": 64}, 3, True),
     ],

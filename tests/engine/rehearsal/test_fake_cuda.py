@@ -39,8 +39,8 @@ def models(tmp_path_factory):
     shapes |= {"target": QWEN3_8B | shallow, "draft": QWEN3_06B | shallow}
     shapes["moe"] = QWEN3_8B | shallow | experts | {"hidden_size": 2048, "family": "qwen3_moe"}
     shapes["awq"] = shapes["moe"] | {"num_experts": 16, "mlp_only_layers": [0]}
-    hybrid = {"family": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
-    shapes["hybrid"] = QWEN3_5_27B | shallow | hybrid
+    hybrid = {"family": "qwen3_5_moe_text", "layer_types": ["linear_attention", "full_attention"]}
+    shapes["hybrid"] = QWEN3_5_27B | shallow | hybrid | {"num_experts": 16}
     folders = {
         name: fake_cuda.save_hollow(tmp_path_factory.mktemp("model"), **shape)
         for name, shape in shapes.items()
