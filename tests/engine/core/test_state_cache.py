@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 
+from tests.support.block_drafters import TinyBlockDrafter
 from tests.support.families import edit_tensors
 from tests.support.heads import TinyEagle3
 from tests.support.hybrids import save_hybrid
@@ -61,7 +62,7 @@ def models(tmp_path_factory):
 class Engine:
     def __init__(self, models, family=DENSE, method=None, platform=None, **settings):
         folder, oracles = models
-        draft = str(folder / method) if method in ("eagle3", "draft_model") else None
+        draft = str(folder / method) if method in ("eagle3", "draft_model", "dflash") else None
         speculative = method and SpeculativeConfig(method, draft, None, 3, False, prompt_lookup_min=1)
         settings = {"max_model_len": 200, "max_num_seqs": 3, "max_num_batched_tokens": 150} | settings
         config = EngineConfig(str(folder / family), None, "cpu", speculative=speculative, **settings)
@@ -100,9 +101,11 @@ def assert_right_through_hits_preemption_and_redraws(engine):
 
 @pytest.mark.parametrize(
     ("family", "method"),
-    [*((DENSE, method) for method in ("ngram", "draft_model", "self", "eagle3")), (MOE, "mtp")],
+    [*((DENSE, method) for method in ("ngram", "draft_model", "self", "eagle3", "dflash")), (MOE, "mtp")],
 )
 def test_every_drafter_leaves_the_probabilities_as_they_are(models, monkeypatch, family, method):
+    if method == "dflash":
+        TinyBlockDrafter(models[0] / method, models[1][family])
     monkeypatch.setattr("thinkgate.engine.startup.memory._usable_blocks", lambda *_: 38)
     with closing(Engine(models, family, method, block_size=4, max_num_batched_tokens=45)) as engine:
         assert_right_through_hits_preemption_and_redraws(engine)
