@@ -60,7 +60,7 @@ class Checker:
             raise KernelError(name, f"failed ({type(error).__name__}: {first_line(error)})") from error
         if name == "attend":
             queries, cache, plan, params = operands
-            plan = reference_attention.plan_attention(plan.rows, queries.shape[1], cache.keys.shape[1])
+            plan = reference_attention.plan_attention(plan.metadata, queries.shape[1], cache.keys.shape[1])
             operands = queries, cache, plan, params
         for ours, expected in zip(actual, _results(name, self._references[name], operands), strict=True):
             if problem := difference(ours, expected.cpu(), _TOLERANCES_BY_KERNEL.get(name, _TOLERANCE)):

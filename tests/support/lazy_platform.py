@@ -141,7 +141,7 @@ class LazyPlatform(Platform):
             return lambda *operands: self.launch(partial(kernel, *operands), blank(*operands))
 
         def attend(queries, cache, plan, scoring):
-            return REFERENCE.attend(queries, cache, REFERENCE.plan_attention(plan.rows, 0, 0), scoring)
+            return REFERENCE.attend(queries, cache, REFERENCE.plan_attention(plan.metadata, 0, 0), scoring)
 
         def like_first(first, *_):
             return torch.empty_like(first)

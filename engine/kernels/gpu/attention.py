@@ -23,7 +23,7 @@ _LOWEST = tl.constexpr(-1e30)
 def attend(card: Card, queries: Tensor, cache: LayerCache, plan: Plan, params: AttentionParams) -> Tensor:
     queries = queries.contiguous()
     tokens, heads, size = queries.shape
-    kv_heads, table = cache.keys.shape[1], plan.rows.block_table
+    kv_heads, table = cache.keys.shape[1], plan.metadata.block_table
     queries_per_kv, padded = heads // kv_heads, max(triton.next_power_of_2(size), 16)
     output = torch.empty_like(queries)
     partials = queries.new_empty(plan.partials * plan.tile_tokens, heads, size, dtype=torch.float32)
@@ -32,7 +32,7 @@ def attend(card: Card, queries: Tensor, cache: LayerCache, plan: Plan, params: A
     _attend[(kv_heads, len(plan.tasks))](
         queries, cache.keys, cache.values, params.sinks, output, partials, masses,
         plan.tasks, table, table.stride(0), params.scale, params.window or 1 << 30,
-        params.softcap, params.causal, plan.rows.block_size, kv_heads, queries_per_kv, size, padded,
+        params.softcap, params.causal, plan.metadata.block_size, kv_heads, queries_per_kv, size, padded,
         tile.rows, tile.columns, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     merged = math.gcd(heads, 4)

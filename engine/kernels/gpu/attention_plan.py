@@ -22,7 +22,7 @@ _SHORTEST_SPLIT = tl.constexpr(64)
 
 @dataclass(frozen=True)
 class Plan:
-    rows: AttentionMetadata
+    metadata: AttentionMetadata
     tile_rows: int
     tile_tokens: int
     tasks: Tensor

@@ -45,7 +45,7 @@ class _Group:
 
 @dataclass(frozen=True)
 class Plan:
-    rows: AttentionMetadata
+    metadata: AttentionMetadata
     runs: dict[tuple[int, int], list[_Run]]
     """By number of queries and class of context length."""
     groups: dict[tuple[int | None, bool], list[_Group]] = field(default_factory=dict)
@@ -71,7 +71,7 @@ def attend(queries: Tensor, cache: LayerCache, plan: Plan, params: AttentionPara
     kv_heads = cache.keys.shape[1]
     if (reach := (params.window, params.causal)) not in plan.groups:
         plan.groups[reach] = [
-            _group(plan.rows, runs, length, heads // kv_heads, params, queries.dtype)
+            _group(plan.metadata, runs, length, heads // kv_heads, params, queries.dtype)
             for (length, _), runs in plan.runs.items()
         ]
     output = queries.new_zeros(queries.shape)
