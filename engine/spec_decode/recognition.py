@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 
 from thinkgate.engine.checkpoint import Checkpoint
-from thinkgate.engine.config import SpeculativeConfig, StartupError
+from thinkgate.engine.config import LOOKUP_ONLY, SpeculativeConfig, StartupError
 from thinkgate.engine.models.heads.dflash_config import DFlashSettings, is_block_drafter
 from thinkgate.engine.spec_decode.methods import AUTO, BLOCK_METHODS, OWN_LENGTH
 
@@ -33,6 +33,12 @@ def resolve(
         method=_recognise(checkpoint, target) if method == AUTO else method,
         num_speculative_tokens=SpeculativeConfig.num_speculative_tokens if length == OWN_LENGTH else length,
     )
+
+
+def point_out_mtp(speculative: SpeculativeConfig | None, target: Checkpoint) -> None:
+    """It is not used unasked, since it takes memory that the KV cache may need."""
+    if speculative == LOOKUP_ONLY and any(map(_MTP_TENSOR.search, target.tensors)):
+        logger.warning("%s has an MTP head, which is not in use; --draft mtp drafts with it.", target.name)
 
 
 def _for_blocks(speculative: SpeculativeConfig, settings: DFlashSettings) -> SpeculativeConfig:

@@ -19,7 +19,7 @@ from thinkgate.engine.models.base import LoadOptions
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.spec_decode.base import DraftLoader, DraftSource
 from thinkgate.engine.spec_decode.methods import drafter_class
-from thinkgate.engine.spec_decode.recognition import resolve
+from thinkgate.engine.spec_decode.recognition import point_out_mtp, resolve
 from thinkgate.engine.startup.assemble import LoadedModels, assemble
 from thinkgate.engine.startup.devices import choose_device
 from thinkgate.engine.startup.memory import check_fit
@@ -56,6 +56,7 @@ def build_core(config: EngineConfig, platform: Platform | None = None) -> Engine
             )
     vocabulary = checkpoint.vocabulary(config.reasoning)
     checkpoint.fetch_weights()
+    point_out_mtp(config.speculative, checkpoint)
     compiler = Compiler(vocabulary, config.grammar)
     try:
         target = Driver(checkpoint, options, ranks) if ranks > 1 else load_model(checkpoint, options)

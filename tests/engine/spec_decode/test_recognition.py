@@ -4,9 +4,9 @@ from tests.support.block_drafters import ROWS, TinyBlockDrafter
 from tests.support.families import edit_config, edit_tensors, save, tiny_model
 from tests.support.heads import TinyEagle3, TinyMtp
 from thinkgate.engine.checkpoint import Checkpoint
-from thinkgate.engine.config import SpeculativeConfig, StartupError
+from thinkgate.engine.config import LOOKUP_ONLY, SpeculativeConfig, StartupError
 from thinkgate.engine.spec_decode.methods import AUTO, OWN_LENGTH
-from thinkgate.engine.spec_decode.recognition import resolve
+from thinkgate.engine.spec_decode.recognition import point_out_mtp, resolve
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +49,23 @@ def test_an_mtp_head_is_used_in_the_target_or_on_its_own(tmp_path):
     assert resolved(tmp_path) == ("draft_model", 5)
     edit_tensors(tmp_path, lambda tensors: {name: each for name, each in tensors.items() if "mtp" in name})
     assert resolved(tmp_path) == ("mtp", 5)
+
+
+def test_an_mtp_head_is_pointed_out_only_where_no_drafter_was_chosen(tmp_path, hf_model, caplog):
+    TinyMtp(tmp_path / "with", "qwen3_moe", "qwen")
+    with_head, without = (
+        Checkpoint("with", tmp_path / "with"),
+        Checkpoint("without", save(hf_model, tmp_path / "no")),
+    )
+    for speculative, target in (
+        (None, with_head),
+        (SpeculativeConfig("ngram"), with_head),
+        (LOOKUP_ONLY, without),
+    ):
+        point_out_mtp(speculative, target)
+    assert "MTP" not in caplog.text
+    point_out_mtp(LOOKUP_ONLY, with_head)
+    assert "with has an MTP head" in caplog.text
 
 
 def test_any_other_model_is_a_draft_model(tmp_path, hf_model):
