@@ -5,7 +5,8 @@
 
 Each setting has an engine of its own, on the same weights and the same cached prompts. All write the same reply,
 one step at a time in turns, so that a machine's drift hits them alike. A model that has no reasoning format
-thinks aloud in its answer.
+thinks aloud in its answer. Set GOMP_SPINCOUNT=3000, as the server does for its engine, or torch's idle threads
+will halve the speed of a long window.
 """
 
 import argparse

@@ -112,9 +112,7 @@ class AutoregressiveDrafter(Drafter):
         by_confidence: bool,
     ) -> None:
         for done in range(1, length + 1):
-            for sequence in hidden:
-                sequence.window.request(done)
-            grown = self._extend(hidden, forcing)
+            grown = self._extend(hidden, forcing, done)
             if not self._overlap:
                 self.collect()
             if by_confidence:
@@ -126,11 +124,14 @@ class AutoregressiveDrafter(Drafter):
             if waits:
                 self.collect()
 
-    def _extend(self, hidden: dict[Sequence, int], forcing: set[Sequence]) -> dict[Sequence, int]:
+    def _extend(
+        self, hidden: dict[Sequence, int], forcing: set[Sequence], length: int
+    ) -> dict[Sequence, int]:
         """Give each window its forced tokens, or else one draft. Returns those with room left, and their old sizes."""
         masks, requests, grown = self._buffers.masks, [], {}
         for sequence, hidden_index in hidden.items():
             window, mask_index = sequence.window, NO_MASK
+            window.request(length)
             index, max_size = window.size, self._max_size(sequence)
             if index == len(window.draft_ids) and window.fill_next_mask(masks):
                 if self._config.mask_drafts:

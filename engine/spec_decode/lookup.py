@@ -17,6 +17,7 @@ from thinkgate.engine.spec_decode.base import SMALL_BATCH
 from thinkgate.engine.spec_decode.calibration import Calibration
 from thinkgate.engine.spec_decode.matching import Match, Matches
 from thinkgate.engine.spec_decode.policy import DraftPolicy
+from thinkgate.engine.spec_decode.step_cost import FIRST_DRAFTS
 
 MAX_LOOKUP_TOKENS = 15
 """How far a lookup may take a window past the draft length."""
@@ -57,10 +58,10 @@ class Lookup:
         """Fill the windows where that is worth more than the drafter's guesses. Returns the other sequences."""
         if not self._serves(committed):
             return committed
-        price, rival, others = self._policy.draft_price, max(self._policy.worth(draft_length), 0), {}
+        rival, others = max(self._policy.worth(draft_length), 0), {}
         for sequence, count in committed.items():
             guesses = self._guesses(sequence, self._matches.current(sequence), 1.0, self._room(sequence))
-            worth = sum(chance - price for _, chance in guesses)
+            worth = sum(chance - self._price(index) for index, (_, chance) in enumerate(guesses))
             if worth > rival and sequence.window.allows(guesses[0][0], self._masks):
                 self._fill(sequence, 1.0)
             else:
@@ -79,6 +80,9 @@ class Lookup:
     def _serves(self, sequences: Collection[Sequence]) -> bool:
         return self._enabled and len(sequences) <= SMALL_BATCH
 
+    def _price(self, draft_index: int) -> float:
+        return self._policy.draft_price + (self._policy.late_surcharge if draft_index >= FIRST_DRAFTS else 0)
+
     def _room(self, sequence: Sequence) -> int:
         return min(self._max_drafts, sequence.max_drafts) - sequence.window.size
 
@@ -89,10 +93,10 @@ class Lookup:
         self, sequence: Sequence, match: Match, chance: float, count: int
     ) -> list[tuple[int, float]]:
         """Those that are worth their price, each with the chance that it and all before it are accepted."""
-        chances, price, guesses = self._calibration(sequence).chances, self._policy.draft_price, []
+        chances, guesses = self._calibration(sequence).chances, []
         for index, token in enumerate(match.continuation(max(count, 0))):
             chance *= chances[_level(match.length + index)]
-            if chance <= price:
+            if chance <= self._price(sequence.window.size + index):
                 break
             guesses.append((token, chance))
         return guesses
@@ -100,7 +104,7 @@ class Lookup:
     def _fill(self, sequence: Sequence, chance: float) -> None:
         """Forced tokens and the match's, in turns, while either has any."""
         window, match, seen = sequence.window, self._matches.current(sequence), 0
-        while window.is_open and self._room(sequence) > 0 and chance > self._policy.draft_price:
+        while window.is_open and self._room(sequence) > 0 and chance > self._price(window.size):
             size = window.size
             if self._forcing:
                 window.push_forced(size + self._room(sequence), self._masks)

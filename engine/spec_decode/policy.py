@@ -49,6 +49,11 @@ class DraftPolicy:
         return max(self._price(self._costs[self._bucket].shares.drafts), _LEAST_PRICE)
 
     @property
+    def late_surcharge(self) -> float:
+        """What a draft after a window's first few costs more."""
+        return max(self._price(self._costs[self._bucket].shares.late_drafts), 0)
+
+    @property
     def round_price(self) -> float:
         """Of one more round of the drafter, for the whole batch."""
         return max(self._price(self._costs[self._bucket].shares.rounds), 0) * self._sequences

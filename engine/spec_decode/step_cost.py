@@ -5,6 +5,7 @@ What has not been observed lately fades towards a hopeful prior, so it is tried 
 
 from __future__ import annotations
 
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,11 @@ import numpy as np
 from thinkgate.engine.core.draft_window import DraftWindow
 
 _MEMORY = 300  # Steps.
-# As shares of a plain step: drafting at all, one round of the drafter, and one more draft for each sequence.
-_PRIOR = np.array([0.0, 0.04, 0.04])
-_PRIOR_WEIGHTS = np.array([0.02, 0.3, 0.3])  # In steps.
-_RESIDUALS = np.hstack((-_PRIOR[:, None], np.eye(3)))
+FIRST_DRAFTS = 5
+"""Verifying so many hides behind the read of the weights, where later ones may not."""
+_PRIOR = np.array([0.0, 0.04, 0.04, 0.0])  # For each field of `StepShape`, as a share of a plain step.
+_PRIOR_WEIGHTS = np.array([0.02, 0.3, 0.3, 1.0])  # In steps.
+_RESIDUALS = np.hstack((-_PRIOR[:, None], np.eye(len(_PRIOR))))
 _RIDGE = _RESIDUALS.T @ np.diag(_PRIOR_WEIGHTS) @ _RESIDUALS
 
 
@@ -26,15 +28,19 @@ class StepShape(NamedTuple):
     """The longest draft that it made."""
     drafts: float
     """Verified for each sequence, from any source."""
+    late_drafts: float = 0
+    """Of those, the ones after a window's first few."""
 
     @classmethod
     def of_length(cls, length: int) -> StepShape:
-        return cls(length > 0, length, length)
+        return cls(length > 0, length, length, max(length - FIRST_DRAFTS, 0))
 
     @classmethod
     def of_windows(cls, windows: list[DraftWindow]) -> StepShape:
         rounds = max([window.num_requested for window in windows])
-        return cls(rounds > 0, rounds, sum([window.num_drafts for window in windows]) / len(windows))
+        sizes = [window.num_drafts for window in windows]
+        late = sum([size - FIRST_DRAFTS for size in sizes if size > FIRST_DRAFTS])
+        return cls(rounds > 0, rounds, sum(sizes) / len(sizes), late / len(sizes))
 
 
 class StepCost:
@@ -43,13 +49,11 @@ class StepCost:
         """Of a step with no drafts. 0 until a step has been recorded."""
         self.shares = StepShape(*_PRIOR)
         """What a unit of each adds, as a share of that."""
-        self._moments, self._products = np.zeros((4, 4)), np.zeros(4)
+        self._moments, self._products = np.zeros_like(_RIDGE), np.zeros(len(_RIDGE))
 
     def relative(self, shape: StepShape) -> float:
         """In plain steps."""
-        shares = self.shares
-        added = shares.drafting * shape.drafting + shares.rounds * shape.rounds + shares.drafts * shape.drafts
-        return 1 + max(added, 0)
+        return 1 + max(sum(map(mul, self.shares, shape)), 0.0)
 
     def record(self, shape: StepShape, seconds: float) -> None:
         if self.plain_seconds:  # A hiccup may raise an estimate only so far.
@@ -57,7 +61,7 @@ class StepCost:
         features, kept = np.array((1.0, *shape)), 1 - 1 / _MEMORY
         self._moments = kept * self._moments + features[:, None] * features
         self._products = kept * self._products + seconds * features
-        plain, drafting, rounds, drafts = np.linalg.solve(self._moments + _RIDGE, self._products).tolist()
+        plain, *added = np.linalg.solve(self._moments + _RIDGE, self._products).tolist()
         if plain > 0:
             self.plain_seconds = plain
-            self.shares = StepShape(drafting / plain, rounds / plain, drafts / plain)
+            self.shares = StepShape(*(each / plain for each in added))

@@ -28,6 +28,6 @@ def test_the_step_tells_the_length_policy_and_the_pacer_what_it_did():
         True,
         True,
     ]
-    assert [call.args[:2] for call in core.policy.record_step.call_args_list][1] == ((1, 4, 4), 3)
+    assert [call.args[:2] for call in core.policy.record_step.call_args_list][1] == ((1, 4, 4, 0), 3)
     assert [length for report in stats for length in report.draft_lengths] == [4] * 4
     assert [call.args[0] for call in core.pacer.record.call_args_list] == [20]

@@ -57,3 +57,12 @@ def test_prices_are_what_a_draft_and_a_round_cost_in_tokens():
     tokens_a_second = 3 / (0.1 + 0.03 * 1.5 + 0.01 * 3)
     assert policy.draft_price == pytest.approx(0.01 * tokens_a_second, rel=0.15)
     assert policy.round_price == pytest.approx(2 * 0.03 * tokens_a_second, rel=0.15)
+
+
+def test_late_drafts_cost_more_where_only_the_first_few_are_free():
+    policy, rng = DraftPolicy(0), random.Random(0)
+    for _ in range(300):
+        policy.choose(1)
+        shape = StepShape.of_length(rng.randrange(16))._replace(drafting=0, rounds=0)
+        policy.record_step(shape, 2, 0.1 + 0.02 * shape.late_drafts, ordinary=True)
+    assert policy.draft_price < 0.05 and 0.15 < policy.late_surcharge < 0.35
