@@ -122,6 +122,7 @@ def step_milliseconds(vocabulary, compiler, sequences, job, profile=None):
             core.step(encode_report)
             times.append(time.thread_time() - clock.seconds - started)
     assert len(core.scheduler.running) == sequences, "a sequence ended early"
+    assert not compiler.compile(constraint).result().slow, "the masks left the engine's thread"
     return statistics.mean(times[STAGGER:]) * 1e3
 
 

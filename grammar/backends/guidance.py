@@ -193,8 +193,10 @@ class GuidanceMatcher:
         timer.check()
         if timer.slow:
             self._catch_up()
+        # Off the clock, since allocating may set off a garbage collection.
+        address = addressof(c_char.from_buffer(mask.data))
         start = time.thread_time()
-        self._inner.unsafe_compute_mask_ptr(addressof(c_char.from_buffer(mask.data)), mask.nbytes)
+        self._inner.unsafe_compute_mask_ptr(address, mask.nbytes)
         seconds = time.thread_time() - start
         timer.record(seconds)
         if seconds > _LEXER_WORK_SECONDS:

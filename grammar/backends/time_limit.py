@@ -15,6 +15,7 @@ MAX_DELAY_SECONDS = 2.0
 RECOVERY_RATE = 0.1
 """Seconds of that budget that come back in each second."""
 _MAX_OVERRUN_SECONDS = 0.025
+_MAX_PAUSE_SECONDS = 0.2
 _FORGIVEN_SECONDS = 0.0002
 _MAX_SHARE = 1 / 3
 """Of the engine's time, for masks that are each quick but not ordinary. Many choices can share one grammar."""
@@ -40,6 +41,8 @@ class MaskTimer:
             )
 
     def record(self, seconds: float) -> None:
+        if seconds <= _ORDINARY_SECONDS and not self._overrun:
+            return
         if seconds > _ORDINARY_SECONDS:
             now = self._clock()
             self._load = max(self._load - (now - self._load_at) * _MAX_SHARE, 0.0) + min(
@@ -51,7 +54,10 @@ class MaskTimer:
         if seconds <= QUICK_SECONDS:
             self._overrun = max(self._overrun - _FORGIVEN_SECONDS, 0.0)
             return
-        self._overrun += seconds - QUICK_SECONDS
+        # One pause of the whole machine must not cost a grammar its drafts for good.
+        self._overrun += (
+            seconds if seconds > _MAX_PAUSE_SECONDS else min(seconds, SLOW_SECONDS) - QUICK_SECONDS
+        )
         self.slow |= self._overrun > _MAX_OVERRUN_SECONDS
         if seconds > SLOW_SECONDS:
             self._delay, self._last = self._recovered() + seconds - SLOW_SECONDS, seconds

@@ -155,6 +155,10 @@ def test_a_grammar_turns_slow_on_steady_overruns_but_not_on_a_few_cold_masks():
         for seconds in (0.008, *[0.0001] * 40):
             cold.record(seconds)
     assert (cold.slow, steady.slow) == (False, True)
+    cold.record(0.1)
+    assert not cold.slow
+    cold.record(0.1)
+    assert cold.slow
 
 
 @pytest.mark.parametrize(
