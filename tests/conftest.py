@@ -1,5 +1,6 @@
 import os
 
+import pytest
 import torch
 
 # Triton reads this as it is imported, which any test module may cause.
@@ -9,5 +10,12 @@ if not torch.cuda.is_available():
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--all-cards", action="store_true", help="compile the kernels for every architecture, not two"
+        "--thorough",
+        action="store_true",
+        help="also run the tests marked slow, and compile for every card, not two",
     )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("thorough"):
+        pytest.skip("needs --thorough")

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from jsonschema import validate
 
 from tests.support.calls import parse
@@ -27,6 +28,7 @@ BODIES = [
 ]
 
 
+@pytest.mark.slow
 def test_on_two_ranks_with_mtp_it_chats_thinks_calls_a_tool_and_gives_valid_json(tmp_path, monkeypatch):
     drivers, start = [], load.Driver
     monkeypatch.setattr(load, "Driver", lambda *arguments: drivers.append(start(*arguments)) or drivers[0])

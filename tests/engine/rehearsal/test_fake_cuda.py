@@ -141,7 +141,13 @@ def test_one_requests_penalties_and_biases_leave_the_batch_in_its_graphs(models)
     assert max(extra[:3]) <= 6 and extra[3] <= 20
 
 
-@pytest.mark.parametrize(("card", "tokens"), [("L4", 9_000), ("A100", 70_000), ("H100", 215_000)])
+@pytest.mark.parametrize(
+    ("card", "tokens"),
+    [
+        ("L4", 9_000),
+        *(pytest.param(*row, marks=pytest.mark.slow) for row in (("A100", 70_000), ("H100", 215_000))),
+    ],
+)
 def test_the_readmes_and_composes_command_starts_with_a_useful_cache(models, pytestconfig, card, tokens):
     compose = yaml.safe_load((pytestconfig.rootpath / "docker/compose.yaml").read_text())
     command = compose["services"]["thinkgate"]["command"].partition(":-")[2].rstrip("}")

@@ -68,6 +68,7 @@ def serve_on(kernels, config, monkeypatch):
     return serve(replace(config, enforce_eager=True), CheckedCpu(torch.device("cpu")))
 
 
+@pytest.mark.slow
 def test_a_request_through_the_triton_kernels_gets_the_tokens_of_the_cpu(config, monkeypatch):
     expected = serve(config)
     if DEVICE == "cuda":

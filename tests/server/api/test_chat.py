@@ -134,7 +134,9 @@ def test_arguments_come_in_pieces_only_on_request_and_the_name_comes_once(reciti
 
 
 def test_a_streamed_call_that_is_cut_ends_in_length(reciting):
-    pieces, last = streamed_calls(reciting, tool_stream=True, max_tokens=47, thinking_token_budget=20)
+    pieces, last = streamed_calls(
+        reciting, tool_stream=True, max_tokens=47, thinking_token_budget=20, reasoning_budget_message=""
+    )
     text = "".join(piece["function"]["arguments"] for piece in pieces)
     assert last["finish_reason"] == "length" and text and '{"city": "Oslo"'.startswith(text)
 

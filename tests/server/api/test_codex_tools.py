@@ -37,6 +37,7 @@ def test_a_custom_tool_in_a_namespace_is_called_as_the_client_knows_it(reciting,
 
 def test_a_streamed_call_that_is_cut_is_never_done(reciting):
     body = {"input": "Oslo?", "tools": [FLAT_WEATHER], "max_output_tokens": 52, "thinking_token_budget": 20}
+    body["reasoning_budget_message"] = ""
     stream = events(reciting.post("/v1/responses", json=body | {"stream": True, "tool_stream": True}))
     call = stream[-1]["response"]["output"][-1]
     assert (stream[-1]["type"], call["type"], call["status"]) == (

@@ -28,6 +28,7 @@ def run(*command, **options):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_the_kernels_tests_touch_no_memory_out_of_bounds_and_nothing_undefined(tmp_path, pytestconfig):
     flags = [*GCC, "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     with ThreadPoolExecutor(2) as pool:

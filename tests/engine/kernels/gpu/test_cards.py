@@ -1,4 +1,4 @@
-"""What a compiler can show about the kernels on each card, without one. `--all-cards` takes every architecture."""
+"""What a compiler can show about the kernels on each card, without one. `--thorough` takes every architecture."""
 
 import re
 
@@ -13,7 +13,7 @@ GEMMS = ("_attend", "_gemm", "_quantized_gemm")
 
 @pytest.fixture(scope="module")
 def compiled(pytestconfig):
-    if pytestconfig.getoption("all_cards"):
+    if pytestconfig.getoption("thorough"):
         return compile_kernels.compiled(ARCHITECTURES)
     return compile_kernels.compiled(["H100", "RTX 4090"], divided=True)
 

@@ -80,6 +80,7 @@ def test_a_tiny_model_writes_what_transformers_does(tmp_path, family):
     assert {accepted for report in stats for _, _, accepted in report.windows} >= {0, 1, 3}
 
 
+@pytest.mark.slow
 def test_real_gpt2_writes_what_transformers_does():
     texts = ["One, two, three. One, two, three. One, two,", "The capital of France is", "def add(a, b):"]
     prompts = AutoTokenizer.from_pretrained("gpt2")(texts).input_ids
