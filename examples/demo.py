@@ -42,6 +42,7 @@ def ask(client):
     body = {
         "messages": [{"role": "user", "content": QUESTION}],
         "response_format": {"type": "json_schema", "json_schema": {"name": "person", "schema": SCHEMA}},
+        "show_schema": True,  # So that the model knows what it is thinking towards.
         "temperature": 0,
         "max_tokens": 300,
     }
