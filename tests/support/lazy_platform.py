@@ -148,7 +148,7 @@ class LazyPlatform(Platform):
 
         return replace(
             REFERENCE,
-            plan_attention=lambda rows, *_: SimpleNamespace(rows=rows),
+            plan_attention=lambda metadata, *_: SimpleNamespace(metadata=metadata),
             attend=queued(attend, like_first),
             delta_rule=queued(
                 REFERENCE.delta_rule,
