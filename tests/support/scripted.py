@@ -14,6 +14,7 @@ import torch
 
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig
+from thinkgate.engine.core.sequence import SequenceStatus
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.models.base import LoadOptions, ModelTraits
 from thinkgate.engine.models.progress import Progress
@@ -205,8 +206,16 @@ class Reply:
         return self.last and self.last.error
 
 
-def generate(core, requests, stats: list[Stats] | None = None, between_steps=None):
-    """Run `requests` together to their ends, and return a Reply for each."""
+def _awaits_a_worker(sequence):
+    validating = SequenceStatus.VALIDATING, SequenceStatus.VALIDATING_PREEMPTED
+    return sequence.compiling is not None or sequence.status in validating
+
+
+def generate(core, requests, stats: list[Stats] | None = None, between_steps=None, lockstep=False):
+    """Run `requests` together to their ends, and return a Reply for each.
+
+    In `lockstep`, no step runs while a grammar worker is busy, so the schedule does not depend on the clock.
+    """
     replies = {request.id: Reply() for request in requests}
 
     def receive(outputs, report):
@@ -221,6 +230,8 @@ def generate(core, requests, stats: list[Stats] | None = None, between_steps=Non
         core.requests.add(request)
     while True:
         core.requests.drain_inbox()
+        while lockstep and any(map(_awaits_a_worker, core.requests.sequences.values())):
+            core.requests.inbox.get(timeout=60)()
         busy = core.step(receive)
         if between_steps:
             between_steps()

@@ -72,7 +72,7 @@ class Engine:
 
     def __call__(self, *requests, between_steps=None):
         with self._running():
-            replies = generate(self.core, requests, self.stats, between_steps)
+            replies = generate(self.core, requests, self.stats, between_steps, lockstep=True)
         for request, reply in zip(requests, replies, strict=True):
             assert reply.finish, reply.error
             logits = self._oracle(torch.tensor([request.prompt_token_ids + reply.ids])).logits[0]

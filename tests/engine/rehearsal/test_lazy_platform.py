@@ -91,7 +91,7 @@ def rehearse(monkeypatch):
         cores.append(build_core(config, platform))
         after_start()
         with platform.lazily():
-            return generate(cores[-1], requests, stats), stats, platform
+            return generate(cores[-1], requests, stats, lockstep=True), stats, platform
 
     yield rehearse
     for core in cores:

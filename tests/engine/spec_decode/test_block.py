@@ -83,7 +83,7 @@ def test_tokens_are_the_same_wherever_the_marker_falls(build, plain, kind):
     keys, stats = {"selector_top_k": VOCAB_SIZE} if kind == "dflash2" else {}, []
     roomy = generate(build(kind, keys)[0], requests)
     limits = {"kv_cache_memory_bytes": 70 * 1408, "max_num_batched_tokens": 12, "padded": True}
-    tight = generate(build(kind, keys, **limits)[0], requests, stats)
+    tight = generate(build(kind, keys, **limits)[0], requests, stats, lockstep=True)
     for replies in (roomy, tight):
         assert [(r.ids, r.finish, r.answer) for r in replies] == [
             (r.ids, r.finish, r.answer) for r in expected

@@ -138,7 +138,7 @@ def test_tokens_are_the_same_under_preemption_and_chunked_prefill(build, expecte
         drafter, padded=padded, kv_cache_memory_bytes=170 * bytes_per_token, max_num_batched_tokens=16
     )
     stats = []
-    assert_same(generate(core, REQUESTS, stats), expected)
+    assert_same(generate(core, REQUESTS, stats, lockstep=True), expected)
     assert sum(report.preemptions for report in stats) > 0
     assert core.scheduler.pool.num_free == core.scheduler.pool.capacity
 
@@ -154,7 +154,7 @@ def test_tokens_are_the_same_with_lookups_and_confidence_at_any_price(
     settings = {"kv_cache_memory_bytes": 200 * 1024, "async_scheduling": overlap, "speculative": LOOKUP_ONLY}
     core = build(drafter, adaptive=True, max_num_batched_tokens=24, **settings)
     core.policy.choose = lambda sequences: rng.choice([0, 3, 3]) if drafter else 0
-    assert_same(generate(core, REQUESTS, stats), expected)
+    assert_same(generate(core, REQUESTS, stats, lockstep=True), expected)
     assert len({drafts for report in stats for _, drafts, _ in report.windows}) > 3
 
 
