@@ -23,6 +23,7 @@ def ends_sentence(tail: bytes) -> bool:
 class Closing:
     mid_line: ForcedTokens
     line_start: ForcedTokens
+    paragraph_start: ForcedTokens
     cost: int
     """The most tokens that it takes beside the marker's own. They count as part of the budget."""
 
@@ -36,12 +37,15 @@ class Closing:
             tokens = table.to_tokens(tuple(text.encode(errors="replace")))
             return (*((token, table.visible[token]) for token in tokens if token >= 0), *hidden)
 
-        mid_line = writing((_PARAGRAPH if message[:1].strip() else "") + message + before)
-        line_start = writing(message + before)
-        return cls(mid_line, line_start, max(len(mid_line), len(line_start)) - len(table.to_tokens(marker)))
+        gap = _PARAGRAPH if message[:1].strip() else ""
+        mid_line, line_start, paragraph_start = (writing(gap[cut:] + message + before) for cut in range(3))
+        longest = max(map(len, (mid_line, line_start, paragraph_start)))
+        return cls(mid_line, line_start, paragraph_start, longest - len(table.to_tokens(marker)))
 
     def after(self, tail: bytes) -> ForcedTokens:
-        """For a thought that ends in `tail`."""
+        """For a thought that ends in `tail`. The message is a paragraph of its own."""
+        if tail.endswith(_PARAGRAPH.encode()):
+            return self.paragraph_start
         return self.line_start if tail.endswith(b"\n") else self.mid_line
 
 
