@@ -42,7 +42,8 @@ def ask(client):
     body = {
         "messages": [{"role": "user", "content": QUESTION}],
         "response_format": {"type": "json_schema", "json_schema": {"name": "person", "schema": SCHEMA}},
-        "show_schema": True,  # So that the model knows what it is thinking towards.
+        # A reasoning model then knows what it is thinking towards. The small one would only copy the schema.
+        "show_schema": bool(sys.argv[1:]),
         "temperature": 0,
         "max_tokens": 300,
     }
