@@ -18,8 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.model_server import serving
 from tests.support.calls import template
-from tests.support.cards import QWEN3_5_08B
 from tests.support.checkpoints import save_tokenizer
+from tests.support.gpus import QWEN3_5_08B
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.server.bench.load import Target, sweep
 from thinkgate.server.bench.workload import Workload

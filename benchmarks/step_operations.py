@@ -10,8 +10,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from tests.support.cards import QWEN3_06B, QWEN3_8B
 from tests.support.fake_cuda import FakeGpu, save_hollow, save_hollow_block_drafter
+from tests.support.gpus import QWEN3_06B, QWEN3_8B
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig
 from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 

@@ -12,7 +12,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--thorough",
         action="store_true",
-        help="also run the tests marked slow, and compile for every card, not two",
+        help="also run the tests marked slow, and compile for every GPU, not two",
     )
 
 

@@ -1,1 +1,1 @@
-"""`make gpu-report`: all that a card can settle, offline, in minutes."""
+"""`make gpu-report`: all that a GPU can settle, offline, in minutes."""

@@ -21,7 +21,7 @@ GPU_TESTS = [
     "tests/engine/rehearsal/test_self_check.py",
     "tests/engine/startup/test_load.py",
 ]
-GPU_TESTS += ["--ignore=tests/engine/kernels/cpu", "--ignore=tests/engine/kernels/gpu/test_cards.py"]
+GPU_TESTS += ["--ignore=tests/engine/kernels/cpu", "--ignore=tests/engine/kernels/gpu/test_compilation.py"]
 # In 16 bits, rounding flips a near-tie now and then. A fault flips most tokens.
 LEAST_AGREEMENT = {"cuda": 0.9, "cpu": 1.0}
 

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.cards import QWEN3_06B, QWEN3_8B, block_drafter
 from tests.support.checkpoints import save_tokenizer
+from tests.support.gpus import QWEN3_06B, QWEN3_8B, block_drafter
 from tests.support.tokenizer import WORDS, build_tokenizer
 
 SMALL = {

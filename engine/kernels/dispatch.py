@@ -19,7 +19,7 @@ from thinkgate.engine.config import StartupError
 from thinkgate.engine.kernels.checker import Checker
 from thinkgate.engine.kernels.cpu import abi, ops
 from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
-from thinkgate.engine.kernels.gpu.cards import Card
+from thinkgate.engine.kernels.gpu.hardware import Gpu
 from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
 from thinkgate.engine.kernels.reference import attention as reference_attention
 from thinkgate.engine.kernels.reference import delta_rule as reference_delta_rule
@@ -30,6 +30,7 @@ from thinkgate.engine.kernels.reference import penalties as reference_penalties
 from thinkgate.engine.kernels.reference import sampling as reference_sampling
 from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata
 from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
+from thinkgate.engine.kernels.tuning.choices import Choices
 from thinkgate.engine.kernels.types import (
     AttentionMetadata,
     AttentionParams,
@@ -73,28 +74,39 @@ class Kernels:
     graphable: bool = True
     """False where a reference, which waits for the device, stands in for a kernel."""
     checker: Checker | None = None
+    choices: Choices | None = None
+    """On a GPU, which candidate runs each tuned operation."""
     end_warm_up: Callable[[], None] = lambda: None
     """From now on, compiling a kernel is worth a warning."""
 
 
 REFERENCE = Kernels(
-    "torch",
-    reference_elementwise.add_norm,
-    reference_elementwise.rotate_and_store,
-    reference_elementwise.silu_multiply,
-    reference_attention.plan_attention,
-    reference_attention.attend,
-    reference_moe.fused_moe,
-    reference_moe.expert_gemm,
-    reference_gemm.quantized_gemm,
-    reference_sampling.sample,
-    reference_penalties.apply_penalties,
-    reference_elementwise.sigmoid_multiply,
-    reference_delta_rule.delta_rule,
+    name="torch",
+    add_norm=reference_elementwise.add_norm,
+    rotate_and_store=reference_elementwise.rotate_and_store,
+    silu_multiply=reference_elementwise.silu_multiply,
+    plan_attention=reference_attention.plan_attention,
+    attend=reference_attention.attend,
+    fused_moe=reference_moe.fused_moe,
+    expert_gemm=reference_moe.expert_gemm,
+    quantized_gemm=reference_gemm.quantized_gemm,
+    sample=reference_sampling.sample,
+    apply_penalties=reference_penalties.apply_penalties,
+    sigmoid_multiply=reference_elementwise.sigmoid_multiply,
+    delta_rule=reference_delta_rule.delta_rule,
 )
 _CHECKED = (
-    *("add_norm", "rotate_and_store", "silu_multiply", "sigmoid_multiply", "attend", "delta_rule"),
-    *("fused_moe", "expert_gemm", "quantized_gemm", "sample", "apply_penalties"),
+    "add_norm",
+    "rotate_and_store",
+    "attend",
+    "silu_multiply",
+    "sigmoid_multiply",
+    "delta_rule",
+    "fused_moe",
+    "expert_gemm",
+    "quantized_gemm",
+    "sample",
+    "apply_penalties",
 )
 _REFERENCES: dict[str, Callable[..., Any]] = {
     **{name: getattr(REFERENCE, name) for name in _CHECKED},
@@ -104,7 +116,7 @@ _REFERENCES: dict[str, Callable[..., Any]] = {
 
 def kernels_for(device: torch.device) -> Kernels:
     if device.type != "cpu":
-        return triton_kernels(Card.of(device), os.environ.get(REFERENCE_KERNELS_VARIABLE, ""))
+        return triton_kernels(Gpu.of(device), os.environ.get(REFERENCE_KERNELS_VARIABLE, ""))
     return cpu_kernels(os.environ.get(CPU_KERNELS_VARIABLE) or next(iter(abi.backends()), REFERENCE.name))
 
 
@@ -132,7 +144,7 @@ def cpu_kernels(name: str) -> Kernels:
 
 
 @cache
-def triton_kernels(card: Card, replaced: str = "") -> Kernels:
+def triton_kernels(gpu: Gpu, replaced: str = "") -> Kernels:
     """`replaced` names, with commas between them, the kernels whose references are to run."""
     # Triton is not installed everywhere that the CPU path runs.
     import triton
@@ -154,21 +166,23 @@ def triton_kernels(card: Card, replaced: str = "") -> Kernels:
             "The kernel %s was compiled after warm-up, and every request waited for it.", fn.name
         )
 
+    choices = Choices(gpu)
     kernels = Kernels(
-        "Triton",
-        elementwise.add_norm,
-        elementwise.rotate_and_store,
-        elementwise.silu_multiply,
-        partial(attention_plan.plan_attention, card),
-        partial(attention.attend, card),
-        moe.fused_moe,
-        moe.expert_gemm,
-        quantized_gemm.quantized_gemm,
-        sampling.sample,
-        penalties.apply_penalties,
-        elementwise.sigmoid_multiply,
-        delta_rule.delta_rule,
-        gemm.gemm if card.has_fp8 else None,
+        name="Triton",
+        add_norm=elementwise.add_norm,
+        rotate_and_store=elementwise.rotate_and_store,
+        silu_multiply=elementwise.silu_multiply,
+        plan_attention=partial(attention_plan.plan_attention, gpu),
+        attend=partial(attention.attend, gpu),
+        fused_moe=moe.fused_moe,
+        expert_gemm=moe.expert_gemm,
+        quantized_gemm=quantized_gemm.quantized_gemm,
+        sample=sampling.sample,
+        apply_penalties=penalties.apply_penalties,
+        sigmoid_multiply=elementwise.sigmoid_multiply,
+        delta_rule=delta_rule.delta_rule,
+        fp8_gemm=gemm.gemm if gpu.has_fp8 else None,
+        choices=choices,
         end_warm_up=warn_of_compilations,
     )
     return _with_references(checked(kernels), [name for name in map(str.strip, replaced.split(",")) if name])

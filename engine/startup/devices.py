@@ -1,4 +1,4 @@
-"""Chooses the device. A card that cannot be used is never passed over in silence."""
+"""Chooses the device. A GPU that cannot be used is never passed over in silence."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from thinkgate.engine.config import StartupError, first_line
-from thinkgate.engine.kernels.gpu.cards import MIN_CAPABILITY, Card
+from thinkgate.engine.kernels.gpu.hardware import MIN_CAPABILITY, Gpu
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +21,8 @@ _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-        if name == "cpu" and _has_nvidia_card():
-            logger.warning("This machine has an NVIDIA card, but the CPU is serving: %s.", _why_no_cuda())
+        if name == "cpu" and _has_nvidia_gpu():
+            logger.warning("This machine has an NVIDIA GPU, but the CPU is serving: %s.", _why_no_cuda())
     try:
         device = torch.device(name)
     except RuntimeError as error:
@@ -45,20 +45,20 @@ def take_gpu(device: torch.device) -> torch.device:
         torch.cuda.set_device(device)
     except RuntimeError as error:
         raise StartupError(f"Cannot use GPU {device.index}: {first_line(error)}") from error
-    card = Card.of(device)
+    gpu = Gpu.of(device)
     if torch.version.hip:
         raise StartupError(
-            f"The {card.name} is an AMD card, and the kernels are for NVIDIA's; use --device cpu."
+            f"The {gpu.name} is an AMD GPU, and the kernels are for NVIDIA's; use --device cpu."
         )
-    if card.capability < MIN_CAPABILITY:
+    if gpu.capability < MIN_CAPABILITY:
         raise StartupError(
-            f"The {card.name} has compute capability {card.capability / 10}, and Triton needs "
-            f"{MIN_CAPABILITY / 10} or later (A100, A10, RTX 30 series); use a newer card, or --device cpu."
+            f"The {gpu.name} has compute capability {gpu.capability / 10}, and Triton needs "
+            f"{MIN_CAPABILITY / 10} or later (A100, A10, RTX 30 series); use a newer GPU, or --device cpu."
         )
     return device
 
 
-def _has_nvidia_card() -> bool:
+def _has_nvidia_gpu() -> bool:
     """By its driver, as a container or WSL shows it, or else on the PCI bus."""
     if any((_ROOT / path).exists() for path in ("dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so.1")):
         return True
@@ -71,13 +71,13 @@ def _has_nvidia_card() -> bool:
 
 def _why_no_cuda() -> str:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
-        return f"CUDA_VISIBLE_DEVICES is {visible!r}, which hides every card; unset it"
+        return f"CUDA_VISIBLE_DEVICES is {visible!r}, which hides every GPU; unset it"
     if torch.version.cuda is None:
         return f"torch {torch.__version__} was built without CUDA; install a CUDA build of torch"
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.cuda.init()
-        reason = "it finds no card"
+        reason = "it finds no GPU"
     except RuntimeError as error:
         reason = first_line(error).split(". ")[0].rstrip(".")
     return (

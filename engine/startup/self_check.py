@@ -1,6 +1,6 @@
 """Before a GPU serves: each kernel against its reference at this model's shapes, and graphs against eager runs.
 
-No card may give garbage just because nobody has tried it.
+No GPU may give garbage just because nobody has tried it.
 """
 
 from __future__ import annotations

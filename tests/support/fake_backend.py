@@ -22,9 +22,9 @@ from thinkgate.engine.startup.assemble import assemble
 
 class FakeBackendGpu(FakeGpu):
     weight_bytes = 0
-    """What the card holds once the models are loaded."""
+    """What the GPU holds once the models are loaded."""
     _building = False
-    """Under `torch.device("meta")` transformers builds a model of placeholders, which are on no card."""
+    """Under `torch.device("meta")` transformers builds a model of placeholders, which are on no GPU."""
 
     def __init__(self, name):
         super().__init__(name)

@@ -1,6 +1,6 @@
 """The real start-up and step, at full size, on a GPU that is not there.
 
-Tensors of torch's meta device, which have shapes and no memory, stand for the card's, and stubs stand for
+Tensors of torch's meta device, which have shapes and no memory, stand for the GPU's, and stubs stand for
 `torch.cuda`. Triton launches are keyed as Triton keys them, and not run. What CUDA would refuse raises, and a
 model of torch's caching allocator keeps count of the memory. Only the self-check, which needs values, is left out.
 """
@@ -22,8 +22,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, KernelInterface, create_function_from_signature
 
-from tests.support.cards import CARDS, block_drafter
 from tests.support.checkpoints import save_tokenizer
+from tests.support.gpus import GPUS, block_drafter
 from tests.support.lazy_platform import SYNCING, tensors_in
 from thinkgate.engine.execution.platform import CudaPlatform
 from thinkgate.engine.startup.load import build_core
@@ -34,7 +34,7 @@ CONTEXT_BYTES = GIB // 2
 
 
 class CudaError(AssertionError):
-    """What a card would refuse, or what would stall it."""
+    """What a GPU would refuse, or what would stall it."""
 
 
 def save_hollow(folder, family="qwen3", **settings):
@@ -136,7 +136,7 @@ class FakeGpu(TorchDispatchMode):
 
     def __init__(self, name):
         super().__init__()
-        self.card, self.memory = CARDS[name].card, Allocator(int(CARDS[name].gib * GIB))
+        self.hardware, self.memory = GPUS[name].gpu, Allocator(int(GPUS[name].gib * GIB))
         self.counts = Counter()
         """Of "launches" by the host, "graphs" among those, and "operations" on the device."""
         self._serving, self._graph, self._compiled = False, None, set()
@@ -219,10 +219,10 @@ class FakeGpu(TorchDispatchMode):
             raise CudaError("the host waits for the device in a capture")
 
     def _stubs(self):
-        card, memory = self.card, self.memory
-        properties = SimpleNamespace(name=card.name, multi_processor_count=card.multiprocessors)
-        properties.major, properties.minor = divmod(card.capability, 10)
-        properties.shared_memory_per_block_optin = card.shared_bytes
+        gpu, memory = self.hardware, self.memory
+        properties = SimpleNamespace(name=gpu.name, multi_processor_count=gpu.multiprocessors)
+        properties.major, properties.minor = divmod(gpu.capability, 10)
+        properties.shared_memory_per_block_optin = gpu.shared_bytes
 
         def new_graph():
             graph = SimpleNamespace(size=0)

@@ -3,24 +3,24 @@
 import pytest
 import torch
 
-from tests.support.cards import CARDS
+from tests.support.gpus import GPUS
 from thinkgate.engine.kernels.dispatch import triton_kernels
-from thinkgate.engine.kernels.gpu.cards import Card
+from thinkgate.engine.kernels.gpu.hardware import Gpu
 
 pytest.importorskip("triton")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter has no bfloat16 arithmetic.
 DTYPES = [torch.float32, torch.bfloat16 if DEVICE == "cuda" else torch.float16]
-CARD = Card.of(torch.device(DEVICE)) if DEVICE == "cuda" else CARDS["H100"].card
-TRITON = triton_kernels(CARD)
+GPU = Gpu.of(torch.device(DEVICE)) if DEVICE == "cuda" else GPUS["H100"].gpu
+TRITON = triton_kernels(GPU)
 
 
 def use_fp8(monkeypatch):
     """Triton's interpreter drops the carry when it rounds up to a power of two. Have torch round for it."""
     from triton.runtime import interpreter
 
-    if not CARD.has_fp8:
+    if not GPU.has_fp8:
         pytest.skip("this GPU has no FP8 arithmetic")
     convert = interpreter._convert_float
 

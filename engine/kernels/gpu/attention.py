@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from thinkgate.engine.kernels.gpu.attention_plan import MAX_SPLITS, TASK_FIELDS, Plan
-from thinkgate.engine.kernels.gpu.cards import Card, attention_tile
+from thinkgate.engine.kernels.gpu.hardware import Gpu, attention_tile
 from thinkgate.engine.kernels.types import AttentionParams, LayerCache
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -20,7 +20,7 @@ _LOWEST = tl.constexpr(-1e30)
 """Stands for the best of no scores, where -inf would give NaN."""
 
 
-def attend(card: Card, queries: Tensor, cache: LayerCache, plan: Plan, params: AttentionParams) -> Tensor:
+def attend(gpu: Gpu, queries: Tensor, cache: LayerCache, plan: Plan, params: AttentionParams) -> Tensor:
     queries = queries.contiguous()
     tokens, heads, size = queries.shape
     kv_heads, table = cache.keys.shape[1], plan.metadata.block_table
@@ -28,7 +28,7 @@ def attend(card: Card, queries: Tensor, cache: LayerCache, plan: Plan, params: A
     output = torch.empty_like(queries)
     partials = queries.new_empty(plan.partials * plan.tile_tokens, heads, size, dtype=torch.float32)
     masses = partials.new_empty(partials.shape[:2])
-    tile = attention_tile(card, plan.tile_rows, padded, queries.element_size())
+    tile = attention_tile(gpu, plan.tile_rows, padded, queries.element_size())
     _attend[(kv_heads, len(plan.tasks))](
         queries, cache.keys, cache.values, params.sinks, output, partials, masses,
         plan.tasks, table, table.stride(0), params.scale, params.window or 1 << 30,

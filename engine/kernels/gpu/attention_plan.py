@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from thinkgate.engine.kernels.gpu.cards import Card, attention_rows
+from thinkgate.engine.kernels.gpu.hardware import Gpu, attention_rows
 from thinkgate.engine.kernels.types import AttentionMetadata
 
 MAX_SPLITS = tl.constexpr(16)
@@ -34,11 +34,11 @@ class Plan:
     """A bound on the tasks that leave a partial result, which has a row for each token of a tile."""
 
 
-def plan_attention(card: Card, metadata: AttentionMetadata, heads: int, kv_heads: int) -> Plan:
+def plan_attention(gpu: Gpu, metadata: AttentionMetadata, heads: int, kv_heads: int) -> Plan:
     tokens, queries_per_kv = len(metadata.positions), heads // kv_heads
-    tile_rows = max(attention_rows(card, tokens), triton.next_power_of_2(queries_per_kv))
+    tile_rows = max(attention_rows(gpu, tokens), triton.next_power_of_2(queries_per_kv))
     tile_tokens = tile_rows // queries_per_kv
-    wanted = triton.cdiv(2 * card.multiprocessors, kv_heads)
+    wanted = triton.cdiv(2 * gpu.multiprocessors, kv_heads)
     # A tile with x times the even share of the work has ceil(x) splits, and the xs add up to `wanted` at
     # most. That is under x + 1 tasks, and under 2x partials since only a tile with x > 1 has any.
     tiles = min(tokens, len(metadata.req_indices) + tokens // tile_tokens)

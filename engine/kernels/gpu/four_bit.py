@@ -32,7 +32,7 @@ def load_4bit(
     return tl.join(low, high).permute(0, 1, 3, 2).reshape(rows.shape[0], STEP)
 
 
-# Both go through float16, whose subnormals line up with theirs, and which every card converts.
+# Both go through float16, whose subnormals line up with theirs, and which every GPU converts.
 @triton.jit
 def _from_e2m1(codes: tl.tensor) -> tl.tensor:
     bits = codes.to(tl.uint16)

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from thinkgate.engine.kernels.gpu.cards import grouped_4bit_tile, grouped_tile
 from thinkgate.engine.kernels.gpu.four_bit import load_4bit
+from thinkgate.engine.kernels.gpu.hardware import grouped_4bit_tile, grouped_tile
 from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix4Bit
 from thinkgate.engine.kernels.reference.gemm import FP8_LARGEST
 

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from thinkgate.engine.kernels.gpu.cards import quantized_tile
 from thinkgate.engine.kernels.gpu.four_bit import load_4bit
+from thinkgate.engine.kernels.gpu.hardware import quantized_tile
 from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix4Bit
 from thinkgate.engine.kernels.types import Fusion
 

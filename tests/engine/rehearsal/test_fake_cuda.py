@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 
-from tests.support.cards import QWEN3_06B, QWEN3_5_27B, QWEN3_8B
+from tests.support.gpus import QWEN3_06B, QWEN3_5_27B, QWEN3_8B
 from tests.support.weight_formats import hollow_awq
 from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig, SpeculativeConfig
 from thinkgate.engine.execution.buffers import SampleTable
@@ -22,7 +22,7 @@ from thinkgate.server.cli.flags import parse_serve
 
 fake_cuda = pytest.importorskip("tests.support.fake_cuda")
 
-ANY_TEXT = Regex(".*")  # The fake card samples the same token, whatever the mask.
+ANY_TEXT = Regex(".*")  # The fake GPU samples the same token, whatever the mask.
 SAMPLINGS = [
     SamplingParams(temperature=0.6, top_k=20, top_p=0.95),
     SamplingParams(presence_penalty=1.5),
@@ -53,8 +53,8 @@ def models(tmp_path_factory):
 
 
 @contextmanager
-def serving(card, config):
-    with fake_cuda.FakeGpu(card) as gpu:
+def serving(name, config):
+    with fake_cuda.FakeGpu(name) as gpu:
         core = gpu.start(config)
         try:
             yield gpu, core
@@ -92,7 +92,7 @@ def serve_a_mix(core):
 
 
 @pytest.mark.parametrize(
-    ("card", "method", "settings"),
+    ("name", "method", "settings"),
     [
         ("H100", "", {}),
         ("L4", "draft_model", {}),
@@ -104,8 +104,8 @@ def serve_a_mix(core):
         ("A10", "draft_model", {"enforce_eager": True, "dtype": "float16"}),
     ],
 )
-def test_serving_compiles_nothing_waits_only_for_events_and_fits_the_plan(models, card, method, settings):
-    with serving(card, configure(models, method, **settings)) as (gpu, core):
+def test_serving_compiles_nothing_waits_only_for_events_and_fits_the_plan(models, name, method, settings):
+    with serving(name, configure(models, method, **settings)) as (gpu, core):
         serve_a_mix(core)
         assert len(core.scheduler.running) >= 200
         assert 0.88 < gpu.memory.peak / gpu.memory.total < 0.905
@@ -120,7 +120,7 @@ def test_a_block_drafters_window_is_one_graph_and_its_repicks_compile_nothing(mo
         gpu.counts.clear()
         step(core)
         assert gpu.counts.pop("graphs") == 3  # The first two are the target's forward and its sampler.
-        # The fake card samples one token, which this allows only once.
+        # The fake GPU samples one token, which this allows only once.
         add(core, "constrained", SAMPLINGS[1], 1, Regex(".[0-9]+"))
         core.requests.inbox.get(timeout=60)()
         step(core)
@@ -142,18 +142,18 @@ def test_one_requests_penalties_and_biases_leave_the_batch_in_its_graphs(models)
 
 
 @pytest.mark.parametrize(
-    ("card", "tokens"),
+    ("name", "tokens"),
     [
         ("L4", 9_000),
         *(pytest.param(*row, marks=pytest.mark.slow) for row in (("A100", 70_000), ("H100", 215_000))),
     ],
 )
-def test_the_readmes_and_composes_command_starts_with_a_useful_cache(models, pytestconfig, card, tokens):
+def test_the_readmes_and_composes_command_starts_with_a_useful_cache(models, pytestconfig, name, tokens):
     compose = yaml.safe_load((pytestconfig.rootpath / "docker/compose.yaml").read_text())
     command = compose["services"]["thinkgate"]["command"].partition(":-")[2].rstrip("}")
     assert f"thinkgate serve {command}" in (pytestconfig.rootpath / "README.md").read_text()
     config = settings_from(parse_serve([models.get(word, word) for word in shlex.split(command)])).engine
-    with serving(card, config) as (gpu, core):
+    with serving(name, config) as (gpu, core):
         assert core.scheduler.pool.capacity * config.block_size > tokens
         serve_a_mix(core)
         assert gpu.memory.peak < 0.905 * gpu.memory.total

@@ -9,7 +9,7 @@ import torch
 from tests.support.checkpoints import save_tokenizer
 from tests.support.decoders import MIXTURE, save_tiny
 from tests.support.families import save, tiny_model
-from tests.support.kernels import CARD, DEVICE, TRITON
+from tests.support.kernels import DEVICE, GPU, TRITON
 from tests.support.scripted import generate
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
@@ -139,7 +139,7 @@ def test_a_kernel_that_cannot_launch_is_named_too(config, monkeypatch):
 
 
 def test_the_way_round_puts_references_in_place_of_the_named_kernels_alone():
-    kernels = triton_kernels(CARD, "attend, sample")
+    kernels = triton_kernels(GPU, "attend, sample")
     assert (kernels.attend, kernels.plan_attention, kernels.sample) == (
         REFERENCE.attend,
         REFERENCE.plan_attention,
@@ -151,4 +151,4 @@ def test_the_way_round_puts_references_in_place_of_the_named_kernels_alone():
         and "torch for attend, sample" in kernels.name
     )
     with pytest.raises(StartupError, match="names 'atend'; the kernels are add_norm"):
-        triton_kernels(CARD, "atend")
+        triton_kernels(GPU, "atend")

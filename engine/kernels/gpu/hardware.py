@@ -1,6 +1,6 @@
-"""What the kernels need to know of a card, and the tiles that follow from it.
+"""What the kernels need to know of a GPU, and the tiles that follow from it.
 
-`tests/engine/kernels/gpu/test_cards.py` holds each choice to every card's shared memory and registers.
+`tests/engine/kernels/gpu/test_compilation.py` holds each choice to every GPU's shared memory and registers.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ DECODE_TOKENS = 256
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     name: str
     capability: int
     """90 for sm_90."""
@@ -24,7 +24,7 @@ class Card:
     multiprocessors: int
 
     @classmethod
-    def of(cls, device: torch.device) -> Card:
+    def of(cls, device: torch.device) -> Gpu:
         found = torch.cuda.get_device_properties(device)
         shared_bytes = getattr(found, "shared_memory_per_block_optin", 0)
         return cls(found.name, 10 * found.major + found.minor, shared_bytes, found.multi_processor_count)
@@ -53,16 +53,16 @@ class Tile:
     stages: int
 
 
-def attention_rows(card: Card, tokens: int) -> int:
+def attention_rows(gpu: Gpu, tokens: int) -> int:
     """Rows that a short request leaves empty cost no memory traffic, but without wide MMA they cost instructions."""
-    return 16 if tokens <= DECODE_TOKENS and not card.has_wide_mma else 64
+    return 16 if tokens <= DECODE_TOKENS and not gpu.has_wide_mma else 64
 
 
-def attention_tile(card: Card, rows: int, head_size: int, element_bytes: int) -> Tile:
+def attention_tile(gpu: Gpu, rows: int, head_size: int, element_bytes: int) -> Tile:
     head_bytes = head_size * element_bytes
     # Looking up blocks takes half of the stages, so five keep two tiles on their way while one is used.
     stages = 5 if head_bytes <= 256 else 3 if head_bytes <= 512 else 1
-    tile_bytes = 16384 if card.has_wide_mma or rows <= 16 else 8192
+    tile_bytes = 16384 if gpu.has_wide_mma or rows <= 16 else 8192
     return Tile(
         rows, min(max(tile_bytes // head_bytes, 16), 64), head_size, 4 if head_size <= 128 else 8, stages
     )

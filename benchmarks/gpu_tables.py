@@ -1,12 +1,12 @@
-"""The tables by card in docs/gpu.md, made with no GPU: kernels are compiled, and memory is simulated."""
+"""The tables by GPU in docs/gpu.md, made with no GPU: kernels are compiled, and memory is simulated."""
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from tests.support.cards import ARCHITECTURES, CARDS, QWEN3_06B, QWEN3_8B
 from tests.support.compile_kernels import compiled
 from tests.support.fake_cuda import FakeGpu, save_hollow
+from tests.support.gpus import ARCHITECTURES, GPUS, QWEN3_06B, QWEN3_8B
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
 
 KERNELS = {"Attention": "_attend", "Experts and FP8": "_gemm", "int8 and int4": "_quantized_gemm"}
@@ -20,23 +20,23 @@ def print_table(head, rows):
 
 def kernel_row(name, kernels):
     def usage(function, tokens):
-        own = [k for k in kernels if (k["card"], k["name"], k["tokens"]) == (name, function, tokens)]
+        own = [k for k in kernels if (k["gpu"], k["name"], k["tokens"]) == (name, function, tokens)]
         return (
             f"{max(k['registers'] for k in own)}, {max(k['shared'] for k in own) // 1024}"
             if own
             else "the same"
         )
 
-    card, spilled = (
-        CARDS[name].card,
-        sum(k["stack"] for k in kernels if k["card"] == name and k["name"] in KERNELS.values()),
+    gpu, spilled = (
+        GPUS[name].gpu,
+        sum(k["stack"] for k in kernels if k["gpu"] == name and k["name"] in KERNELS.values()),
     )
     cells = [f"{usage(function, 1)} / {usage(function, 2048)}" for function in KERNELS.values()]
-    return [f"sm_{card.capability}", str(card.shared_bytes // 1024), *cells, str(spilled)]
+    return [f"sm_{gpu.capability}", str(gpu.shared_bytes // 1024), *cells, str(spilled)]
 
 
-def cache_tokens(card, config):
-    with FakeGpu(card) as gpu:
+def cache_tokens(name, config):
+    with FakeGpu(name) as gpu:
         try:
             core = gpu.start(config)
         except StartupError:
@@ -67,9 +67,9 @@ def print_caches():
         configs = [EngineConfig(target, max_model_len=8192, **settings) for settings in variants.values()]
         rows = (
             [name, f"{gib:.1f}", *(cache_tokens(name, each) for each in configs)]
-            for name, (_, gib) in CARDS.items()
+            for name, (_, gib) in GPUS.items()
         )
-        print_table(["Card", "GiB", *variants], rows)
+        print_table(["GPU", "GiB", *variants], rows)
 
 
 def main():

@@ -1,10 +1,10 @@
-"""What a compiler can show about the kernels on each card, without one. `--thorough` takes every architecture."""
+"""What a compiler can show about the kernels on each GPU, without one. `--thorough` takes every architecture."""
 
 import re
 
 import pytest
 
-from tests.support.cards import ARCHITECTURES, CARDS
+from tests.support.gpus import ARCHITECTURES, GPUS
 
 compile_kernels = pytest.importorskip("tests.support.compile_kernels")
 
@@ -19,17 +19,17 @@ def compiled(pytestconfig):
 
 
 @pytest.mark.timeout(1200)
-def test_every_kernel_fits_its_cards_shared_memory_and_no_gemm_spills(compiled, pytestconfig):
+def test_every_kernel_fits_its_gpus_shared_memory_and_no_gemm_spills(compiled, pytestconfig):
     source = "".join(path.read_text() for path in (pytestconfig.rootpath / "engine/kernels").rglob("*.py"))
     assert {kernel["name"] for kernel in compiled} == set(re.findall(r"^ +(_\w+)\[\S", source, re.M))
     for kernel in compiled:
-        assert kernel["shared"] <= CARDS[kernel["card"]].card.shared_bytes, kernel
+        assert kernel["shared"] <= GPUS[kernel["gpu"]].gpu.shared_bytes, kernel
         assert kernel["stack"] <= (32 if kernel["name"] == "_search" else 0), kernel
 
 
 def test_two_programs_of_any_kernel_share_a_multiprocessor_of_an_h100(compiled):
     for kernel in compiled:
-        assert kernel["card"] != "H100" or 2 * (kernel["shared"] + 1024) <= 228 * 1024, kernel
+        assert kernel["gpu"] != "H100" or 2 * (kernel["shared"] + 1024) <= 228 * 1024, kernel
 
 
 def test_attention_and_gemms_use_the_tensor_cores_and_load_ahead(compiled):

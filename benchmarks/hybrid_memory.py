@@ -1,11 +1,11 @@
-"""The table of Qwen3.5-27B in docs/models.md: start-up and a long prompt at full size, on a simulated card."""
+"""The table of Qwen3.5-27B in docs/models.md: start-up and a long prompt at full size, on a simulated GPU."""
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from tests.support.cards import CARDS, QWEN3_5_27B
 from tests.support.fake_cuda import GIB, FakeGpu
+from tests.support.gpus import GPUS, QWEN3_5_27B
 from tests.support.hybrids import save_hollow_w4a16
 from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig, SpeculativeConfig
 from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
@@ -15,7 +15,7 @@ CONTEXT = 16384
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--card", choices=CARDS, default="RTX 4090")
+    parser.add_argument("--gpu", choices=GPUS, default="RTX 4090")
     parser.add_argument("--group-size", type=int, default=128)
     parser.add_argument("--mtp", action="store_true", help="with 3 drafts")
     parser.add_argument("--quantization", choices=["int8"], help="of the embedding and the LM head")
@@ -30,7 +30,7 @@ def main():
             "quantization": arguments.quantization,
         }
         settings["max_num_seqs"] = arguments.max_num_seqs
-        with FakeGpu(arguments.card) as gpu:
+        with FakeGpu(arguments.gpu) as gpu:
             core = gpu.start(EngineConfig(model, **settings))
             print(core.info.summary)
             for number, length in enumerate([20, 30, CONTEXT - 200]):

@@ -1,8 +1,8 @@
-"""A card of each architecture that the kernels are compiled for, and the shapes of the README's models."""
+"""A GPU of each architecture that the kernels are compiled for, and the shapes of the README's models."""
 
 from typing import NamedTuple
 
-from thinkgate.engine.kernels.gpu.cards import Card
+from thinkgate.engine.kernels.gpu.hardware import Gpu
 
 QWEN3 = {"vocab_size": 151936, "max_position_embeddings": 40960, "num_key_value_heads": 8, "head_dim": 128}
 QWEN3_8B = QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32}
@@ -73,13 +73,13 @@ def block_drafter(kind, target, depth=5, rows=8, rank=256):
 
 
 class Model(NamedTuple):
-    card: Card
+    gpu: Gpu
     gib: float
     """The memory that CUDA reports."""
 
 
-CARDS = {
-    name: Model(Card(name, capability, shared_kib << 10, multiprocessors), gib)
+GPUS = {
+    name: Model(Gpu(name, capability, shared_kib << 10, multiprocessors), gib)
     for name, capability, shared_kib, multiprocessors, gib in (
         ("A100", 80, 163, 108, 39.39),
         ("A10", 86, 99, 72, 22.05),
@@ -90,4 +90,4 @@ CARDS = {
         ("RTX 5090", 120, 99, 170, 31.37),
     )
 }
-ARCHITECTURES = list({model.card.capability: name for name, model in CARDS.items()}.values())
+ARCHITECTURES = list({model.gpu.capability: name for name, model in GPUS.items()}.values())

@@ -1,0 +1,46 @@
+"""Attention and the elementwise kernels, at the sizes of Qwen3-8B, and with a head as large as Gemma's."""
+
+from functools import partial
+
+import torch
+
+from tests.support.launches import blank, indices
+from thinkgate.engine.kernels.types import (
+    AttentionMetadata,
+    AttentionParams,
+    LayerCache,
+    RMSNorm,
+    RotaryEmbedding,
+)
+
+
+def attention(kernels, tokens, heads, kv_heads, size, params):
+    req_indices = min(tokens, 256)
+    rows = AttentionMetadata(
+        indices(tokens), indices(req_indices + 1), indices(req_indices), indices(256, 512), 16
+    )
+    cache = LayerCache(blank(2**19, kv_heads, size), blank(2**19, kv_heads, size))
+    rope = RotaryEmbedding(blank(8192, size, dtype=torch.float32), *[RMSNorm(blank(size), 1e-6)] * 2)
+    qkv = blank(tokens, heads + 2 * kv_heads, size)
+    queries = kernels.rotate_and_store(qkv, rope, rows.positions, indices(tokens), cache)
+    if not params.causal:  # A block drafter's context has no queries.
+        kernels.rotate_and_store(
+            blank(tokens, 2 * kv_heads, size), rope, rows.positions, indices(tokens), cache
+        )
+    kernels.attend(queries, cache, kernels.plan_attention(rows, heads, kv_heads), params)
+
+
+def launch(kernels, tokens, share):
+    hidden = blank(tokens, 4096)
+    kernels.add_norm(hidden, hidden, RMSNorm(blank(4096), 1e-6))
+    kernels.silu_multiply(blank(tokens, 2 * 12288))
+    attention(kernels, tokens, 32, 8, 128, AttentionParams(0.1))
+    if tokens == 1:  # A block drafter's.
+        attention(kernels, tokens, 32, 8, 128, AttentionParams(0.1, causal=False))
+    attention(kernels, tokens, 8, 4, 256, AttentionParams(0.1, 1024, 50.0, blank(8)))
+    # Qwen3.5-27B's gate, and its RoPE, which turns a part of each head.
+    wide = partial(blank, dtype=torch.float32)
+    kernels.sigmoid_multiply(blank(tokens, 6144), blank(tokens, 14336)[:, -6144:])
+    rope = RotaryEmbedding(wide(8192, 64), *[RMSNorm(wide(256), 1e-6)] * 2)
+    cache = LayerCache(blank(2**19, 4, 256), blank(2**19, 4, 256))
+    kernels.rotate_and_store(blank(tokens, 32, 256), rope, indices(tokens), indices(tokens), cache)
