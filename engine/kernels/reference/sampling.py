@@ -12,14 +12,30 @@ Temperature 0 takes the first largest logit. A row with nothing allowed gives so
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata, apply_penalties
+
+MAX_WIDTH = 8
+"""The most candidates that `rank` gives for a row."""
 _FIRST_CANDIDATES = 64
+
+
+@dataclass(frozen=True)
+class MaskReport:
+    """Where `sample` writes how far each row's mask overruled the model, judging by the logits as they came."""
+
+    allowed_logprobs: Tensor
+    """[rows] float32: the log-probability of all allowed tokens together at temperature 1, or 0 with no mask."""
+    unmasked_ids: Tensor
+    """[rows] int32: the first token with the largest logit, allowed or not, or 0 with no mask."""
 
 
 @dataclass(frozen=True)
@@ -40,28 +56,114 @@ class SamplingMetadata:
     min_p: Tensor
     masks: Tensor
     """[masks, ceil(vocabulary / 32)] int32. The logits may be narrower or wider: ids past its end are masked."""
+    penalties: PenaltyMetadata | None = None
+    """They apply before the mask. With them, no id past the width of their tables is sampled."""
+    report: MaskReport | None = None
+    """Only `sample` fills it."""
+
+
+class _Row(NamedTuple):
+    """One row's allowed tokens, their logits after penalties, and its settings."""
+
+    ids: NDArray[np.intp]
+    logits: NDArray[np.float32]
+    key_low: int
+    key_high: int
+    position: int
+    top_k: int
+    temperature: float
+    top_p: float
+    min_p: float
+
+    @property
+    def is_empty(self) -> bool:
+        return not len(self.logits) or not np.isfinite(self.logits.max())
+
+    def noise(self, indices: NDArray[np.intp]) -> NDArray[np.float32]:
+        return gumbel_noise(self.key_low, self.key_high, self.position, self.ids[indices])
 
 
 def sample(logits: Tensor, rows: SamplingMetadata) -> Tensor:
     """[rows, vocabulary] of any float type to [rows] int32. `logits` is left as it is."""
-    columns = (rows.key_low, rows.key_high, rows.positions, rows.top_k, rows.mask_indices)
-    settings = zip(*(c.tolist() for c in (*columns, rows.temperature, rows.top_p, rows.min_p)), strict=True)
-    masks, tokens = rows.masks.cpu().numpy(), []
-    for scores, setting in zip(logits.float().cpu().numpy(), settings, strict=True):
-        key_low, key_high, position, top_k, mask_row, temperature, top_p, min_p = setting
-        allowed = None if mask_row < 0 else _allowed(masks[mask_row], len(scores))
-        if allowed is not None:
-            scores = scores[allowed]
-        if not len(scores) or not np.isfinite(scores.max()):
-            tokens.append(0)
-        elif temperature == 0:
-            tokens.append(scores.argmax() if allowed is None else allowed[scores.argmax()])
-        else:
-            scores = scores / np.float32(temperature)
-            kept = np.flatnonzero(scores >= _threshold(scores, top_k, top_p, min_p))
-            ids = kept if allowed is None else allowed[kept]
-            tokens.append(ids[(scores[kept] + gumbel_noise(key_low, key_high, position, ids)).argmax()])
+    if rows.report:
+        _report_masks(logits[:, : vocab_size_of(logits, rows)], rows, rows.report)
+    tokens = [0 if row.is_empty else row.ids[_winner(row)] for row in _split(logits, rows)]
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+
+def rank(logits: Tensor, rows: SamplingMetadata, width: int) -> tuple[Tensor, Tensor]:
+    """A drafter's best candidates, [rows, width] int32, and their chances, [rows, width] float32.
+
+    The first candidate is what `sample` gives. A chance estimates the probability that the target samples that
+    token under the same noise. Chances never rise along a row, add up to at most 1, and do not depend on `width`.
+    Where too few tokens are allowed, the rest of the row repeats its first id with a chance of 0.
+    """
+    ids, chances = (
+        np.zeros((len(logits), MAX_WIDTH), np.int32),
+        np.zeros((len(logits), MAX_WIDTH), np.float32),
+    )
+    for index, row in enumerate(_split(logits, rows)):
+        if not row.is_empty:
+            found, estimates = _rank_row(row)
+            ids[index] = found[0]
+            ids[index, : len(found)], chances[index, : len(found)] = found, estimates
+    return (
+        torch.from_numpy(ids[:, :width].copy()).to(logits.device),
+        torch.from_numpy(chances[:, :width].copy()).to(logits.device),
+    )
+
+
+def vocab_size_of(logits: Tensor, rows: SamplingMetadata) -> int:
+    """How many of the logits' columns count. A draft's vocabulary may be padded differently from the target's."""
+    return min(logits.shape[1], rows.penalties.counts.shape[1]) if rows.penalties else logits.shape[1]
+
+
+def _split(logits: Tensor, rows: SamplingMetadata) -> Iterator[_Row]:
+    logits = apply_penalties(logits, rows.penalties) if rows.penalties else logits.float()
+    columns = (
+        rows.key_low,
+        rows.key_high,
+        rows.positions,
+        rows.top_k,
+        rows.temperature,
+        rows.top_p,
+        rows.min_p,
+    )
+    settings = zip(*(column.tolist() for column in columns), strict=True)
+    masks, every_id = rows.masks.cpu().numpy(), np.arange(logits.shape[1])
+    for values, mask, setting in zip(logits.cpu().numpy(), rows.mask_indices.tolist(), settings, strict=True):
+        ids = every_id if mask < 0 else _allowed(masks[mask], len(values))
+        yield _Row(ids, values if mask < 0 else values[ids], *setting)
+
+
+def _winner(row: _Row) -> int:
+    """The sample's index in `row.ids`."""
+    if row.temperature == 0:
+        return int(row.logits.argmax())
+    scores = row.logits / np.float32(row.temperature)
+    kept = np.flatnonzero(scores >= _threshold(scores, row.top_k, row.top_p, row.min_p))
+    return int(kept[(scores[kept] + row.noise(kept)).argmax()])
+
+
+def _rank_row(row: _Row) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+    winner, finite = _winner(row), np.flatnonzero(row.logits > -np.inf)
+    noisy = row.logits[finite] + row.temperature * row.noise(finite)
+    best = np.flatnonzero(noisy >= _largest(noisy, MAX_WIDTH)[-1])
+    best = best[np.argsort(-noisy[best], kind="stable")]
+    order = np.array([finite.searchsorted(winner), *best[finite[best] != winner]][:MAX_WIDTH])
+    weights = np.minimum.accumulate(np.exp(noisy[order] - noisy[order[0]]))
+    return row.ids[finite[order]], 0.95 * weights / weights.sum()
+
+
+def _report_masks(logits: Tensor, rows: SamplingMetadata, report: MaskReport) -> None:
+    report.allowed_logprobs.zero_()
+    report.unmasked_ids.zero_()
+    for row, mask in enumerate(rows.mask_indices.tolist()):
+        if mask >= 0:
+            values = logits[row].double().cpu()
+            allowed = values[_allowed(rows.masks[mask].cpu().numpy(), len(values))]
+            report.allowed_logprobs[row] = float(allowed.logsumexp(0) - values.logsumexp(0))
+            report.unmasked_ids[row] = int(values.argmax())
 
 
 def gumbel_noise(key_low: int, key_high: int, position: int, ids: NDArray[np.intp]) -> NDArray[np.float32]:
