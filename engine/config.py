@@ -39,6 +39,8 @@ class SpeculativeConfig:
     prompt_lookup_max: int = 5
     quantization: Quantization | None = None
     """Of a draft model's matrices, or of the target's copy, where the default is int4."""
+    tree_nodes: int | None = None
+    """The number of draft nodes in every tree. None leaves the choice to the engine."""
 
     @property
     def looks_up(self) -> bool:
@@ -74,6 +76,8 @@ class EngineConfig:
     block_size: int = 16
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
+    autotune: bool = True
+    """Time the GPU kernels' candidate settings at start-up, and use the fastest."""
     async_scheduling: bool = True
     tensor_parallel_size: int = 1
     speculative: SpeculativeConfig | None = None

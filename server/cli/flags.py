@@ -173,6 +173,7 @@ def _engine(add: Any) -> None:
     add("--block-size", "tokens in a KV block", type=int, choices=(8, 16, 32, 64, 128, 256), default=16)
     add("--enable-prefix-caching", "reuse the KV of a shared prefix", default=True, **_SWITCH)
     add("--enforce-eager", "use no CUDA graphs", default=False, **_SWITCH)
+    add("--autotune", "time the GPU kernels at start-up and use the fastest", default=True, **_SWITCH)
     add("--async-scheduling", "overlap host work with the device's", default=True, **_SWITCH)
     add("--tensor-parallel-size -tp", "tensor-parallel ranks", default=1, **_COUNT)
 

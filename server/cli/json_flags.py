@@ -17,6 +17,7 @@ _SPECULATIVE_KEYS = {
     "model": str,
     "revision": str,
     "num_speculative_tokens": int,
+    "tree_nodes": int,
     "adaptive": bool,
     "mask_drafts": bool,
     "forced_tokens": bool,
@@ -44,7 +45,7 @@ _REASONING_KEYS = {"reasoning_parser": str, "reasoning_start_str": str, "reasoni
 _STRUCTURED_KEYS = {"backend": str, "reasoning_parser": str, "disable_any_whitespace": bool}
 _STRUCTURED_REFUSED = ("disable_additional_properties", "enable_in_reasoning", "reasoning_parser_plugin")
 _KINDS = {str: "a string", int: "a whole number of at least 1", bool: "true or false"}
-_MAX_DRAFTS = 32
+_MAXIMUMS = {"num_speculative_tokens": 32, "tree_nodes": 63}
 
 
 def speculative_config(args: argparse.Namespace) -> SpeculativeConfig | None:
@@ -75,8 +76,9 @@ def speculative_config(args: argparse.Namespace) -> SpeculativeConfig | None:
         raise StartupError(
             f"In {flag}, prompt_lookup_min ({shortest}) is above prompt_lookup_max ({longest})."
         )
-    if (drafts := keys.get("num_speculative_tokens", 1)) > _MAX_DRAFTS:
-        raise StartupError(f"num_speculative_tokens is {drafts}, and the maximum is {_MAX_DRAFTS}.")
+    for key, maximum in _MAXIMUMS.items():
+        if keys.get(key, 1) > maximum:
+            raise StartupError(f"{key} is {keys[key]}, and the maximum is {maximum}.")
     if keys.get("quantization", "int8") not in get_args(Quantization):
         raise StartupError(
             f"The draft quantization {keys['quantization']!r} is not supported; use int8 or int4."

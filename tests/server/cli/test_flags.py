@@ -34,7 +34,7 @@ def test_every_setting_of_the_engine_has_a_flag(folder):
         --no-enable-prefix-caching --enforce-eager --no-async-scheduling -tp 2 --spec-method ngram --stop-loops
         --reasoning-parser think --structured-outputs-config.backend guidance --max-redraws 0 --stall-timeout 1
         --max-restarts 0 -q int4 --enable-auto-tool-choice --tool-call-parser hermes
-        --download-dir models --rope-theta 1e6"""
+        --download-dir models --rope-theta 1e6 --no-autotune"""
     changed, usual = settings(folder, *flags.split()).engine, settings(folder).engine
     assert [
         key.name for key in fields(changed) if getattr(changed, key.name) == getattr(usual, key.name)
@@ -51,6 +51,7 @@ def test_every_setting_of_the_engine_has_a_flag(folder):
             '--speculative_config {"method":"dflash","model":"x","enforce_eager":true}',
             SpeculativeConfig("dflash", "x", None, OWN_LENGTH),
         ),
+        ("--draft self -sc.tree_nodes 63", SpeculativeConfig("self", tree_nodes=63)),
         ("--draft self -sc.quantization int8", SpeculativeConfig("self", quantization="int8")),
         ('-sc {"method":"qwen3_5_mtp"} --spec-tokens 2', SpeculativeConfig("mtp", num_speculative_tokens=2)),
         (
@@ -65,6 +66,11 @@ def test_every_setting_of_the_engine_has_a_flag(folder):
 )
 def test_vllms_aliases_for_speculation_are_understood(folder, flags, expected):
     assert settings(folder, *flags.split()).engine.speculative == expected
+
+
+def test_showing_the_schema_can_be_switched_on_and_off(folder):
+    assert settings(folder, "--show-schema").show_schema
+    assert not settings(folder, "--no-show-schema").show_schema
 
 
 def test_a_config_file_gives_way_to_the_command_line(folder, tmp_path):
@@ -114,6 +120,8 @@ def test_the_key_comes_from_the_flag_or_the_environment_and_is_never_shown(folde
         ("-sc.method draft_model", 'needs a "model"'),
         ("-sc.method self -sc.model a", "uses no model"),
         ("--draft self -sc.quantization fp4", "use int8 or int4"),
+        ("--draft self -sc.tree_nodes 64", "the maximum is 63"),
+        ("--draft self -sc.tree_nodes 0", "at least 1"),
         ("-sc.methd ngram", "no key 'methd'"),
         ("--draft a -sc.model b", "given twice"),
         ("--draft a -sc.num_speculative_tokens 1.5", "must be a whole number"),
