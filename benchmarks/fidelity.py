@@ -17,7 +17,7 @@ from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
-from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.modeling.base import LoadOptions
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.engine.startup.load import build_core

@@ -22,8 +22,8 @@ from thinkgate.engine.config import EngineConfig, SpeculativeConfig
 from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.execution.sampler import Sampler
-from thinkgate.engine.models.base import LoadOptions, ModelTraits
-from thinkgate.engine.process.ipc import encode_report
+from thinkgate.engine.ipc import encode_report
+from thinkgate.engine.modeling.base import LoadOptions, ModelTraits
 from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.engine.startup.assemble import LoadedModels, assemble
 from thinkgate.grammar.compiler import Compiler

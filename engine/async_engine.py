@@ -18,9 +18,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from thinkgate.engine import ipc
+from thinkgate.engine.children import child_command, child_environment
 from thinkgate.engine.config import EngineConfig, StartupError
-from thinkgate.engine.process import ipc
-from thinkgate.engine.process.children import child_command, child_environment
 from thinkgate.engine.process.main import default_build
 from thinkgate.engine.process.output_stream import OutputStream
 from thinkgate.engine.protocol import (

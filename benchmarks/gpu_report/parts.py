@@ -31,8 +31,8 @@ def model(run):
     import triton
 
     from benchmarks.gpu_report.random_model import save_random_pair
+    from thinkgate.engine.execution.devices import choose_device
     from thinkgate.engine.execution.platform import platform_for
-    from thinkgate.engine.startup.devices import choose_device
 
     name = platform_for(choose_device(run.device)).name
     if run.random:

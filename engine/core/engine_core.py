@@ -18,7 +18,7 @@ from thinkgate.engine.core.sequence import Sequence
 from thinkgate.engine.execution.buffers import DeviceBuffers
 from thinkgate.engine.execution.model_runner import ForwardRequest, ModelRunner
 from thinkgate.engine.execution.sampler import Sampler, SampleRequest, Samples
-from thinkgate.engine.models.progress import Progress
+from thinkgate.engine.modeling.progress import Progress
 from thinkgate.engine.protocol import EngineCoreOutput, EngineInfo, Stats
 from thinkgate.engine.spec_decode.base import Drafter, TargetOutput
 from thinkgate.engine.spec_decode.lookup import Lookup

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, distributed
 
 from thinkgate.engine.checkpoint import Checkpoint
-from thinkgate.engine.models.base import Batch, LoadOptions
+from thinkgate.engine.modeling.base import Batch, LoadOptions
 
 
 @dataclass(frozen=True)

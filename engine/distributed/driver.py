@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor, distributed
 
+from thinkgate.engine import ipc
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.distributed.commands import (
@@ -25,13 +26,12 @@ from thinkgate.engine.distributed.commands import (
     send_batch,
 )
 from thinkgate.engine.distributed.group import join_group, open_store
-from thinkgate.engine.distributed.shard import Shard
 from thinkgate.engine.distributed.worker_process import WorkerProcess
 from thinkgate.engine.execution.platform import platform_for
-from thinkgate.engine.models.base import Batch, LoadOptions, RecurrentModel
-from thinkgate.engine.models.config import check_divisible
+from thinkgate.engine.modeling.base import Batch, LoadOptions, RecurrentModel
+from thinkgate.engine.modeling.config import check_divisible
+from thinkgate.engine.modeling.shard import Shard
 from thinkgate.engine.models.loader import load_model
-from thinkgate.engine.process import ipc
 
 if TYPE_CHECKING:
     from thinkgate.engine.models.heads.target import Target

@@ -9,7 +9,7 @@ from datetime import timedelta
 import psutil
 from torch import distributed
 
-from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.modeling.base import LoadOptions
 
 _LOOPBACK = "127.0.0.1"
 _TIMEOUT = timedelta(minutes=30)

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor, distributed
 
+from thinkgate.engine import ipc
 from thinkgate.engine.config import StartupError, first_line
 from thinkgate.engine.distributed.commands import (
     Apply,
@@ -25,11 +26,10 @@ from thinkgate.engine.distributed.commands import (
     receive_batch,
 )
 from thinkgate.engine.distributed.group import find_store, join_group
+from thinkgate.engine.execution.devices import take_gpu
 from thinkgate.engine.execution.platform import Launch, Platform, platform_for
-from thinkgate.engine.models.base import Model
+from thinkgate.engine.modeling.base import Model
 from thinkgate.engine.models.loader import load_model
-from thinkgate.engine.process import ipc
-from thinkgate.engine.startup.devices import take_gpu
 
 
 class Worker:

@@ -12,9 +12,9 @@ import socket
 import subprocess
 import threading
 
+from thinkgate.engine import ipc
+from thinkgate.engine.children import child_command, child_environment
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.process import ipc
-from thinkgate.engine.process.children import child_command, child_environment
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import torch
 
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.execution.transfer import to_device
-from thinkgate.engine.models.base import STATE_COLUMNS
+from thinkgate.engine.modeling.base import STATE_COLUMNS
 from thinkgate.grammar.matcher import Mask
 
 NO_MASK = -1

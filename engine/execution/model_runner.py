@@ -15,7 +15,7 @@ from torch import Tensor
 
 from thinkgate.engine.execution.buffers import NONE_PENDING, DeviceBuffers
 from thinkgate.engine.execution.cuda_graphs import CudaGraphRunner, GraphConfig
-from thinkgate.engine.models.base import Batch, Model
+from thinkgate.engine.modeling.base import Batch, Model
 
 _TOKEN_FIELDS = 4  # Its id, position, KV slot and state index.
 

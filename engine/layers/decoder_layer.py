@@ -17,8 +17,8 @@ from thinkgate.engine.layers.kv_cache import CacheView
 from thinkgate.engine.layers.linear import linear
 from thinkgate.engine.layers.mlp import Mlp, read_mlp
 from thinkgate.engine.layers.moe import ExpertMlp
-from thinkgate.engine.models.config import Architecture
-from thinkgate.engine.models.weights import Weights
+from thinkgate.engine.modeling.config import Architecture
+from thinkgate.engine.modeling.weights import Weights
 
 
 def read_norm(weights: Weights, module: str, arch: Architecture, size: int | None = None) -> RMSNorm:

@@ -13,8 +13,8 @@ from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.kernels.types import DeltaParams, RMSNorm
 from thinkgate.engine.layers.kv_cache import CacheView
 from thinkgate.engine.layers.linear import linear
-from thinkgate.engine.models.config import Architecture
-from thinkgate.engine.models.weights import Weights
+from thinkgate.engine.modeling.config import Architecture
+from thinkgate.engine.modeling.weights import Weights
 
 
 class GatedDeltaNet:

@@ -11,7 +11,7 @@ from torch import Tensor
 from thinkgate.engine.kernels.dispatch import Kernels, kernels_for
 from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, LayerCache, RotaryEmbedding
 from thinkgate.engine.layers.state_pool import StateView
-from thinkgate.engine.models.base import Batch, LoadOptions
+from thinkgate.engine.modeling.base import Batch, LoadOptions
 
 
 @dataclass(frozen=True)

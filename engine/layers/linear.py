@@ -16,7 +16,7 @@ from thinkgate.engine.kernels.dispatch import Kernels, kernels_for
 from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix, Matrix4Bit, merge, same_layout
 from thinkgate.engine.kernels.quantize import quantize
 from thinkgate.engine.kernels.types import Fusion
-from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.modeling.base import LoadOptions
 
 _FEW_TOKENS = range(1, 65)
 

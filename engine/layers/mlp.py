@@ -11,8 +11,8 @@ from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.kernels.matrices import AnyMatrix
 from thinkgate.engine.layers.linear import linear
-from thinkgate.engine.models.base import LoadOptions
-from thinkgate.engine.models.weights import Weights
+from thinkgate.engine.modeling.base import LoadOptions
+from thinkgate.engine.modeling.weights import Weights
 
 
 class MlpMatrices(NamedTuple):

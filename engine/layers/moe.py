@@ -16,9 +16,9 @@ from thinkgate.engine.kernels.reference.moe import route
 from thinkgate.engine.kernels.types import Experts
 from thinkgate.engine.layers.linear import linear, stays_fp8, widened
 from thinkgate.engine.layers.mlp import Mlp, MlpMatrices, intermediate_part, read_mlp
-from thinkgate.engine.models.base import LoadOptions
-from thinkgate.engine.models.config import MoeConfig
-from thinkgate.engine.models.weights import Weights
+from thinkgate.engine.modeling.base import LoadOptions
+from thinkgate.engine.modeling.config import MoeConfig
+from thinkgate.engine.modeling.weights import Weights
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from thinkgate.engine.kernels.cpu.matrix import zero_bytes
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.kernels.types import DELTA_CHUNK, PADDING_ROW, UNLOGGED_ROW, LayerState, StateMetadata
-from thinkgate.engine.models.base import SETTLED_COLUMN, SLOT_COLUMN, Batch, LoadOptions, SlotSize
-from thinkgate.engine.models.config import DeltaConfig
+from thinkgate.engine.modeling.base import SETTLED_COLUMN, SLOT_COLUMN, Batch, LoadOptions, SlotSize
+from thinkgate.engine.modeling.config import DeltaConfig
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from thinkgate.engine.layers.decoder_layer import DecoderLayer, Embedding, read_
 from thinkgate.engine.layers.fused_cpu import Stage, fuse
 from thinkgate.engine.layers.kv_cache import CacheView, PagedCache
 from thinkgate.engine.layers.linear import Linear, linear
-from thinkgate.engine.models.base import Batch, LoadOptions, ModelTraits
-from thinkgate.engine.models.config import Architecture, rotary_table, text_config
-from thinkgate.engine.models.weights import Weights
+from thinkgate.engine.modeling.base import Batch, LoadOptions, ModelTraits
+from thinkgate.engine.modeling.config import Architecture, rotary_table, text_config
+from thinkgate.engine.modeling.weights import Weights
 
 # Of a bare model without its head, and of a multimodal one's text. A plain checkpoint has "model.".
 _ROOTS = ("", "model.language_model.", "language_model.")

@@ -6,8 +6,8 @@ import torch
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.models.base import LoadOptions, Model
-from thinkgate.engine.models.config import FAMILIES, HYBRID_FAMILIES, Architecture, is_native, unsupported
+from thinkgate.engine.modeling.base import LoadOptions, Model
+from thinkgate.engine.modeling.config import FAMILIES, HYBRID_FAMILIES, Architecture, is_native, unsupported
 from thinkgate.engine.models.llama import LlamaModel
 from thinkgate.engine.models.qwen3_5 import HybridModel
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.layers.kv_cache import CacheView
 from thinkgate.engine.layers.state_pool import StatePool
-from thinkgate.engine.models.base import Batch, LoadOptions
+from thinkgate.engine.modeling.base import Batch, LoadOptions
 from thinkgate.engine.models.llama import LlamaModel
 
 

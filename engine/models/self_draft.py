@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Protocol, cast
 
 from thinkgate.engine.config import Quantization, StartupError
-from thinkgate.engine.models.base import Model
+from thinkgate.engine.modeling.base import Model
 
 
 class Quantizable(Model, Protocol):

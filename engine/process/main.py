@@ -20,8 +20,8 @@ from functools import partial
 from queue import Empty
 from typing import TYPE_CHECKING, BinaryIO
 
+from thinkgate.engine import ipc
 from thinkgate.engine.config import EngineConfig, StartupError
-from thinkgate.engine.process import ipc
 from thinkgate.engine.protocol import EngineCoreOutput, EngineCoreRequest, Stats
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from thinkgate.engine.core.sequence import Sequence
 from thinkgate.engine.execution.buffers import DeviceBuffers
 from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.model_worker import ModelWorker
-from thinkgate.engine.models.base import LoadOptions, Model
+from thinkgate.engine.modeling.base import LoadOptions, Model
 from thinkgate.engine.protocol import Origin
 from thinkgate.engine.spec_decode.policy import DraftPolicy
 

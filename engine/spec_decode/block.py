@@ -20,7 +20,7 @@ from thinkgate.engine.core.sequence import Sequence
 from thinkgate.engine.execution.buffers import NO_MASK, DeviceBuffers
 from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.model_worker import ModelWorker
-from thinkgate.engine.models.config import Architecture
+from thinkgate.engine.modeling.config import Architecture
 from thinkgate.engine.models.heads import load_block_model
 from thinkgate.engine.models.heads.dflash import BlockModel
 from thinkgate.engine.models.heads.dflash_config import DFlashSettings

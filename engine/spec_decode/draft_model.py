@@ -12,10 +12,10 @@ from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.core.sequence import Sequence
 from thinkgate.engine.execution.model_runner import ForwardRequest
+from thinkgate.engine.models.footprint import Footprint
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.spec_decode.autoregressive import AutoregressiveDrafter
 from thinkgate.engine.spec_decode.base import DraftContext, DraftLoader, DraftSource, TargetOutput
-from thinkgate.engine.startup.footprint import Footprint
 
 
 class ModelDrafter(AutoregressiveDrafter):

@@ -15,11 +15,11 @@ from torch import Tensor
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.core.sequence import Sequence
 from thinkgate.engine.execution.model_runner import ForwardRequest, ModelRunner
-from thinkgate.engine.models.base import DraftHead, Model
+from thinkgate.engine.modeling.base import DraftHead, Model
+from thinkgate.engine.models.footprint import MtpFootprint
 from thinkgate.engine.models.heads import load_head
 from thinkgate.engine.spec_decode.autoregressive import AutoregressiveDrafter
 from thinkgate.engine.spec_decode.base import DraftContext, DraftLoader, DraftSource, TargetOutput
-from thinkgate.engine.startup.footprint import MtpFootprint
 
 
 class EagleDrafter(AutoregressiveDrafter):

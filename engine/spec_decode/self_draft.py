@@ -10,10 +10,10 @@ from __future__ import annotations
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.core.sequence import Sequence
 from thinkgate.engine.execution.model_runner import ForwardRequest
+from thinkgate.engine.models.footprint import Footprint
 from thinkgate.engine.models.self_draft import SelfDraft
 from thinkgate.engine.spec_decode.autoregressive import AutoregressiveDrafter
 from thinkgate.engine.spec_decode.base import DraftLoader, DraftSource
-from thinkgate.engine.startup.footprint import Footprint
 
 
 class SelfDrafter(AutoregressiveDrafter):

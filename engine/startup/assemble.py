@@ -25,7 +25,7 @@ from thinkgate.engine.execution.penalties import Penalties
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.execution.sampler import Sampler
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.models.base import LoadOptions, Model, RecurrentModel
+from thinkgate.engine.modeling.base import LoadOptions, Model, RecurrentModel
 from thinkgate.engine.protocol import EngineInfo
 from thinkgate.engine.spec_decode.base import MAX_FORCED_TOKENS, SMALL_BATCH, DraftContext
 from thinkgate.engine.spec_decode.lookup import MAX_LOOKUP_TOKENS, Lookup

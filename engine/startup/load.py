@@ -11,17 +11,17 @@ from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig, StartupError
 from thinkgate.engine.core.engine_core import EngineCore
 from thinkgate.engine.distributed.driver import Driver
-from thinkgate.engine.distributed.shard import Shard
+from thinkgate.engine.execution.devices import choose_device
 from thinkgate.engine.execution.platform import Platform, platform_for
 from thinkgate.engine.kernels.cpu.abi import library_path
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.modeling.base import LoadOptions
+from thinkgate.engine.modeling.shard import Shard
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.spec_decode.base import DraftLoader, DraftSource
 from thinkgate.engine.spec_decode.methods import drafter_class
 from thinkgate.engine.spec_decode.recognition import point_out_mtp, resolve
 from thinkgate.engine.startup.assemble import LoadedModels, assemble
-from thinkgate.engine.startup.devices import choose_device
 from thinkgate.engine.startup.memory import check_fit
 from thinkgate.grammar.compiler import Compiler
 

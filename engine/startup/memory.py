@@ -10,9 +10,9 @@ from thinkgate.engine.config import EngineConfig, Quantization, StartupError
 from thinkgate.engine.core.state_cache import log_tokens
 from thinkgate.engine.execution.buffers import BufferLimits
 from thinkgate.engine.execution.platform import Platform
-from thinkgate.engine.models.base import LoadOptions, Model
+from thinkgate.engine.modeling.base import LoadOptions, Model
+from thinkgate.engine.models.footprint import Footprint
 from thinkgate.engine.spec_decode.base import DraftLoader
-from thinkgate.engine.startup.footprint import Footprint
 
 GIB = 1 << 30
 _CPU_CACHE_BYTES = 4 * GIB

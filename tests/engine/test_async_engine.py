@@ -12,8 +12,8 @@ import pytest
 from tests.support.scripted import Recital
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.async_engine import AsyncEngine
+from thinkgate.engine.children import child_environment
 from thinkgate.engine.config import EngineConfig, StartupError
-from thinkgate.engine.process.children import child_environment
 from thinkgate.engine.protocol import EngineCoreRequest, ErrorCode, RequestError, SamplingParams
 
 VOCABULARY = build_vocabulary()

@@ -9,8 +9,8 @@ import yaml
 
 from tests.support.serving import ROOT, events
 from tests.support.surface import flags_of, metrics_of, shape_of
+from thinkgate.engine.children import child_environment
 from thinkgate.engine.config import SpeculativeConfig
-from thinkgate.engine.process.children import child_environment
 from thinkgate.server.bench.results import Result
 from thinkgate.server.cli import main
 from thinkgate.server.cli.configure import settings_from

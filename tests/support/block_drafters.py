@@ -14,7 +14,7 @@ from torch.nn import functional
 from tests.support.decoders import BLOCK_SIZE, BLOCKS_PER_REQUEST, MAX_NUM_SEQS, load
 from tests.support.families import HIDDEN_SIZE, VOCAB_SIZE, unsettle
 from thinkgate.engine.checkpoint import Checkpoint
-from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.modeling.base import LoadOptions
 from thinkgate.engine.models.heads import load_block_model
 
 LAYERS = {"hidden_size": HIDDEN_SIZE, "intermediate_size": 40, "num_hidden_layers": 2, "head_dim": 8}

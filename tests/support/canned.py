@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from tests.support.tokenizer import build_vocabulary
-from thinkgate.engine.models.progress import Progress
+from thinkgate.engine.modeling.progress import Progress
 from thinkgate.engine.protocol import EngineCoreOutput, EngineInfo, Origin, Stats, Token
 from thinkgate.reasoning.formats import Phase
 

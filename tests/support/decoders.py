@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from thinkgate.engine.checkpoint import Checkpoint
-from thinkgate.engine.models.base import Batch, LoadOptions
+from thinkgate.engine.modeling.base import Batch, LoadOptions
 from thinkgate.engine.models.loader import load_model
 
 BLOCK_SIZE = 4

@@ -7,8 +7,8 @@ import torch
 from tests.support.decoders import MAX_NUM_SEQS, make_batch
 from thinkgate.engine.kernels.types import DeltaParams, RMSNorm
 from thinkgate.engine.layers.state_pool import StatePool
-from thinkgate.engine.models.base import SETTLED_COLUMN, LoadOptions
-from thinkgate.engine.models.config import DeltaConfig
+from thinkgate.engine.modeling.base import SETTLED_COLUMN, LoadOptions
+from thinkgate.engine.modeling.config import DeltaConfig
 
 LENGTHS = {2: 61, 0: 19}
 """By request index."""

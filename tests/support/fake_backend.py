@@ -14,7 +14,7 @@ from torch.utils._device import DeviceContext
 
 from tests.support.fake_cuda import FakeGpu
 from tests.support.lazy_platform import tensors_in
-from thinkgate.engine.distributed.shard import Shard
+from thinkgate.engine.modeling.shard import Shard
 from thinkgate.engine.models.hf import probe
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.startup.assemble import assemble

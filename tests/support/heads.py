@@ -20,7 +20,7 @@ from tests.support.families import (
     tiny_model,
 )
 from thinkgate.engine.checkpoint import Checkpoint
-from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.modeling.base import LoadOptions
 from thinkgate.engine.models.heads import load_head
 
 # The layer, the embedding's norm, the state's norm, the projections and the final norm.

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from torch import distributed
 
-from thinkgate.engine.distributed.shard import Shard
+from thinkgate.engine.modeling.shard import Shard
 
 
 def on_ranks(size, work):

@@ -16,8 +16,8 @@ from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig
 from thinkgate.engine.core.sequence import SequenceStatus
 from thinkgate.engine.execution.platform import Platform
-from thinkgate.engine.models.base import LoadOptions, ModelTraits
-from thinkgate.engine.models.progress import Progress
+from thinkgate.engine.modeling.base import LoadOptions, ModelTraits
+from thinkgate.engine.modeling.progress import Progress
 from thinkgate.engine.protocol import EngineCoreOutput, Stats
 from thinkgate.engine.spec_decode.methods import AUTO, OWN_LENGTH
 from thinkgate.engine.startup.assemble import LoadedModels, assemble

@@ -9,7 +9,7 @@ import torch
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.models.base import DraftHead, LoadOptions, Model
+from thinkgate.engine.modeling.base import DraftHead, LoadOptions, Model
 from thinkgate.engine.models.heads.dflash import BlockModel, DFlashModel
 from thinkgate.engine.models.heads.eagle3 import Eagle3Head
 from thinkgate.engine.models.heads.mtp import load_mtp

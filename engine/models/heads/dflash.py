@@ -20,8 +20,9 @@ from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.layers.decoder_layer import Attention, DecoderLayer, Embedding
 from thinkgate.engine.layers.kv_cache import CacheView, PagedCache
 from thinkgate.engine.layers.linear import linear
-from thinkgate.engine.models.base import Batch, LoadOptions, Model, ModelTraits
-from thinkgate.engine.models.config import Architecture, rotary_table
+from thinkgate.engine.modeling.base import Batch, LoadOptions, Model, ModelTraits
+from thinkgate.engine.modeling.config import Architecture, rotary_table
+from thinkgate.engine.modeling.weights import Weights
 from thinkgate.engine.models.heads.dflash_config import Block, DFlashSettings, misfit
 from thinkgate.engine.models.heads.dflash_heads import (
     BlockConvolution,
@@ -33,7 +34,6 @@ from thinkgate.engine.models.heads.dflash_heads import (
 )
 from thinkgate.engine.models.heads.draft_vocabulary import DraftVocabulary
 from thinkgate.engine.models.heads.target import Target
-from thinkgate.engine.models.weights import Weights
 
 _KNOWN_TENSORS = re.compile(
     r"(layers\.\d+\.(self_attn\.([qkvo]_proj|[qk]_norm|rotary_emb)|mlp\.(gate|up|down)_proj|(attention|mlp)_conv"

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from thinkgate.engine.layers.decoder_layer import Embedding
 from thinkgate.engine.layers.linear import Linear, linear
-from thinkgate.engine.models.base import Batch
+from thinkgate.engine.modeling.base import Batch
+from thinkgate.engine.modeling.weights import Weights
 from thinkgate.engine.models.heads.dflash_config import DFlash2Settings, DFlashSettings, DSparkSettings
-from thinkgate.engine.models.weights import Weights
 
 Scorer = Callable[[slice, Tensor], Tensor]
 """Some of the rows that it was made for, and the token before each [rows], to their logits [rows, vocabulary]."""

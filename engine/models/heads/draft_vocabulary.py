@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.models.weights import Weights
+from thinkgate.engine.modeling.weights import Weights
 
 
 class DraftVocabulary:

@@ -18,12 +18,12 @@ from thinkgate.engine.layers.decoder_layer import Attention, DecoderLayer, Embed
 from thinkgate.engine.layers.kv_cache import CacheView, PagedCache
 from thinkgate.engine.layers.linear import linear
 from thinkgate.engine.layers.mlp import Mlp, read_mlp
-from thinkgate.engine.models.base import Batch, LoadOptions, ModelTraits
-from thinkgate.engine.models.config import Architecture, rotary_table
+from thinkgate.engine.modeling.base import Batch, LoadOptions, ModelTraits
+from thinkgate.engine.modeling.config import Architecture, rotary_table
+from thinkgate.engine.modeling.weights import Weights
 from thinkgate.engine.models.heads.draft_vocabulary import DraftVocabulary
 from thinkgate.engine.models.heads.eagle3_config import Eagle3Settings, misfit
 from thinkgate.engine.models.heads.target import Target
-from thinkgate.engine.models.weights import Weights
 
 
 class _FirstLayer:

@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError, first_line
-from thinkgate.engine.models.config import FAMILIES, unsupported
+from thinkgate.engine.modeling.config import FAMILIES, unsupported
 from thinkgate.engine.models.heads.target import Target
 
 

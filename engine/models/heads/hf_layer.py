@@ -13,13 +13,13 @@ from torch import Tensor
 from transformers import MODEL_MAPPING
 
 from thinkgate.engine.checkpoint import Checkpoint
-from thinkgate.engine.models.base import Batch
+from thinkgate.engine.modeling.base import Batch
+from thinkgate.engine.modeling.weights import Weights
 from thinkgate.engine.models.heads.native_layer import Normalize
 from thinkgate.engine.models.hf.backbone import Backbone, fix_rotary_scaling
 from thinkgate.engine.models.hf.linears import Linears
 from thinkgate.engine.models.hf.loader import read_pretrained, reporting
 from thinkgate.engine.models.hf.probe import SAMPLE_TOKENS, choose_executor
-from thinkgate.engine.models.weights import Weights
 
 
 class TransformersMtpLayer:

@@ -16,11 +16,11 @@ from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
 from thinkgate.engine.layers.linear import linear
-from thinkgate.engine.models.base import Batch, LoadOptions
-from thinkgate.engine.models.config import unsupported
+from thinkgate.engine.modeling.base import Batch, LoadOptions
+from thinkgate.engine.modeling.config import unsupported
+from thinkgate.engine.modeling.weights import Weights
 from thinkgate.engine.models.heads.native_layer import MtpLayer, NativeMtpLayer
 from thinkgate.engine.models.heads.target import Target
-from thinkgate.engine.models.weights import Weights
 
 
 @dataclass(frozen=True)

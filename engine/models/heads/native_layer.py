@@ -14,9 +14,9 @@ from torch import Tensor
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.layers.decoder_layer import DecoderLayer, read_norm
 from thinkgate.engine.layers.kv_cache import PagedCache
-from thinkgate.engine.models.base import Batch, ModelTraits
-from thinkgate.engine.models.config import Architecture, rotary_table
-from thinkgate.engine.models.weights import Weights
+from thinkgate.engine.modeling.base import Batch, ModelTraits
+from thinkgate.engine.modeling.config import Architecture, rotary_table
+from thinkgate.engine.modeling.weights import Weights
 
 Normalize = Callable[[Tensor], Tensor]
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from thinkgate.engine.models.base import Model
+from thinkgate.engine.modeling.base import Model
 
 
 @runtime_checkable

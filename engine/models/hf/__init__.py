@@ -14,12 +14,12 @@ from torch import Tensor
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import Quantization, StartupError
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.models.base import Batch, LoadOptions
+from thinkgate.engine.modeling.base import Batch, LoadOptions
+from thinkgate.engine.modeling.weights import Weights
 from thinkgate.engine.models.hf.backbone import fix_rotary_scaling, split
 from thinkgate.engine.models.hf.linears import Linears, narrow_weights
 from thinkgate.engine.models.hf.loader import read_pretrained, reporting, text_model_class
 from thinkgate.engine.models.hf.probe import SAMPLE_TOKENS, choose_executor
-from thinkgate.engine.models.weights import Weights
 
 
 class TransformersModel:

@@ -14,9 +14,9 @@ from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
 from thinkgate.engine.kernels.reference.moe import by_expert
 from thinkgate.engine.layers.linear import linear
 from thinkgate.engine.layers.moe import stack_experts
+from thinkgate.engine.modeling.tensor_files import module_of
+from thinkgate.engine.modeling.weights import Weights
 from thinkgate.engine.models.hf.takeover import Source
-from thinkgate.engine.models.tensor_files import module_of
-from thinkgate.engine.models.weights import Weights
 
 Projection = Callable[[Tensor, Tensor], Tensor]
 """`expert_gemm`, of inputs and expert ids."""

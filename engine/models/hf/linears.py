@@ -15,13 +15,13 @@ from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
 from thinkgate.engine.config import Quantization
-from thinkgate.engine.distributed.shard import Shard
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
 from thinkgate.engine.layers.linear import Linear, linear
-from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.modeling.base import LoadOptions
+from thinkgate.engine.modeling.shard import Shard
+from thinkgate.engine.modeling.weights import Weights
 from thinkgate.engine.models.hf.takeover import Split
-from thinkgate.engine.models.weights import Weights
 
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 

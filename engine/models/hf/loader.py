@@ -19,11 +19,11 @@ from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from thinkgate.engine.config import StartupError, first_line
+from thinkgate.engine.modeling.tensor_files import module_of
+from thinkgate.engine.modeling.weights import Weights
 from thinkgate.engine.models.hf.experts import RankExperts
 from thinkgate.engine.models.hf.linears import Linears
 from thinkgate.engine.models.hf.takeover import Takeover, plan_takeover
-from thinkgate.engine.models.tensor_files import module_of
-from thinkgate.engine.models.weights import Weights
 
 
 def text_model_class(config: Any) -> tuple[Any, Any]:

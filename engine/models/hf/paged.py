@@ -17,7 +17,7 @@ from transformers import AttentionInterface
 
 from thinkgate.engine.kernels.types import AttentionParams
 from thinkgate.engine.layers.kv_cache import PagedCache
-from thinkgate.engine.models.base import Batch, LoadOptions
+from thinkgate.engine.modeling.base import Batch, LoadOptions
 from thinkgate.engine.models.hf.backbone import Backbone
 
 _IMPLEMENTATION = "thinkgate"

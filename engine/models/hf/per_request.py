@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinkgate.engine.models.base import Batch
+from thinkgate.engine.modeling.base import Batch
 from thinkgate.engine.models.hf.backbone import Backbone
 from thinkgate.engine.models.hf.caches import Snapshot, crop, new_cache
 from thinkgate.engine.models.hf.joint_pass import JointPass

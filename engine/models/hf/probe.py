@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.cache_utils import DynamicCache
 
 from thinkgate.engine.config import first_line
-from thinkgate.engine.models.base import Batch, LoadOptions, ModelTraits
+from thinkgate.engine.modeling.base import Batch, LoadOptions, ModelTraits
 from thinkgate.engine.models.hf.backbone import Backbone
 from thinkgate.engine.models.hf.caches import Snapshot, holds_only_keys_and_values, weigh, windows
 from thinkgate.engine.models.hf.paged import PagedExecutor, find_attention_calls

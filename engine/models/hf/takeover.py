@@ -22,8 +22,8 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from thinkgate.engine.models.tensor_files import module_of
-from thinkgate.engine.models.weights import Weights
+from thinkgate.engine.modeling.tensor_files import module_of
+from thinkgate.engine.modeling.weights import Weights
 
 logger = logging.getLogger(__name__)
 

@@ -18,11 +18,11 @@ from tests.support.ranks import on_ranks
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.distributed.driver import Driver
-from thinkgate.engine.distributed.shard import Shard
 from thinkgate.engine.distributed.worker import Worker
 from thinkgate.engine.execution.platform import Platform
-from thinkgate.engine.models.base import LoadOptions
-from thinkgate.engine.models.weights import Weights
+from thinkgate.engine.modeling.base import LoadOptions
+from thinkgate.engine.modeling.shard import Shard
+from thinkgate.engine.modeling.weights import Weights
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from tests.support.decoders import (
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.kernels.dispatch import CPU_KERNELS_VARIABLE
-from thinkgate.engine.models.progress import Progress
+from thinkgate.engine.modeling.progress import Progress
 
 
 def rope(kind, **settings):

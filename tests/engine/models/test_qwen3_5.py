@@ -12,7 +12,7 @@ from tests.support.hybrids import save_hybrid, save_multimodal
 from tests.support.ranks import on_ranks
 from tests.support.weight_formats import PROJECTIONS, quantized_copy
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.models.config import check_divisible, unsupported
+from thinkgate.engine.modeling.config import check_divisible, unsupported
 
 TEXTS = random_texts([58, 5, 23])
 native = partial(load, implementation="thinkgate")

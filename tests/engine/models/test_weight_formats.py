@@ -12,7 +12,7 @@ from tests.support.kernels import DEVICE, TRITON, relative_error
 from tests.support.ranks import on_ranks
 from tests.support.weight_formats import GPTQ, INT4, SCHEMES, compressed, quantized_copy
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.distributed.shard import Shard
+from thinkgate.engine.modeling.shard import Shard
 
 TEXT = random_texts([13])[0]
 DENSE_AND_EXPERTS = MIXTURE | {"num_experts": 3, "mlp_only_layers": [0], "vocab_size": 136, "head_dim": 32}

@@ -12,7 +12,7 @@ from tests.support.scripted import generate, scripted_core
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import LOOKUP_ONLY, SpeculativeConfig
-from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.modeling.base import LoadOptions
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.models.self_draft import SelfDraft
 from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams

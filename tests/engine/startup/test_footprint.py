@@ -14,14 +14,14 @@ from tests.support.published import V4_FLASH, gpt_oss_tensors, save_holes, v4_te
 from tests.support.weight_formats import SCHEMES, quantized_copy
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
-from thinkgate.engine.distributed.shard import Shard
-from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.modeling.base import LoadOptions
+from thinkgate.engine.modeling.shard import Shard
+from thinkgate.engine.modeling.weights import Weights
+from thinkgate.engine.models.footprint import Footprint
 from thinkgate.engine.models.hf.linears import Linears
 from thinkgate.engine.models.hf.loader import read_pretrained, text_model_class
 from thinkgate.engine.models.llama import LlamaModel
-from thinkgate.engine.models.weights import Weights
 from thinkgate.engine.startup import memory
-from thinkgate.engine.startup.footprint import Footprint
 from thinkgate.engine.startup.load import build_core
 
 LARGER = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}

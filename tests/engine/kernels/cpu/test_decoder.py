@@ -18,7 +18,7 @@ from tests.support.decoders import (
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.kernels.dispatch import CPU_KERNELS_VARIABLE
 from thinkgate.engine.layers import fused_cpu as fused
-from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.modeling.base import LoadOptions
 from thinkgate.engine.models.llama import LlamaModel
 
 LAYER = {

@@ -13,8 +13,8 @@ from tests.support.kernels import DEVICE, TRITON
 from tests.support.ranks import on_ranks
 from tests.support.weight_formats import fp8, quantized_copy
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.distributed.shard import Shard
 from thinkgate.engine.kernels.dispatch import REFERENCE
+from thinkgate.engine.modeling.shard import Shard
 
 TEXTS = random_texts([21, 5])
 load = partial(decoders.load, implementation="transformers")

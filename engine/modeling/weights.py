@@ -15,9 +15,9 @@ from thinkgate.engine.config import StartupError
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
 from thinkgate.engine.kernels.types import RMSNorm
-from thinkgate.engine.models.base import LoadOptions
-from thinkgate.engine.models.tensor_files import StoredModule, TensorFiles, module_of
-from thinkgate.engine.models.weight_formats import weight_format
+from thinkgate.engine.modeling.base import LoadOptions
+from thinkgate.engine.modeling.tensor_files import StoredModule, TensorFiles, module_of
+from thinkgate.engine.modeling.weight_formats import weight_format
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 

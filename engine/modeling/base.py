@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.config import Quantization
-from thinkgate.engine.distributed.shard import WHOLE, Shard
-from thinkgate.engine.models.progress import Progress
+from thinkgate.engine.modeling.progress import Progress
+from thinkgate.engine.modeling.shard import WHOLE, Shard
 
 STATE_COLUMNS = SLOT_COLUMN, SETTLED_COLUMN = -2, -1
 """Of the block table, for a recurrent model: a request's slot, and a position before which nothing will run again."""

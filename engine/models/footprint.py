@@ -9,10 +9,10 @@ from thinkgate.engine.checkpoint.files import StoredTensor
 from thinkgate.engine.config import Quantization, StartupError
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.kernels.matrices import INT4_GROUP_SIZE
-from thinkgate.engine.models.base import LoadOptions
-from thinkgate.engine.models.config import Architecture, is_native
+from thinkgate.engine.modeling.base import LoadOptions
+from thinkgate.engine.modeling.config import Architecture, is_native
+from thinkgate.engine.modeling.weights import FLOATS, Weights
 from thinkgate.engine.models.heads.mtp import LAYOUTS
-from thinkgate.engine.models.weights import FLOATS, Weights
 
 _ROUNDED_BYTES = {"int8": 1.0, "int4": 0.5 + 4 / INT4_GROUP_SIZE}
 _CODE_BYTES = {"I32": 4, "U8": 1, "I8": 1}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.startup import devices
+from thinkgate.engine.execution import devices
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix4Bit
-from thinkgate.engine.models.tensor_files import StoredModule
-from thinkgate.engine.models.weight_formats.fp8 import Fp8
-from thinkgate.engine.models.weight_formats.repack import (
+from thinkgate.engine.modeling.tensor_files import StoredModule
+from thinkgate.engine.modeling.weight_formats.fp8 import Fp8
+from thinkgate.engine.modeling.weight_formats.repack import (
     from_integers,
     read_fp4,
     runs_of_inputs,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.models.base import LoadOptions
+from thinkgate.engine.modeling.base import LoadOptions
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
 HYBRID_FAMILIES = ("qwen3_5", "qwen3_5_moe")

@@ -5,13 +5,13 @@ from __future__ import annotations
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.checkpoint.quantization import quantization_config
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.models.weight_formats.awq import Awq
-from thinkgate.engine.models.weight_formats.base import WeightFormat
-from thinkgate.engine.models.weight_formats.compressed_tensors import CompressedTensors
-from thinkgate.engine.models.weight_formats.fp8 import Fp8
-from thinkgate.engine.models.weight_formats.gptq import Gptq
-from thinkgate.engine.models.weight_formats.modelopt import ModelOpt
-from thinkgate.engine.models.weight_formats.mxfp4 import Mxfp4
+from thinkgate.engine.modeling.weight_formats.awq import Awq
+from thinkgate.engine.modeling.weight_formats.base import WeightFormat
+from thinkgate.engine.modeling.weight_formats.compressed_tensors import CompressedTensors
+from thinkgate.engine.modeling.weight_formats.fp8 import Fp8
+from thinkgate.engine.modeling.weight_formats.gptq import Gptq
+from thinkgate.engine.modeling.weight_formats.modelopt import ModelOpt
+from thinkgate.engine.modeling.weight_formats.mxfp4 import Mxfp4
 
 FORMATS: dict[str, type[WeightFormat]] = {
     "awq": Awq,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 from thinkgate.engine.kernels.matrices import AnyMatrix
-from thinkgate.engine.models.tensor_files import StoredModule
+from thinkgate.engine.modeling.tensor_files import StoredModule
 
 
 class WeightFormat(Protocol):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from thinkgate.engine.kernels.matrices import FP4_GROUP_SIZE, Encoding, Matrix4Bit
-from thinkgate.engine.models.tensor_files import StoredModule
+from thinkgate.engine.modeling.tensor_files import StoredModule
 
 _GROUP_SIZES = (128, 64, 32)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from thinkgate.engine.kernels.matrices import AnyMatrix
-from thinkgate.engine.models.tensor_files import StoredModule
-from thinkgate.engine.models.weight_formats.fp8 import Fp8
-from thinkgate.engine.models.weight_formats.repack import (
+from thinkgate.engine.modeling.tensor_files import StoredModule
+from thinkgate.engine.modeling.weight_formats.fp8 import Fp8
+from thinkgate.engine.modeling.weight_formats.repack import (
     read_fp4,
 )
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from thinkgate.engine.kernels.matrices import Matrix4Bit
-from thinkgate.engine.models.tensor_files import StoredModule
-from thinkgate.engine.models.weight_formats.repack import (
+from thinkgate.engine.modeling.tensor_files import StoredModule
+from thinkgate.engine.modeling.weight_formats.repack import (
     fp4_groups,
     from_fp4,
 )

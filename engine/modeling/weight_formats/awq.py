@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.kernels.matrices import Matrix4Bit
-from thinkgate.engine.models.tensor_files import StoredModule
-from thinkgate.engine.models.weight_formats.repack import (
+from thinkgate.engine.modeling.tensor_files import StoredModule
+from thinkgate.engine.modeling.weight_formats.repack import (
     from_integers,
     runs_of_inputs,
     trim,

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
-from thinkgate.engine.models.tensor_files import StoredModule
-from thinkgate.engine.models.weight_formats.repack import (
+from thinkgate.engine.modeling.tensor_files import StoredModule
+from thinkgate.engine.modeling.weight_formats.repack import (
     read_fp4,
 )
 

@@ -1,0 +1,1 @@
+"""What layers and models are both written against: a batch, a config, a shard, and a checkpoint's weights."""
