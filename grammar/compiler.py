@@ -58,9 +58,13 @@ class CompiledGrammar:
         matcher = self._masks.matcher()
         return UniqueKeys(matcher, self._key_tokens, self._keys, self._masks.timer) if self._keys else matcher
 
-    def check(self, answer: bytes) -> Future[Violation | None]:
+    def check(self, answer: bytes, cut: bool = False) -> Future[Violation | None]:
+        if cut and not (answer and isinstance(self._constraint, ToolUse)):
+            no_calls: Future[Violation | None] = Future()
+            no_calls.set_result(None)
+            return no_calls
         return self._workers.submit(
-            "check", (self._constraint, answer), partial(_as_violation, self._constraint)
+            "check", (self._constraint, answer, cut), partial(_as_violation, self._constraint)
         )
 
 

@@ -54,5 +54,8 @@ class Grammar(Protocol):
 
     def matcher(self) -> Matcher: ...
 
-    def check(self, answer: bytes) -> Future[Violation | None]:
-        """Validate a finished answer, off the caller's thread and in bounded time: None, or what is wrong."""
+    def check(self, answer: bytes, cut: bool = False) -> Future[Violation | None]:
+        """Validate an answer, off the caller's thread and in bounded time: None, or what is wrong.
+
+        Of an answer that was `cut`, only the calls whose arguments are whole are validated.
+        """

@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from itertools import repeat
 from queue import SimpleQueue
 from typing import Any, Literal
@@ -37,6 +38,7 @@ from thinkgate.reasoning.tracker import DONE, GAP, TokenState
 
 logger = logging.getLogger(__name__)
 _TARGET = Origin.TARGET
+_FinishReason = Literal["stop", "length"]
 
 
 class RequestManager:
@@ -98,25 +100,23 @@ class RequestManager:
     def commit(self, sequence: Sequence, samples: list[int], logprobs: list[Logprobs]) -> int:
         """Commit the window against the target's samples, up to the first stop or limit. Says how many."""
         window = sequence.window
-        states = window.commit(samples)
+        loop_end = _find_loop(sequence, samples) if self._config.stop_loops else None
+        states = window.commit(samples[:loop_end])
         if window.error is not None:
             self._fail(sequence, window.error)
             return 0
-        looped = self._config.stop_loops and _cut_at_loop(sequence, states)
         sequence.append([state.token for state in states])
         self._scheduler.update_after_commit(sequence)
         if not states:
             return 0
         # A window never reaches past the limit, so only its last token can meet it.
         done = states[-1].stage is DONE
-        cut = not done and (looped or len(sequence.tokens) >= sequence.max_length)
+        cut = not done and (len(states) == loop_end or len(sequence.tokens) >= sequence.max_length)
         if cut:
             states[-1] = sequence.gate.flush(states[-1])
         self._release(sequence, states, _tokens(states, window.origins, logprobs, sequence.logprobs))
-        if cut:
-            self._finish(sequence, "length")
-        elif done:
-            self._validate(sequence)
+        if cut or done:
+            self._validate(sequence, "length" if cut else "stop")
         return len(states)
 
     def add_prompt_logprobs(self, sequence: Sequence, logprobs: list[Logprobs]) -> None:
@@ -147,20 +147,21 @@ class RequestManager:
         grammar = sequence.grammar
         return not sequence.request.streamed or (grammar is not None and grammar.checked_afterwards)
 
-    def _validate(self, sequence: Sequence) -> None:
-        """The model has ended its turn. A constrained answer counts only once it has been validated."""
+    def _validate(self, sequence: Sequence, reason: _FinishReason) -> None:
+        """The reply has ended. This is the only way to `_finish`, which releases what was held back."""
         if sequence.grammar is None:
-            self._finish(sequence, "stop")
+            self._finish(sequence, reason)
             return
         self._scheduler.pause_for_validation(sequence)
         try:
-            self._when_done(sequence, sequence.grammar.check(bytes(sequence.answer)), self._on_validated)
+            verdict = sequence.grammar.check(bytes(sequence.answer), cut=reason == "length")
+            self._when_done(sequence, verdict, partial(self._on_validated, reason=reason))
         except Exception as error:
             self._fail(sequence, error)
 
-    def _on_validated(self, sequence: Sequence, problem: Violation | None) -> None:
+    def _on_validated(self, sequence: Sequence, problem: Violation | None, reason: _FinishReason) -> None:
         if problem is None:
-            self._finish(sequence, "stop")
+            self._finish(sequence, reason)
         elif self._withholds(sequence) and sequence.attempt < self._config.max_redraws:
             self.stats.resamples += 1
             del sequence.withheld[-sequence.restart_answer() :]
@@ -201,7 +202,7 @@ class RequestManager:
 
         work.add_done_callback(lambda _: self.inbox.put(resume))
 
-    def _finish(self, sequence: Sequence, reason: Literal["stop", "length"]) -> None:
+    def _finish(self, sequence: Sequence, reason: _FinishReason) -> None:
         output = self._output(sequence)
         output.tokens += sequence.withheld
         output.finish = reason
@@ -248,19 +249,18 @@ def _only_ends_reasoning(state: TokenState) -> bool:
     return state.phase is Phase.REASONING and not state.answer
 
 
-def _cut_at_loop(sequence: Sequence, states: list[TokenState]) -> bool:
-    """Drop the tokens after one at which a constrained answer is seen to loop."""
-    for count, state in enumerate(states if sequence.answer else (), 1):
-        fresh = [each.token for each in states[:count]]
-        length = state.length - sequence.gate.answer_start
+def _find_loop(sequence: Sequence, samples: list[int]) -> int | None:
+    """After how many of `samples`, if they are all committed, a constrained answer is first seen to loop."""
+    written = sequence.num_output_tokens - sequence.gate.answer_start
+    for count in range(1, len(samples) + 1) if sequence.answer else ():
+        length = written + count
         if (
             length >= ANSWER_LOOP.reach
             and not length % CHECK_EVERY
-            and ANSWER_LOOP.matches(sequence.tokens[-ANSWER_LOOP.reach :] + fresh)
+            and ANSWER_LOOP.matches(sequence.tokens[-ANSWER_LOOP.reach :] + samples[:count])
         ):
-            del states[count:]
-            return True
-    return False
+            return count
+    return None
 
 
 def _as_request_error(error: Exception) -> RequestError:

@@ -1,10 +1,11 @@
-"""Checks a finished answer against its constraint as the client sent it. Runs in a worker process."""
+"""Checks an answer against its constraint as the client sent it. Runs in a worker process."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 
 from thinkgate.grammar.constraints import (
     Choice,
@@ -23,7 +24,14 @@ from thinkgate.grammar.ir.emit import to_lark
 from thinkgate.grammar.ir.emptiness import captures
 from thinkgate.grammar.json_schema.document import Document, load
 from thinkgate.grammar.json_schema.findings import show
-from thinkgate.grammar.tools import Call, CallParser, Content
+from thinkgate.grammar.tools import (
+    ArgumentsDelta,
+    Call,
+    CallParser,
+    CallStart,
+    Content,
+    IncrementalCallParser,
+)
 from thinkgate.grammar.validation.json_schema import Validator
 from thinkgate.grammar.vocabulary import TokenizerInfo
 
@@ -43,7 +51,7 @@ def answer_validator(constraint: Constraint, tokenizer_info: TokenizerInfo) -> A
         case StructuralTag():
             return _tag_validator(constraint, tokenizer_info)
         case ToolUse():
-            return _calls_validator(constraint, tokenizer_info)
+            return CallsValidator(constraint, tokenizer_info)
     # The masks are the grammar itself. Matching again could only backtrack for ever.
     return lambda answer: None
 
@@ -69,31 +77,59 @@ def _tag_validator(tag: StructuralTag, tokenizer_info: TokenizerInfo) -> AnswerV
     return violation
 
 
-def _calls_validator(use: ToolUse, tokenizer_info: TokenizerInfo) -> AnswerValidator:
-    plain = answer_validator(use.answer, tokenizer_info) if use.answer is not None else None
-    if use.choice == "none" or not use.tools:
-        return plain or (lambda answer: None)
+class CallsValidator:
+    """The `AnswerValidator` of a request with tools."""
 
-    @cache
-    def validator(name: str) -> Validator:
-        tool = replace(use.tools_by_name()[name], input_grammar=None)
-        if tool.strict:
-            return read_tool(tool, Validator)[0]
-        # Only lowering it tells which of its keywords were left out.
-        alone = ToolUse(use.call_format, (tool,), "required", parallel=False)
-        return Validator(lower(alone, tokenizer_info).tools[name])
+    def __init__(self, use: ToolUse, tokenizer_info: TokenizerInfo) -> None:
+        self._use, self._tokenizer_info = use, tokenizer_info
+        self._plain = answer_validator(use.answer, tokenizer_info) if use.answer is not None else None
+        self._arguments: dict[str, Validator] = {}
 
-    def violation(answer: str) -> str | None:
-        parser = CallParser(use)
+    def __call__(self, answer: str) -> str | None:
+        parser = CallParser(self._use)
         events = parser.feed(answer.encode()) + parser.finish()
         if parser.error:
             return blame_tools(Violation(parser.error))
-        calls = [event for event in events if isinstance(event, Call)]
-        for call in calls:
-            if problem := validator(call.name).violation(call.arguments):
-                return blame_tools(Violation(f"in the arguments of {show(call.name)}, {problem}"))
-        if calls or plain is None:
-            return None if calls or use.choice == "auto" else blame_tools(Violation("it calls no tool"))
-        return plain(b"".join(event.data for event in events if isinstance(event, Content)).decode())
+        if calls := [event for event in events if isinstance(event, Call)]:
+            return self._first_violation(calls)
+        if self._use.choice == "required" and self._use.tools:
+            return blame_tools(Violation("it calls no tool"))
+        content = b"".join(event.data for event in events if isinstance(event, Content))
+        return self._plain(content.decode()) if self._plain else None
 
-    return violation
+    def cut_violation(self, answer: bytes) -> str | None:
+        """Checks every call whose arguments are whole. A stream shows them even if the closing tag is cut."""
+        parser = IncrementalCallParser(self._use)
+        started: list[tuple[str, list[str]]] = []
+        for event in parser.feed(answer) + parser.finish(cut=True):
+            if isinstance(event, CallStart):
+                started.append((event.name, []))
+            elif isinstance(event, ArgumentsDelta):
+                started[-1][1].append(event.text)
+        calls = [Call(name, "".join(pieces)) for name, pieces in started]
+        if calls and parser.error and not _is_json(calls[-1].arguments):
+            calls.pop()
+        return self._first_violation(calls)
+
+    def _first_violation(self, calls: Iterable[Call]) -> str | None:
+        for call in calls:
+            if call.name not in self._arguments:
+                self._arguments[call.name] = self._arguments_validator(call.name)
+            if problem := self._arguments[call.name].violation(call.arguments):
+                return blame_tools(Violation(f"in the arguments of {show(call.name)}, {problem}"))
+        return None
+
+    def _arguments_validator(self, name: str) -> Validator:
+        tool = replace(self._use.tools_by_name()[name], input_grammar=None)
+        if tool.strict:
+            return read_tool(tool, Validator)[0]
+        # Only lowering it tells which of its keywords were left out.
+        alone = ToolUse(self._use.call_format, (tool,), "required", parallel=False)
+        return Validator(lower(alone, self._tokenizer_info).tools[name])
+
+
+def _is_json(text: str) -> bool:
+    with suppress(ValueError):
+        json.loads(text)
+        return True
+    return False

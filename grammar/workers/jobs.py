@@ -30,7 +30,7 @@ from thinkgate.grammar.json_schema.findings import Findings, SchemaError
 from thinkgate.grammar.json_schema.translator import KeyUse
 from thinkgate.grammar.matcher import Matcher, MatcherError
 from thinkgate.grammar.tools import find_call_format
-from thinkgate.grammar.validation.answers import answer_validator
+from thinkgate.grammar.validation.answers import CallsValidator, answer_validator
 from thinkgate.grammar.vocabulary import TokenizerInfo
 from thinkgate.grammar.workers.protocol import Compiled, Report, needs_xgrammar
 
@@ -75,9 +75,12 @@ class Jobs:
             return Report(time.perf_counter() - start, error=str(error), refused=refused)
         return Report(time.perf_counter() - start, compiled.backend, findings)
 
-    def check(self, constraint: Constraint, answer: bytes) -> str | None:
+    def check(self, constraint: Constraint, answer: bytes, cut: bool = False) -> str | None:
         try:
-            return self._validator(constraint)(answer.decode())
+            validator = self._validator(constraint)
+            if cut:
+                return validator.cut_violation(answer) if isinstance(validator, CallsValidator) else None
+            return validator(answer.decode())
         except UnicodeDecodeError as error:
             return f"it is not UTF-8 at byte {error.start}"
         except RecursionError:

@@ -38,7 +38,7 @@ class Stub:
     def compile(self, constraint):
         return self.future
 
-    def check(self, answer):
+    def check(self, answer, cut=False):
         self.answers.append(answer.decode())
         return done(Violation(self.problems.pop(0)) if self.problems else None)
 
@@ -185,10 +185,48 @@ def test_an_answer_that_loops_is_cut_only_when_that_is_asked_for(speculative):
     assert (cut.finish, len(cut.ids), len(whole.ids)) == ("length", 2 + 288, 400)
 
 
+def call_with(ids):
+    return f'<tool_call>\n{{"name": "f", "arguments": {{"ids": {ids}}}}}\n</tool_call>'
+
+
+DISTINCT = {"type": "object", "properties": {"ids": {"uniqueItems": True}}}
+DISTINCT_CALLS = ToolUse("hermes", (Tool("f", json.dumps(DISTINCT)),), "required")
+
+
+@with_and_without_drafts
+@pytest.mark.parametrize("ids", [[0, 0], [0, 1]])
+def test_a_call_is_validated_wherever_the_limit_cuts_the_reply(speculative, ids):
+    text = f'a</think>{call_with(ids)}\n<tool_call>\n{{"name": "f", "arguments": {{"ids": "\u6f22\u5b57'
+    tokens = VOCABULARY.encode(text)
+    core = core_for(text, speculative, max_redraws=0)
+    limits = range(1, len(tokens) + 1)
+    replies = generate(core, [request(str(limit), DISTINCT_CALLS, limit) for limit in limits])
+    for limit, reply in zip(limits, replies, strict=True):
+        if b"[0, 0]}" in b"".join(VOCABULARY.pieces[token] for token in tokens[:limit]):
+            assert (reply.answer, reply.error.code) == ("", ErrorCode.INVALID_ANSWER)
+        else:
+            assert (reply.ids, reply.finish) == (tokens[:limit], "length")
+
+
+@with_and_without_drafts
+def test_an_invalid_call_before_a_loop_is_resampled(speculative):
+    looping = '\n<tool_call>\n{"name": "f", "arguments": {"ids": "' + "ha " * 400
+    core = core_for(f"a</think>{call_with([0, 0])}{looping}", speculative, stop_loops=True)
+    valid = reciting(PROMPT, VOCABULARY.encode(f"a</think>{call_with([0, 1])}"), STOP)
+
+    def relent():
+        if any(sequence.attempt for sequence in core.requests.sequences.values()):
+            core.target.model.script = valid
+
+    (reply,) = generate(core, [request(constraint=DISTINCT_CALLS, limit=500)], None, relent, lockstep=True)
+    assert (reply.reasoning, reply.answer, reply.finish) == ("a", call_with([0, 1]), "stop")
+    assert reply.last.discarded_tokens == 320
+
+
 def test_resampling_never_writes_into_a_block_that_another_request_reads():
     stub, thought = Stub(), VOCABULARY.encode("abcdef</think>")
     first_check, check = Future(), stub.check
-    stub.check = lambda answer: check(answer) if first_check.done() else first_check
+    stub.check = lambda answer, cut: check(answer) if first_check.done() else first_check
     core = core_for("abcdef</think>123", compiler=stub)
     core.requests.add(request(streamed=False))
     run_until_idle(core)
@@ -205,7 +243,7 @@ def test_resampling_never_writes_into_a_block_that_another_request_reads():
 def test_an_answer_that_is_preempted_during_validation_can_still_be_resampled():
     stub = Stub()
     first_check, check = Future(), stub.check
-    stub.check = lambda answer: check(answer) if first_check.done() else first_check
+    stub.check = lambda answer, cut: check(answer) if first_check.done() else first_check
     core = core_for("abcdef</think>123", compiler=stub, max_model_len=40, kv_cache_memory_bytes=4 * 48)
     core.requests.add(EngineCoreRequest("long", [9], 39, SamplingParams(temperature=0), ignore_eos=True))
     core.requests.add(request(limit=30, streamed=False))
