@@ -11,6 +11,8 @@ from thinkgate.engine.kernels.matrices import AnyMatrix
 DELTA_CHUNK = 16
 """A recurrent state is kept only at multiples of this many tokens."""
 UNLOGGED_ROW, PADDING_ROW = -1, -2
+MAX_SKIPS = 63
+"""The bits of a word of `Batch.skips` that are in use."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class AttentionMetadata:
     req_indices: Tensor
     block_table: Tensor
     block_size: int
+    skips: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class AttentionParams:
 
     scale: float
     window: int | None = None
-    """A query sees this many positions, its own included."""
+    """A query sees this many keys, its own included. Those that it skips do not count."""
     softcap: float | None = None
     sinks: Tensor | None = None
     """[heads]: the score of one more key, whose value is zero."""

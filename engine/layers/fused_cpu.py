@@ -74,9 +74,10 @@ class CLayers:
         stream[0] = update
         if residual is not None:
             stream[1] = residual
-        slot_mapping, (new_update, new_residual) = cache.batch.slot_mapping.contiguous(), stream
+        positions, slots = cache.batch.true_positions.contiguous(), cache.batch.slot_mapping.contiguous()
+        new_update, new_residual = stream
         layers = self._structs, self._caches, len(self._layers)
-        pointers = slot_mapping.data_ptr(), new_update.data_ptr(), new_residual.data_ptr()
+        pointers = positions.data_ptr(), slots.data_ptr(), new_update.data_ptr(), new_residual.data_ptr()
         abi.check(abi.library().tg_decoder_layers(self._backend, *layers, cache.plan.batch, *pointers))
         return new_update.to(update.dtype), new_residual.to(update.dtype)
 

@@ -33,7 +33,7 @@ class CacheView:
         """Store the keys and values of [tokens, heads + 2 * KV heads, head size], and return its queries."""
         batch = self.batch
         return self.kernels.rotate_and_store(
-            qkv, rope, batch.positions, batch.slot_mapping, self.layers[layer]
+            qkv, rope, batch.true_positions, batch.slot_mapping, self.layers[layer]
         )
 
     def attend(self, layer: int, queries: Tensor, params: AttentionParams) -> Tensor:
@@ -48,20 +48,24 @@ class PagedCache:
         self._options = options
         self._kernels = kernels_for(options.device)
         self._layers: list[LayerCache] = []
+        self._memory = torch.empty(0)
         self._block_size = 0
 
     def allocate(self, blocks: int, block_size: int) -> None:
-        self._layers = []  # Both caches may not fit at once.
+        self._layers, self._memory = [], torch.empty(0)  # Both caches may not fit at once.
         shape = (self._depth, 2, blocks * block_size, self._kv_heads, self._head_size)
         # The C kernels read one head at a time, which is fastest where its slots lie side by side.
         order = (0, 1, 3, 2, 4) if self._kernels.pack else (0, 1, 2, 3, 4)
         memory = torch.empty_permuted(shape, order, dtype=self._options.dtype, device=self._options.device)
         self._layers = [LayerCache(keys, values) for keys, values in memory]
-        self._block_size = block_size
+        self._memory, self._block_size = memory, block_size
+
+    def move(self, sources: Tensor, destinations: Tensor) -> None:
+        """Copy these slots in every layer, with all reads before any write."""
+        self._memory[:, :, destinations] = self._memory[:, :, sources]
 
     def view(self, batch: Batch) -> CacheView:
-        metadata = AttentionMetadata(
-            batch.positions, batch.query_start_loc, batch.req_indices, batch.block_table, self._block_size
-        )
+        indices = batch.positions, batch.query_start_loc, batch.req_indices, batch.block_table
+        metadata = AttentionMetadata(*indices, self._block_size, batch.skips)
         plan = self._kernels.plan_attention(metadata, self._heads, self._kv_heads)
         return CacheView(batch, self._layers, plan, self._kernels)

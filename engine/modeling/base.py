@@ -31,7 +31,7 @@ class Batch:
     tokens: Tensor
     """[tokens]"""
     positions: Tensor
-    """[tokens]"""
+    """[tokens]: each token's place in its request's blocks. A request's tokens take consecutive places."""
     slot_mapping: Tensor
     """[tokens]: where each token's KV goes, as block * block size + offset."""
     query_start_loc: Tensor
@@ -42,6 +42,18 @@ class Batch:
     """[max_num_seqs, blocks + STATE_COLUMNS]"""
     states: Tensor | None = None
     """[tokens, state size], for a draft head alone: the state that preceded each token."""
+    skips: Tensor | None = None
+    """[tokens] in int64, for trees of drafts: bit j, from 0 to 62, hides the key j + 1 places before a token's own.
+
+    A hidden key has been stored, by this forward or an earlier one. A chain has zeros, or None.
+    """
+    rope_positions: Tensor | None = None
+    """[tokens], given along with `skips`: each token's place, less the number of keys that it skips."""
+
+    @property
+    def true_positions(self) -> Tensor:
+        """Where each token stands in the text that it continues."""
+        return self.positions if self.rope_positions is None else self.rope_positions
 
 
 @dataclass(frozen=True)
@@ -75,6 +87,8 @@ class ModelTraits:
     """State of a fixed size that is kept by request index."""
     slot_size: SlotSize | None = None
     """For a `RecurrentModel`."""
+    takes_trees: bool = False
+    """`forward` obeys `Batch.skips`, and `move_kv` may be called."""
 
 
 class Model(Protocol):
@@ -88,6 +102,9 @@ class Model(Protocol):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Rows of what `forward` returned, to [samples, vocab_size]. A token that a draft cannot propose gets -inf."""
+
+    def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
+        """Copy the KV of these slots in every layer, with all reads before any write. Padding moves 0 to 0."""
 
     def release(self, req_index: int) -> None:
         """Drop whatever is kept for this request outside the paged cache."""

@@ -47,7 +47,9 @@ class LlamaModel:
 
         heads, kv_heads = len(shard.part(arch.heads)), len(shard.part(arch.kv_heads))
         self._cache = PagedCache(len(arch.attention_layers), heads, kv_heads, arch.head_size, options)
-        self.traits = ModelTraits(self._describe(weights), arch.vocab_size, self._cache.bytes_per_token)
+        self.traits = ModelTraits(
+            self._describe(weights), arch.vocab_size, self._cache.bytes_per_token, takes_trees=True
+        )
 
     def set_aux_hidden_state_layers(self, layers: Sequence[int]) -> None:
         """Have `forward` return, after the final state, the residual stream that enters each of these.
@@ -89,6 +91,9 @@ class LlamaModel:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._shard.join(self._head(hidden[:, : self.arch.hidden_size]), self.arch.vocab_size)
+
+    def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
+        self._cache.move(sources, destinations)
 
     def release(self, req_index: int) -> None:
         """Nothing is kept by request index."""

@@ -16,7 +16,7 @@ class HybridModel(LlamaModel):
         super().__init__(checkpoint, options)
         assert self.arch.delta is not None
         self._states = StatePool(self.arch.delta, options)
-        self.traits = replace(self.traits, slot_size=self._states.slot_size)
+        self.traits = replace(self.traits, slot_size=self._states.slot_size, takes_trees=False)
 
     def allocate_states(self, slots: int, log_tokens: int) -> None:
         self._states.allocate(slots, log_tokens)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Protocol, cast
 
+from torch import Tensor
+
 from thinkgate.engine.config import Quantization, StartupError
 from thinkgate.engine.modeling.base import Model
 
@@ -28,6 +30,9 @@ class SelfDraft:
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:
         """The cache is the target's."""
+
+    def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
+        """The target moves it."""
 
     def release(self, req_index: int) -> None:
         """All state is in that cache."""

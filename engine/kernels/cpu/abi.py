@@ -63,7 +63,7 @@ class KvCache(Structure):
 
 class Batch(Structure):
     _fields_ = (
-        *_fields(c_void_p, "positions query_starts request_indices block_table"),
+        *_fields(c_void_p, "positions query_starts request_indices block_table skips"),
         *_fields(c_int32, "tokens requests table_stride block_size"),
     )
 
@@ -144,7 +144,7 @@ def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(path)
     loaded.tg_backend.restype = POINTER(Backend)
     loaded.tg_decoder_layers.restype = c_bool
-    loaded.tg_decoder_layers.argtypes = (POINTER(Backend), _DATA, _DATA, _SIZE, _BATCH, _DATA, _DATA, _DATA)
+    loaded.tg_decoder_layers.argtypes = (POINTER(Backend), _DATA, _DATA, _SIZE, _BATCH, *[_DATA] * 4)
     return loaded
 
 

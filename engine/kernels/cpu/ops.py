@@ -33,6 +33,9 @@ class Arguments:
     def ints(self, tensor: Tensor) -> int:
         return self._pointer(tensor.int())
 
+    def words(self, tensor: Tensor | None) -> int | None:
+        return None if tensor is None else self._pointer(tensor.long())
+
     def norm(self, norm: RMSNorm | None) -> abi.RMSNorm:
         return abi.RMSNorm(self.floats(norm.weight), norm.epsilon) if norm else abi.RMSNorm()
 
@@ -69,7 +72,7 @@ def plan_attention(metadata: AttentionMetadata, heads: int, kv_heads: int) -> At
         metadata.block_table.shape[1],
         metadata.block_size,
     )
-    return AttentionPlan(abi.Batch(*indices, *sizes), arguments)
+    return AttentionPlan(abi.Batch(*indices, arguments.words(metadata.skips), *sizes), arguments)
 
 
 def kv_cache(cache: LayerCache) -> abi.KvCache:

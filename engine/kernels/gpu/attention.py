@@ -31,7 +31,7 @@ def attend(gpu: Gpu, queries: Tensor, cache: LayerCache, plan: Plan, params: Att
     tile = attention_tile(gpu, plan.tile_rows, padded, queries.element_size())
     _attend[(kv_heads, len(plan.tasks))](
         queries, cache.keys, cache.values, params.sinks, output, partials, masses,
-        plan.tasks, table, table.stride(0), params.scale, params.window or 1 << 30,
+        plan.tasks, plan.metadata.skips, table, table.stride(0), params.scale, params.window or 1 << 30,
         params.softcap, params.causal, plan.metadata.block_size, kv_heads, queries_per_kv, size, padded,
         tile.rows, tile.columns, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
@@ -42,11 +42,12 @@ def attend(gpu: Gpu, queries: Tensor, cache: LayerCache, plan: Plan, params: Att
     return output
 
 
-@triton.jit(do_not_specialize=["block_table", "table_stride", "window"])
+@triton.jit(do_not_specialize=["skips", "block_table", "table_stride", "window"])
 def _attend(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor,
     output: tl.tensor, partials: tl.tensor, masses: tl.tensor,
-    tasks: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor, scale: tl.tensor, window: tl.tensor,
+    tasks: tl.tensor, skips: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor,
+    scale: tl.tensor, window: tl.tensor,
     SOFTCAP: tl.constexpr, CAUSAL: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr,
     SIZE: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
@@ -69,7 +70,12 @@ def _attend(
     offsets = ((first_token + token_offsets).to(tl.int64) * HEADS + heads)[:, None] * SIZE + columns
     query = tl.load(queries + offsets, used, 0.0)
 
-    oldest = tl.maximum(first_position + 1 - window, 0)
+    reach = tl.full([ROWS], 0, tl.int32) + window
+    if skips is not None:
+        words = tl.load(skips + first_token + token_offsets, token_offsets < count, 0)
+        bits = ((words[:, None] >> tl.arange(0, 64)[None, :]) & 1).to(tl.int32)
+        reach += tl.sum(tl.where(tl.cumsum(1 - bits, 1) < window, bits, 0), 1)
+    oldest = tl.maximum(first_position + 1 - tl.max(reach), 0)
     context = first_position + count
     if not CAUSAL:
         context = tl.minimum(context - 1 + window, tl.load(task + 7))
@@ -98,9 +104,12 @@ def _attend(
             scores *= scale * _LOG2_E
         distances = (first_position + token_offsets)[:, None] - at[None, :]
         if CAUSAL:
-            visible = (distances >= 0) & (distances < window)
+            visible = (distances >= 0) & (distances < reach[:, None])
         else:
-            visible = (tl.abs(distances) < window) & (at < end)[None, :]
+            visible = (distances > -window) & (distances < reach[:, None]) & (at < end)[None, :]
+        if skips is not None:
+            bit = tl.where((distances > 0) & (distances < 64), distances - 1, 63)
+            visible &= ((words[:, None] >> bit) & 1) == 0
         scores = tl.where(visible, scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)

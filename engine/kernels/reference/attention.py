@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, LayerCache
+from thinkgate.engine.kernels.types import MAX_SKIPS, AttentionMetadata, AttentionParams, LayerCache
 
 _SHORT_CONTEXT = 256
 """Contexts up to this long are padded to each other; longer ones only within a factor of two."""
@@ -103,11 +103,20 @@ def _group(
     ]
     first_tokens, req_indices, contexts, ends = torch.tensor(rows, device=device)[:, :, None].unbind(1)
     longest = max(end for *_, end in rows)
-    span = min(longest, window + length - 1) if window and params.causal else longest
     offsets = torch.arange(length, device=device)
+    skips = None if metadata.skips is None else metadata.skips[first_tokens + offsets]
+    if skips is not None and not skips.any():
+        skips = None
+    spare = 0 if skips is None else MAX_SKIPS
+    span = min(longest, window + length - 1 + spare) if window and params.causal else longest
     key_positions = (ends - span).clamp_min(0) + torch.arange(span, device=device)
     distances = (contexts - length + offsets)[:, :, None] - key_positions[:, None]
     unseen = distances < 0 if params.causal else (key_positions >= ends)[:, None]
+    if skips is not None:
+        bit = (distances - 1).clamp(0, MAX_SKIPS)
+        skipped = (distances > 0) & (skips[:, :, None] >> bit & 1).bool()
+        unseen = unseen | skipped
+        distances = distances - skipped.flip(-1).cumsum(-1).flip(-1)
     hidden = unseen | (distances.abs() >= (window or longest))
     mask = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
     written = key_positions.minimum(ends - 1)

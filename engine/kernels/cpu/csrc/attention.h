@@ -19,8 +19,9 @@ typedef struct {
 typedef struct {
     float *query, *mixed; // [padded_size] each.
     float best, total;
-    int position, newest; // It sees no key after `newest`.
-    int64_t offset;       // In the job's queries and outputs.
+    int position, newest; // Along its own path, on which it sees no key after `newest`.
+    uint64_t skips;
+    int64_t offset; // In the job's queries and outputs.
 } Query;
 
 // The keys of positions start + [first, end), as byte offsets into the cache. The rest repeat one of those.
@@ -138,49 +139,96 @@ INLINE void attend_chunk(Format format, const AttentionJob *job, Query *queries,
         }
 }
 
-// The chunk at `start`, of a request whose queries see positions `oldest` to `newest`.
-static void find_chunk(const AttentionJob *job, int request, int kv_head, int start, int oldest, int newest,
-                       Chunk *chunk) {
-    const Batch *batch = job->batch;
-    const int32_t *blocks =
-        batch->block_table + (int64_t)batch->request_indices[request] * batch->table_stride;
+// The keys that some queries of one request see, which are those at positions `oldest` to `newest`.
+typedef struct {
+    const int32_t *blocks;
+    int kv_head, oldest, newest;
+    const Query *node; // The token of a tree along whose path the positions count. NULL: they are places.
+} Keys;
+
+INLINE int64_t key_offset(const AttentionJob *job, const Keys *keys, int block, int within) {
     const KvCache *cache = job->cache;
+    int64_t slot = (int64_t)keys->blocks[block] * job->batch->block_size + within;
+    return (slot * cache->slot_stride + keys->kv_head * cache->head_stride) * element_bytes(cache->format);
+}
+
+// Where the key at `position` of a node's path is stored.
+static int place_on_path(const Query *node, int position) {
+    int place = position + __builtin_popcountll(node->skips), own = place - position + node->position;
+    for (uint64_t rest = node->skips; rest && own - 1 - __builtin_ctzll(rest) >= place; rest &= rest - 1)
+        place--;
+    return place;
+}
+
+static void find_chunk(const AttentionJob *job, const Keys *keys, int start, Chunk *chunk) {
+    int block_size = job->batch->block_size;
     chunk->start = start;
-    chunk->first = MAX(oldest - start, 0);
-    chunk->end = MIN(newest + 1 - start, CHUNK_KEYS);
-    int position = MIN(start + chunk->first, newest);
-    int block = position / batch->block_size, within = position % batch->block_size;
+    chunk->first = MAX(keys->oldest - start, 0);
+    chunk->end = MIN(keys->newest + 1 - start, CHUNK_KEYS);
+    int position = MIN(start + chunk->first, keys->newest);
+    int place = keys->node ? place_on_path(keys->node, position) : position;
+    int block = place / block_size, within = place % block_size;
+    uint64_t skips = keys->node ? keys->node->skips : 0;
+    int behind = skips ? keys->node->position + __builtin_popcountll(skips) - place : 0;
     for (int key = 0; key < CHUNK_KEYS; key++) {
-        int64_t slot = (int64_t)blocks[block] * batch->block_size + within;
-        chunk->offsets[key] =
-            (slot * cache->slot_stride + kv_head * cache->head_stride) * element_bytes(cache->format);
-        if (key >= chunk->first && key + 1 < chunk->end && ++within == batch->block_size) {
-            within = 0;
-            block++;
-        }
+        chunk->offsets[key] = key_offset(job, keys, block, within);
+        if (key < chunk->first || key + 1 >= chunk->end)
+            continue;
+        do {
+            if (++within == block_size) {
+                within = 0;
+                block++;
+            }
+        } while (skips && --behind > 0 && behind < 64 && skips >> (behind - 1) & 1);
     }
 }
 
-static void attend_request(const AttentionJob *job, int request, int kv_head, Query *queries, int count) {
-    int window = job->params->window, last = job->batch->positions[job->batch->query_starts[request + 1] - 1];
+// Runs the chunks from position `from` up to `to`, where both are multiples of CHUNK_KEYS.
+static void attend_chunks(const AttentionJob *job, Keys keys, Query *queries, int count, int from, int to) {
+    int window = job->params->window;
+    keys.oldest = INT32_MAX, keys.newest = 0;
     for (int row = 0; row < count; row++) {
-        int ahead = !job->params->bidirectional ? 0 : window ? window - 1 : INT32_MAX;
-        queries[row].newest = queries[row].position + MIN(ahead, last - queries[row].position);
+        keys.oldest = MIN(keys.oldest, window ? MAX(queries[row].position + 1 - window, 0) : 0);
+        keys.newest = MAX(keys.newest, queries[row].newest);
     }
-    int newest = queries[count - 1].newest;
-    int oldest = window ? MAX(queries[0].position + 1 - window, 0) : 0,
-        start = oldest / CHUNK_KEYS * CHUNK_KEYS;
+    int start = MAX(keys.oldest / CHUNK_KEYS * CHUNK_KEYS, from);
     Chunk chunks[2];
-    find_chunk(job, request, kv_head, start, oldest, newest, &chunks[0]);
-    for (int turn = 0; start <= newest; start += CHUNK_KEYS, turn ^= 1) {
+    find_chunk(job, &keys, start, &chunks[0]);
+    for (int turn = 0; start <= keys.newest && start < to; start += CHUNK_KEYS, turn ^= 1) {
         const Chunk *chunk = &chunks[turn];
-        find_chunk(job, request, kv_head, start + CHUNK_KEYS, oldest, newest, &chunks[turn ^ 1]);
+        find_chunk(job, &keys, start + CHUNK_KEYS, &chunks[turn ^ 1]);
         if (job->cache->format == FLOAT32)
             attend_chunk(FLOAT32, job, queries, count, chunk, &chunks[turn ^ 1]);
         else if (job->cache->format == BFLOAT16)
             attend_chunk(BFLOAT16, job, queries, count, chunk, &chunks[turn ^ 1]);
         else
             attend_chunk(FLOAT16, job, queries, count, chunk, &chunks[turn ^ 1]);
+    }
+}
+
+// The queries share the chunks before the first key that any of them skips. From there on each token walks
+// its own path, in the chunks that plain decoding of that path would have, and so with the same rounding.
+static void attend_request(const AttentionJob *job, int request, int kv_head, Query *queries, int count) {
+    const Batch *batch = job->batch;
+    int window = job->params->window, last = batch->positions[batch->query_starts[request + 1] - 1];
+    int ahead = !job->params->bidirectional ? 0 : window ? window - 1 : INT32_MAX, fork = INT32_MAX;
+    for (Query *query = queries; query < queries + count; query++) {
+        int place = query->position + (query->skips ? __builtin_popcountll(query->skips) : 0);
+        query->newest = query->position + MIN(ahead, last - place);
+        if (query->skips)
+            fork = MIN(fork, (place - 64 + __builtin_clzll(query->skips)) / CHUNK_KEYS * CHUNK_KEYS);
+    }
+    Keys keys = {.blocks =
+                     batch->block_table + (int64_t)batch->request_indices[request] * batch->table_stride,
+                 .kv_head = kv_head};
+    attend_chunks(job, keys, queries, count, 0, fork);
+    for (int row = 0, end = 0; fork < INT32_MAX && row < count; row = end) {
+        keys.node = &queries[row];
+        // Tokens that skip nothing all lie on one path.
+        while (end < count && queries[end].skips == keys.node->skips &&
+               (!keys.node->skips || queries[end].position == keys.node->position))
+            end++;
+        attend_chunks(job, keys, queries + row, end - row, fork, INT32_MAX);
     }
 }
 
@@ -192,11 +240,13 @@ static Query begin_query(const AttentionJob *job, int kv_head, int number, float
     // A sink is one more key, whose value is zero. With none, -inf as the best score would give NaN.
     const float *sinks = job->params->sinks;
     float best = sinks ? MAX(sinks[head], -1e30f) : -1e30f;
+    uint64_t skips = job->batch->skips ? job->batch->skips[token] : 0;
     return (Query){.query = scratch,
                    .mixed = scratch + job->padded_size,
                    .best = best,
                    .total = sinks ? 1 : 0,
-                   .position = job->batch->positions[token],
+                   .position = job->batch->positions[token] - __builtin_popcountll(skips),
+                   .skips = skips,
                    .offset = offset};
 }
 

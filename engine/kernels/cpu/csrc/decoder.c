@@ -7,13 +7,13 @@ typedef struct {
 } Activations;
 
 static bool run_layer(const Backend *backend, const DecoderLayer *layer, const KvCache *cache,
-                      const Batch *batch, const int32_t *slots, float *update, float *residual,
-                      Activations a) {
+                      const Batch *batch, const int32_t *rope_positions, const int32_t *slots, float *update,
+                      float *residual, Activations a) {
     int32_t tokens = batch->tokens, size = layer->qkv.inputs, heads = layer->out.inputs / cache->head_size;
     backend->add_norm(update, residual, &layer->attention_norm, tokens, size, a.normed, residual);
     if (!backend->gemm(&layer->qkv, a.normed, tokens, a.wide))
         return false;
-    backend->rotate_and_store(a.wide, &layer->rope, batch->positions, slots, tokens, heads, cache, a.narrow);
+    backend->rotate_and_store(a.wide, &layer->rope, rope_positions, slots, tokens, heads, cache, a.narrow);
     if (!backend->attend(a.narrow, heads, cache, batch, &layer->attention, a.mixed) ||
         !backend->gemm(&layer->out, a.mixed, tokens, update))
         return false;
@@ -25,8 +25,8 @@ static bool run_layer(const Backend *backend, const DecoderLayer *layer, const K
 }
 
 bool tg_decoder_layers(const Backend *backend, const DecoderLayer *layers, const KvCache *caches,
-                       int32_t count, const Batch *batch, const int32_t *slots, float *update,
-                       float *residual) {
+                       int32_t count, const Batch *batch, const int32_t *rope_positions, const int32_t *slots,
+                       float *update, float *residual) {
     // All layers have the shapes of the first.
     size_t tokens = batch->tokens, normed = tokens * layers->qkv.inputs, mixed = tokens * layers->out.inputs;
     size_t wide = tokens * MAX(layers->qkv.outputs, layers->gate_up.outputs);
@@ -38,8 +38,8 @@ bool tg_decoder_layers(const Backend *backend, const DecoderLayer *layers, const
                                memory + normed + wide + narrow};
     bool done = true;
     for (int32_t index = 0; index < count && done; index++)
-        done =
-            run_layer(backend, &layers[index], &caches[index], batch, slots, update, residual, activations);
+        done = run_layer(backend, &layers[index], &caches[index], batch, rope_positions, slots, update,
+                         residual, activations);
     free(memory);
     return done;
 }

@@ -55,6 +55,7 @@ typedef struct {
     const int32_t *query_starts;    // [requests + 1]. Tokens past the last are padding.
     const int32_t *request_indices; // [requests]: rows of `block_table`.
     const int32_t *block_table;
+    const int64_t *skips; // [tokens], or NULL. Bit j hides the key j + 1 places before a token's own.
     int32_t tokens, requests, table_stride, block_size;
 } Batch;
 
@@ -134,5 +135,5 @@ EXPORT void tg_set_threads(int32_t count);
 
 // Runs `count` dense layers in place on the residual stream, which is held as two terms to be added.
 EXPORT bool tg_decoder_layers(const Backend *backend, const DecoderLayer *layers, const KvCache *caches,
-                              int32_t count, const Batch *batch, const int32_t *slots, float *update,
-                              float *residual);
+                              int32_t count, const Batch *batch, const int32_t *rope_positions,
+                              const int32_t *slots, float *update, float *residual);

@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 from tests.support.delta_rule import delta_outputs
 from tests.support.kernels import assert_close
 from tests.support.operands import FILTERS, attend, filled_cache, make_rows, paged, params_for, varied_logits
+from tests.support.trees import random_paths, skip_words, with_skips
 from thinkgate.engine.kernels.dispatch import REFERENCE
 from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.kernels.types import LayerCache, RMSNorm, RotaryEmbedding
@@ -139,3 +141,24 @@ def test_the_delta_rule_matches_its_reference_and_gives_the_same_bits_in_any_chu
     tolerance = 1e-3 if dtype == torch.float32 else 2e-2
     torch.testing.assert_close(whole, expected, atol=tolerance, rtol=tolerance)
     assert whole.equal(delta_outputs(kernels, sizes, dtype))
+
+
+@pytest.mark.parametrize("window", [None, 3, 70])
+@pytest.mark.parametrize(("root", "stored"), [(0, 0), (100, 0), (127, 20)])
+def test_a_node_of_a_tree_has_the_bits_of_plain_decoding_of_its_path(kernels, window, root, stored):
+    paths, params = (
+        random_paths(random.Random(root), 64),
+        replace(cpu_params("sinks and softcap", 6), window=window),
+    )
+    paths[-1] = [63]  # It skips as many keys as a word can hold.
+    rows, (slots,) = paged([(root + stored, 64 - stored)], device="cpu")
+    rows = with_skips(rows, skip_words(paths)[stored:])
+    cache, queries = filled_cache([slots], 2, 40, torch.float32), torch.randn(64 - stored, 6, 40)
+    together = attend(kernels, queries, cache, rows, params)
+    assert_close(together, attend(REFERENCE, queries, cache, rows, params))
+    for token, path in enumerate(paths[stored:]):
+        kept = torch.cat([slots[:root], slots[root:][path]])
+        in_line = LayerCache(cache.keys[kept], cache.values[kept])
+        last = paged([(len(kept) - 1, 1)], device="cpu")[0]
+        last = replace(last, block_table=torch.arange(40).expand(4, -1))
+        assert attend(kernels, queries[token, None], in_line, last, params)[0].equal(together[token])

@@ -6,6 +6,7 @@ import torch
 from tests.support.decoders import MAX_NUM_SEQS
 from tests.support.kernels import DEVICE, DTYPES, TRITON, assert_close, normal
 from tests.support.operands import attend, filled_cache, paged, params_for
+from tests.support.trees import random_paths, skip_words, with_skips
 from thinkgate.engine.kernels.dispatch import REFERENCE
 from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, LayerCache, RotaryEmbedding
 
@@ -82,3 +83,15 @@ def test_slots_past_two_billion_values_are_reached():
     rows = AttentionMetadata(zero, torch.arange(2, dtype=torch.int32, device=DEVICE), zero, block[None], 1)
     assert_close(memory[slot], qkv[0, :1])
     assert_close(attend(TRITON, queries, cache, rows, AttentionParams(1.0)), qkv[:, :1])
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_trees_match_the_reference(window):
+    paths = [*random_paths(random.Random(0), 63), [63]]
+    rows, contexts = paged([(150, 14), (0, 9)], padding=1)
+    rows = with_skips(rows, skip_words(paths)[50:] + skip_words(paths)[:9])
+    cache, queries = filled_cache(contexts, 1, 16, torch.float32), normal(24, 2, 16)
+    params = AttentionParams(0.2, window, sinks=normal(2))
+    assert_close(
+        attend(TRITON, queries, cache, rows, params), attend(REFERENCE, queries, cache, rows, params)
+    )
