@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from thinkgate.engine.config import StartupError
 from thinkgate.server.batch.files import Results, read_requests
-from thinkgate.server.cli import flags
 from thinkgate.server.jsonl import FileError, Journal
+from thinkgate.server.options import flags
 
 if TYPE_CHECKING:
     from thinkgate.server.settings import Settings
@@ -41,7 +41,7 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace, make_engine: Callable[..., Any] | None = None) -> int:
     """0 once every line has its result, which may be an error."""
-    from thinkgate.server.cli.configure import settings_from, start_logging
+    from thinkgate.server.options.configure import settings_from, start_logging
 
     start_logging(args.log_level)
     settings = replace(settings_from(args), api_keys=(), log_requests=False)

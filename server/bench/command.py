@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 from thinkgate.server.bench.questions import answer_schema, read_questions
 from thinkgate.server.bench.results import BenchError, Result, plot, table
 from thinkgate.server.bench.workload import Workload
-from thinkgate.server.cli.parser import whole
 from thinkgate.server.jsonl import FileError, Journal
+from thinkgate.server.options.parser import whole
 
 if TYPE_CHECKING:
     from thinkgate.server.bench.load import Target

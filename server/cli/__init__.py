@@ -1,1 +1,1 @@
-"""The `thinkgate` command: flags, settings and the subcommands."""
+"""The `thinkgate` command and its subcommands."""

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from thinkgate.engine.config import StartupError
 from thinkgate.server import bench
 from thinkgate.server.batch import command as batch
-from thinkgate.server.cli import check, flags
-from thinkgate.server.cli.parser import Parser, normalize_flags
+from thinkgate.server.cli import check
+from thinkgate.server.options import flags
+from thinkgate.server.options.parser import Parser, normalize_flags
 from thinkgate.server.version import installed_version
 
 

@@ -19,8 +19,8 @@ import uvicorn
 
 from thinkgate.engine.async_engine import AsyncEngine
 from thinkgate.engine.config import StartupError
-from thinkgate.server.cli.configure import settings_from, start_logging
 from thinkgate.server.http.connections import BoundedProtocol, Uploads
+from thinkgate.server.options.configure import settings_from, start_logging
 from thinkgate.server.service import Service
 
 logger = logging.getLogger(__name__)

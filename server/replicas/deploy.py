@@ -14,10 +14,10 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import BackPressureError
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from thinkgate.server.cli import configure, flags
 from thinkgate.server.errors import ApiError
 from thinkgate.server.http.app import create_app
 from thinkgate.server.http.middleware import RequireKey
+from thinkgate.server.options import configure, flags
 from thinkgate.server.replicas import relay
 from thinkgate.server.replicas.affinity import RoutingKey
 from thinkgate.server.service import Service

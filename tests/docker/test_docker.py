@@ -12,8 +12,8 @@ from packaging.requirements import Requirement
 
 from tests.support.canned import Canned
 from tests.support.serving import ROOT, serve_in_thread, write_model
-from thinkgate.server.cli.flags import parse_serve
 from thinkgate.server.metrics import Metrics
+from thinkgate.server.options.flags import parse_serve
 
 DOCKER = ROOT / "docker"
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("THINKGATE_")}

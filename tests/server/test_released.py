@@ -13,8 +13,8 @@ from thinkgate.engine.children import child_environment
 from thinkgate.engine.config import SpeculativeConfig
 from thinkgate.server.bench.results import Result
 from thinkgate.server.cli import main
-from thinkgate.server.cli.configure import settings_from
-from thinkgate.server.cli.flags import parse_serve
+from thinkgate.server.options.configure import settings_from
+from thinkgate.server.options.flags import parse_serve
 
 FOLDER = Path(__file__).with_name("released")
 RELEASED = yaml.safe_load((FOLDER / "surface.yaml").read_text())

@@ -21,10 +21,10 @@ from tests.support.tokenizer import build_tokenizer, build_vocabulary
 from thinkgate.engine.async_engine import AsyncEngine
 from thinkgate.server.api import chat as chat_route
 from thinkgate.server.cli import serve
-from thinkgate.server.cli.configure import settings_from
-from thinkgate.server.cli.flags import parse_serve
 from thinkgate.server.http.app import create_app
 from thinkgate.server.inputs.served_model import ServedModel
+from thinkgate.server.options.configure import settings_from
+from thinkgate.server.options.flags import parse_serve
 from thinkgate.server.service import Service
 
 ROOT = Path(__file__).parents[2]

@@ -17,8 +17,8 @@ from thinkgate.engine.execution.sampler import Sampler
 from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.grammar.constraints import Regex
 from thinkgate.reasoning.formats import Phase, find_format
-from thinkgate.server.cli.configure import settings_from
-from thinkgate.server.cli.flags import parse_serve
+from thinkgate.server.options.configure import settings_from
+from thinkgate.server.options.flags import parse_serve
 
 fake_cuda = pytest.importorskip("tests.support.fake_cuda")
 

@@ -10,8 +10,8 @@ from typing import Any, get_args
 from thinkgate.engine.config import EngineConfig, Quantization
 from thinkgate.engine.spec_decode.methods import METHODS
 from thinkgate.grammar.constraints import GrammarSettings
-from thinkgate.server.cli import vllm_flags
-from thinkgate.server.cli.parser import MergeJson, Parser, names, normalize_flags, number, whole
+from thinkgate.server.options import vllm_flags
+from thinkgate.server.options.parser import MergeJson, Parser, names, normalize_flags, number, whole
 from thinkgate.server.settings import Limits
 
 DESCRIPTION = (

@@ -10,9 +10,9 @@ import pytest
 from tests.support.serving import ROOT
 from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig, SpeculativeConfig
 from thinkgate.engine.spec_decode.methods import AUTO, OWN_LENGTH
-from thinkgate.server.cli.configure import settings_from
-from thinkgate.server.cli.flags import add_flags, parse_serve
 from thinkgate.server.cli.main import main
+from thinkgate.server.options.configure import settings_from
+from thinkgate.server.options.flags import add_flags, parse_serve
 
 
 def settings(folder, *flags):

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.serving import write_model
 from thinkgate.engine.config import StartupError
-from thinkgate.server.cli.configure import settings_from
-from thinkgate.server.cli.flags import parse_serve
+from thinkgate.server.options.configure import settings_from
+from thinkgate.server.options.flags import parse_serve
 
 COMMANDS = Path(__file__).with_name("vllm_commands.txt").read_text().splitlines()[1:]
 HOPPER = """

@@ -14,15 +14,15 @@ from typing import Any, get_args
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig, Quantization, StartupError
 from thinkgate.grammar.tools import detect_call_format, find_call_format
-from thinkgate.server.cli import vllm_flags
-from thinkgate.server.cli.json_flags import (
+from thinkgate.server.inputs.templates import BUILT_IN, built_in_template
+from thinkgate.server.options import vllm_flags
+from thinkgate.server.options.json_flags import (
     budget_message,
     grammar_settings,
     hf_overrides,
     reasoning_format,
     speculative_config,
 )
-from thinkgate.server.inputs.templates import BUILT_IN, built_in_template
 from thinkgate.server.settings import Limits, SamplingDefaults, Settings
 
 logger = logging.getLogger(__name__)

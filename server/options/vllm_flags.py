@@ -13,9 +13,9 @@ from typing import Any, get_args
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.checkpoint.quantization import quantization_config
 from thinkgate.engine.config import Quantization, StartupError
-from thinkgate.server.cli import vllm_flag_table as table
-from thinkgate.server.cli.json_flags import SPECULATIVE_TUNING
 from thinkgate.server.inputs.templates import BUILT_IN
+from thinkgate.server.options import vllm_flag_table as table
+from thinkgate.server.options.json_flags import SPECULATIVE_TUNING
 
 logger = logging.getLogger(__name__)
 
