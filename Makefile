@@ -2,7 +2,6 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 DEVICE ?= cuda
 BIN := .venv/bin
-FOLDERS := server engine grammar reasoning
 C_SOURCES := $(wildcard engine/kernels/cpu/csrc/*)
 ALL_C := $(C_SOURCES) $(wildcard tests/engine/kernels/cpu/*.c benchmarks/*.c)
 
@@ -23,10 +22,8 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(ALL_C)
-	@# These two read a module's name from its path, so they run on links that spell out the namespace.
-	mkdir -p build/lint/thinkgate && ln -sf $(FOLDERS:%=../../../%) build/lint/thinkgate
-	cd build/lint && ../../$(BIN)/lint-imports ../../pyproject.toml
-	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml
+	$(BIN)/lint-imports
+	$(BIN)/mypy
 
 format: .venv/.installed-dev
 	$(BIN)/ruff format .

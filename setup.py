@@ -29,10 +29,12 @@ kernels = Extension(
 packages = find_packages(include=[f"{folder}*" for folder in FOLDERS])
 
 setup(
-    # A bare `server` holds only the released entry points.
-    packages=[*(f"thinkgate.{package}" for package in packages), "server", "server.replicas"],
-    package_dir={f"thinkgate.{folder}": folder for folder in FOLDERS} | {"server": "compat/server"},
+    packages=["thinkgate", *(f"thinkgate.{package}" for package in packages)],
+    # The links in thinkgate/ say the same to editors and linters. A build does not rely on them, since a
+    # checkout on Windows turns links into text files.
+    package_dir={"thinkgate": "thinkgate"} | {f"thinkgate.{folder}": folder for folder in FOLDERS},
     package_data={
+        "thinkgate": ["py.typed"],
         "thinkgate.server.playground": ["*.html"],
         "thinkgate.server.inputs.templates": ["*.jinja"],
     },

@@ -18,7 +18,7 @@ COPY reasoning reasoning
 COPY grammar grammar
 COPY engine engine
 COPY server server
-COPY compat compat
+COPY thinkgate thinkgate
 COPY docker/constraints.txt ./
 RUN pip install --no-cache-dir --constraint constraints.txt .
 

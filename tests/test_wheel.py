@@ -7,6 +7,7 @@ import sys
 import zipfile
 
 import pytest
+import yaml
 
 from tests.support.serving import ROOT
 
@@ -48,13 +49,13 @@ def python(site, folder, *words):
 
 def test_the_wheel_holds_every_source_file_and_no_package_but_thinkgate(site, tracked):
     wanted = {f"thinkgate/{name}" for name in tracked if name.startswith(tuple(f"{p}/" for p in PACKAGES))}
-    wanted |= {name.removeprefix("compat/") for name in tracked if name.startswith("compat/")}
+    wanted |= {name for name in tracked if name.startswith("thinkgate/")}
     held = {path.relative_to(site).as_posix() for path in site.rglob("*") if path.is_file()}
     ours = {
         name for name in held if not any(part in name for part in (".dist-info/", "__pycache__/", "/csrc/"))
     }
     assert ours == {name for name in wanted if "/csrc/" not in name}
-    assert not any(name.startswith("server/") and name.endswith("__init__.py") for name in held)
+    assert "thinkgate/py.typed" in ours
 
 
 def test_the_command_and_its_workers_run_beside_a_users_modules_of_the_same_names(site, tmp_path):
@@ -67,14 +68,18 @@ def test_the_command_and_its_workers_run_beside_a_users_modules_of_the_same_name
     assert python(site, tmp_path, "-c", "import server, grammar, reasoning, engine") == "mine\n" * 4
 
 
-def test_the_released_module_and_ray_import_path_still_lead_here(site, tmp_path):
-    assert python(site, tmp_path, "-m", "server", "--version").startswith("thinkgate ")
+def test_a_clone_spells_out_every_package_for_editors_and_linters():
+    assert all((ROOT / "thinkgate" / name).resolve() == ROOT.resolve() / name for name in PACKAGES)
+
+
+def test_the_ray_config_names_a_function_of_the_wheel(site, tmp_path):
+    (application,) = yaml.safe_load((ROOT / "docker/ray-serve.yaml").read_text())["applications"]
     script = """if True:
-        import importlib, sys, unittest.mock
+        import pkgutil, sys, unittest.mock
         for name in ("ray", "ray.serve", "ray.serve.config", "ray.serve.exceptions"):
             sys.modules[name] = unittest.mock.MagicMock()
-        build = importlib.import_module("server.replicas.deploy").build
+        build = pkgutil.resolve_name(sys.argv[1])
         build({"flags": "some/model --draft other/model", "routing": "affinity"})
-        print(build.__module__)
+        print(build.__name__)
     """
-    assert python(site, tmp_path, "-c", script) == "thinkgate.server.replicas.deploy\n"
+    assert python(site, tmp_path, "-c", script, application["import_path"]) == "build\n"

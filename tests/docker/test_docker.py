@@ -32,7 +32,7 @@ def test_the_dashboard_asks_only_for_metrics_and_labels_that_exist():
 
 def test_the_image_gets_every_package():
     dockerfile, kept = ((DOCKER / name).read_text() for name in ("Dockerfile", "Dockerfile.dockerignore"))
-    for package in ("compat", *(path.parent.name for path in ROOT.glob("*/__init__.py"))):
+    for package in (path.parent.name for path in ROOT.glob("*/__init__.py")):
         assert f"COPY {package} {package}\n" in dockerfile and f"!{package}\n" in kept
 
 
