@@ -105,7 +105,7 @@ class DFlashModel:
         self.block = settings.block
         self._cache = PagedCache(depth, arch.heads, arch.kv_heads, arch.head_size, options)
         description = f"{settings.name} in blocks of {self.block.size}"
-        self.traits = ModelTraits(description, arch.vocab_size, self._cache.bytes_per_token)
+        self.traits = ModelTraits(description, arch.vocab_size, self._cache.bytes_per_token, takes_trees=True)
         target.set_aux_hidden_state_layers(settings.aux_layers)
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:
@@ -141,6 +141,9 @@ class DFlashModel:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._vocabulary.widen(self.draft_logits(hidden))
+
+    def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
+        self._cache.move(sources, destinations)
 
     def release(self, req_index: int) -> None:
         """All state is in the paged cache."""

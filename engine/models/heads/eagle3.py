@@ -119,7 +119,7 @@ class Eagle3Head:
         self._head = linear([matrix], options) if matrix else target.logits
         self._cache = PagedCache(depth, arch.heads, arch.kv_heads, arch.head_size, options)
         description = f"EAGLE-3 over {settings.draft_vocab_size:,} tokens"
-        self.traits = ModelTraits(description, arch.vocab_size, self._cache.bytes_per_token)
+        self.traits = ModelTraits(description, arch.vocab_size, self._cache.bytes_per_token, takes_trees=True)
         target.set_aux_hidden_state_layers(settings.aux_layers)
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:
@@ -143,6 +143,9 @@ class Eagle3Head:
         if self._settings.logit_scale != 1:
             logits = logits * self._settings.logit_scale
         return self._vocabulary.widen(logits)
+
+    def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
+        self._cache.move(sources, destinations)
 
     def release(self, req_index: int) -> None:
         """All state is in the paged cache."""

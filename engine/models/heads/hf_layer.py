@@ -53,6 +53,9 @@ class TransformersMtpLayer:
     def run(self, batch: Batch, inputs: Tensor) -> Tensor:
         return self._executor.run(batch, inputs)
 
+    def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
+        self._executor.move_kv(sources, destinations)
+
     def release(self, req_index: int) -> None:
         self._executor.release(req_index)
 

@@ -98,6 +98,9 @@ class MtpHead:
     def logits(self, hidden: Tensor) -> Tensor:
         return self._target.logits(hidden)
 
+    def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
+        self._layer.move_kv(sources, destinations)
+
     def release(self, req_index: int) -> None:
         self._layer.release(req_index)
 

@@ -31,6 +31,8 @@ class MtpLayer(Protocol):
 
     def run(self, batch: Batch, inputs: Tensor) -> Tensor: ...
 
+    def move_kv(self, sources: Tensor, destinations: Tensor) -> None: ...
+
     def release(self, req_index: int) -> None: ...
 
 
@@ -46,7 +48,7 @@ class NativeMtpLayer:
         self._norm = read_norm(weights, norm, arch)
         self._cache = PagedCache(1, arch.heads, arch.kv_heads, arch.head_size, options)
         description = f"thinkgate's {config.model_type} layer"
-        self.traits = ModelTraits(description, arch.vocab_size, self._cache.bytes_per_token)
+        self.traits = ModelTraits(description, arch.vocab_size, self._cache.bytes_per_token, takes_trees=True)
 
     def read_norm(self, module: str) -> Normalize:
         norm = read_norm(self._weights, module, self._arch)
@@ -58,6 +60,9 @@ class NativeMtpLayer:
     def run(self, batch: Batch, inputs: Tensor) -> Tensor:
         update, residual = self._layer(inputs, None, self._cache.view(batch))
         return self._kernels.add_norm(update, residual, self._norm)[0]
+
+    def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
+        self._cache.move(sources, destinations)
 
     def release(self, req_index: int) -> None:
         """All state is in the paged cache."""
