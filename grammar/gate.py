@@ -28,6 +28,7 @@ class Gate:
     __slots__ = (
         *("_boundary", "_committed", "_edge_masks", "_grammar", "_mark", "_matcher"),
         *("_min_tokens", "_pending", "_prefetched", "_stalled", "_tracker", "ending", "last"),
+        *("notable", "visible"),
     )
 
     def __init__(
@@ -52,6 +53,10 @@ class Gate:
         """Why the thought ended, once that is committed."""
         self.last = first
         """The state after the last token pushed."""
+        self.notable: frozenset[int] = tracker.markers.notable(tracker.stops)
+        """The tokens that must be pushed even while the gate is quiet: stops, and those that may begin a marker."""
+        self.visible = tracker.markers.symbol_table.visible
+        """The text of each token id when it is skipped. All gates share this list."""
 
     def bind(self, grammar: Grammar) -> None:
         """The constraint has compiled. Until then the gate is ready only where it needs no grammar."""
@@ -93,6 +98,22 @@ class Gate:
     def answer_start(self) -> int:
         """The reply's length at the end of reasoning."""
         return self._mark.length
+
+    @property
+    def quiet_tokens(self) -> int:
+        """How many more tokens `skip` can take, unless one is `notable`. Nothing may be uncommitted.
+
+        They are plain text of a thought or of an unconstrained answer. None of them needs a mask, nor does the next.
+        """
+        count = self._tracker.plain_tokens(self.last)
+        return count if count and not self.needs_mask else 0
+
+    def skip(self, tokens: list[int]) -> None:
+        """Commit some of the `quiet_tokens` at once. The result is that of pushing and committing each."""
+        if tokens:
+            self.last = self._committed = self._tracker.skip(self.last, tokens)
+            if self.last.stage is THINKING:
+                self._mark = self.last
 
     def push(self, token: int) -> bool:
         """Advance by `token`, unless it is forbidden here."""

@@ -1,37 +1,57 @@
-"""Notices a text that repeats itself exactly, at a cost that does not depend on its length."""
+"""Notices a text that repeats itself exactly, at a cost that does not depend on its length.
+
+A real loop never ends, so waiting costs only some tokens, while a false alarm costs the thought.
+"""
 
 from __future__ import annotations
 
+import re
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
-CHECK_EVERY = 32
-"""Tokens."""
-_MIN_COPIES = 3
+CHECK_EVERY = 128
+"""Tokens between two checks."""
+_MIN_COPIES = 4
 _ID_BYTES = array("i").itemsize
+_WORD = r"\b(?![a-fA-F]+\b)[^\W\d_]{2,}\b"  # Not a cell of a grid, nor of a hex dump.
+_PROSE = re.compile(rf"{_WORD} {_WORD}|[^\W\d_a-zA-Z]{{4}}")
+"""Two words in a row, or a few letters of a script that may not space its words."""
 
 
 class LoopRule(NamedTuple):
-    min_span: int
-    """Tokens that must repeat, however short the period."""
+    prose_span: int
+    """How many tokens must repeat when the passage is prose."""
+    data_span: int
+    """The same for any other. A blank grid or a recurring decimal repeats for a long time, and then ends."""
     max_period: int
 
     @property
     def reach(self) -> int:
-        """How many of the latest tokens it looks at."""
-        return max(self.min_span, _MIN_COPIES * self.max_period)
+        """How many of the latest tokens the rule looks at."""
+        return max(self.data_span, _MIN_COPIES * self.max_period)
 
-    def matches(self, tokens: list[int]) -> bool:
-        """`tokens` end in one passage over and over."""
-        text = array("i", tokens[-self.reach :]).tobytes()
-        ending = text[-(self.min_span // 2) * _ID_BYTES :]
-        last = len(text) - len(ending)
-        found = text.rfind(ending, max(last - self.max_period * _ID_BYTES, 0), len(text) - _ID_BYTES)
-        period = last - found
-        span = max(self.min_span * _ID_BYTES, _MIN_COPIES * period)
-        return found >= 0 and span <= len(text) and text[-span:-period] == text[period - span :]
+    def matches(self, tokens: list[int], pieces: Sequence[bytes] = ()) -> bool:
+        """Whether `tokens` end in one passage over and over. `pieces` has the text of each token id."""
+        if len(tokens) < self.prose_span:
+            return False
+        period = _last_period(tokens[-self.max_period - self.prose_span // 2 :], self.prose_span // 2)
+        if not period:
+            return False
+        twice = b"".join([pieces[token] for token in tokens[-2 * period :] if pieces]).decode(
+            errors="replace"
+        )
+        span = max(self.prose_span if _PROSE.search(twice) else self.data_span, _MIN_COPIES * period)
+        return span <= len(tokens) and tokens[-span:-period] == tokens[period - span :]
 
 
-# Rows of a table differ somewhere, and a grid of equal cells, as a thought might draw one, is shorter than this.
-THOUGHT_LOOP = LoopRule(min_span=512, max_period=512)
-ANSWER_LOOP = LoopRule(min_span=256, max_period=64)
+def _last_period(tokens: list[int], size: int) -> int:
+    """How far back the last `size` tokens stood before, or 0 if they did not."""
+    text = array("i", tokens).tobytes()
+    ending = text[-size * _ID_BYTES :]
+    found = text.rfind(ending, 0, len(text) - _ID_BYTES)
+    return 0 if found < 0 else (len(text) - len(ending) - found) // _ID_BYTES
+
+
+THOUGHT_LOOP = LoopRule(prose_span=512, data_span=4096, max_period=512)
+ANSWER_LOOP = LoopRule(prose_span=256, data_span=256, max_period=64)

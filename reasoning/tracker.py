@@ -14,7 +14,7 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum, auto
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from thinkgate.reasoning.closing import Closing, ForcedTokens, ends_sentence, silent
@@ -49,6 +49,11 @@ class ReasoningEnd(StrEnum):
     RESERVE = auto()
     END_OF_TURN = auto()
     LOOP = auto()
+
+    @property
+    def is_cut(self) -> bool:
+        """The server ended the thought, where the model would have gone on."""
+        return self in (ReasoningEnd.BUDGET, ReasoningEnd.RESERVE, ReasoningEnd.LOOP)
 
 
 class TokenState(NamedTuple):
@@ -98,6 +103,8 @@ class Markers:
         )
         self.scanner = Scanner(symbol_table, tuple(marker for marker in (self.end, opener) if marker))
         self.continuing = cache(self._continuing)
+        self.notable = lru_cache(64)(self.scanner.starters.union)
+        """Given a reply's stop tokens: those, and the tokens that may begin a marker."""
 
     def expected(self, stage: Stage) -> tuple[Symbols, ...]:
         """The markers that may stand at the very start of a reply (OPENING) or of its answer (GAP)."""
@@ -185,6 +192,22 @@ class Tracker:
             self._tokens[length - 1 :] = (token,)
         return self._lead_in(state, stage, token, state.held + table.of_token(token))
 
+    def plain_tokens(self, state: TokenState) -> int:
+        """How many tokens can follow `state` before a limit or a check is due, if none of them is notable."""
+        before_check = CHECK_EVERY - 1 - state.length % CHECK_EVERY if self.closes_loops else UNLIMITED
+        if state.stage is THINKING and not state.held:
+            return max(min(before_check, state.left - self.limit.grace - 1), 0)
+        return before_check if state.stage is ANSWERING and not self.constrained else 0
+
+    def skip(self, state: TokenState, tokens: list[int]) -> TokenState:
+        """The state after `tokens`, which are among the `plain_tokens`."""
+        self._tokens[state.length :] = tokens
+        length, token = state.length + len(tokens), tokens[-1]
+        text = self.markers.symbol_table.visible[token]
+        if state.stage is THINKING:
+            return TokenState(THINKING, length, state.left - len(tokens), (), token, _REASONING, text)
+        return TokenState(ANSWERING, length, 0, (), token, _ANSWER, b"", text, (token,))
+
     def flush(self, state: TokenState) -> TokenState:
         """`state` as the last of a reply that is cut: a partial marker was only text."""
         text = self.markers.symbol_table.to_bytes(state.held)
@@ -208,7 +231,8 @@ class Tracker:
         """Every reason that the server has to end a thought after this token."""
         if not state.left or (state.left <= self.limit.grace and ends_sentence(self._tail())):
             return self._close(state, self.closing, self.limit.reason)
-        if self.closes_loops and not state.length % CHECK_EVERY and THOUGHT_LOOP.matches(self._tokens):
+        is_check_due = self.closes_loops and not state.length % CHECK_EVERY
+        if is_check_due and THOUGHT_LOOP.matches(self._tokens, self.markers.symbol_table.visible):
             return self._close(state, self.closing, ReasoningEnd.LOOP)
         return state
 

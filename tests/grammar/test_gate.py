@@ -1,5 +1,7 @@
 import json
 import random
+from collections import Counter
+from itertools import takewhile
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from thinkgate.engine.core.sequence_factory import SequenceFactory
 from thinkgate.engine.protocol import EngineCoreRequest
 from thinkgate.grammar.constraints import Choice, JsonSchema, Regex
 from thinkgate.reasoning.formats import Phase, find_format
+from thinkgate.reasoning.tracker import ANSWERING, CLOSING, DONE, THINKING
 
 NAME = JsonSchema(
     json.dumps({"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]})
@@ -136,3 +139,36 @@ def test_drafts_that_are_rolled_back_leave_no_trace_and_every_unmasked_token_is_
             drafted.gate.rollback(sum(drafted.gate.push(draft) for draft in drafts))
             assert drafted.gate.push(token) and plain.gate.push(token)
             assert drafted.gate.commit() == plain.gate.commit()
+
+
+@pytest.mark.parametrize("vocabulary", [SPECIAL, PLAIN], ids=["special", "text"])
+@pytest.mark.parametrize("constraint", [Regex("[a-z ]+"), None], ids=["constrained", "free"])
+def test_skipping_quiet_tokens_equals_pushing_each(vocabulary, constraint):
+    rng, endings, skipped = random.Random(0), set(), Counter()
+    for length, budget in [(300, None), (300, 200), (700, 640), (5000, None)]:
+        fields = {"thinking_budget": budget, "min_tokens": rng.choice([0, 9]), "budget_message": "Go."}
+        fast, slow = (
+            Subject(vocabulary, constraint, Phase.REASONING, conversation=True, **fields).gate for _ in "ab"
+        )
+        words = rng.choices(["a", "b", "c", "d. ", "</th", "<"], [9, 9, 9, 2, 1, 1], k=length)
+        thought = "a" * length if length > 1000 else "".join(words)
+        script, answer = vocabulary.encode(thought + "</think>"), vocabulary.encode("a b" * 99 + "<|im_end|>")
+        while slow.last.stage is not DONE:
+            source = (
+                slow.forced_tokens() if slow.last.stage is CLOSING else answer if slow.answering else script
+            )
+            run = list(takewhile(lambda token: token not in fast.notable, source[: fast.quiet_tokens]))  # noqa: B023
+            run = run[: rng.choice([3, 999])]
+            skipped[slow.last.stage] += len(run)
+            fast.skip(run)
+            for token in run:
+                assert slow.push(token) and slow.ready and not slow.needs_mask
+                (state,) = slow.commit()
+                assert state.reasoning + state.answer == fast.visible[token]
+            if not run:
+                assert fast.push(source[0]) and slow.push(source[0]) and fast.commit() == slow.commit()
+            del source[: len(run) or 1]
+            assert (fast.last, fast.answer_start, fast.ending) == (slow.last, slow.answer_start, slow.ending)
+        endings.add(fast.ending)
+    assert endings == {"marker", "budget", "loop"}
+    assert skipped[THINKING] > 4000 and bool(skipped[ANSWERING]) == (constraint is None)

@@ -182,7 +182,7 @@ def test_an_answer_that_loops_is_cut_only_when_that_is_asked_for(speculative):
         generate(core_for(text, speculative, stop_loops=on), [request(constraint=schema, limit=400)])[0]
         for on in (True, False)
     )
-    assert (cut.finish, len(cut.ids), len(whole.ids)) == ("length", 2 + 288, 400)
+    assert (cut.finish, len(cut.ids), len(whole.ids)) == ("length", 2 + 384, 400)
 
 
 def call_with(ids):

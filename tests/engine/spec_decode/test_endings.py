@@ -133,6 +133,6 @@ def test_raw_completions_and_ignore_eos_are_left_alone(thinker):
 def test_a_loop_is_closed_on_the_same_token_in_any_slot(thinker):
     for slot in SLOTS if thinker.core.buffers.limits.max_drafts else [0]:
         thinker.wrong_draft_at = 500 + slot  # That moves the windows which follow.
-        reply = thinker.ask("xyz" + "ab" * 400, None, budget_message="Go.")
-        assert reply.reasoning == ("xyz" + "ab" * 400)[:544] + "\n\nGo.\n"
+        reply = thinker.ask("xyz" + " qz" * 400, None, budget_message="Go.")
+        assert reply.reasoning == ("xyz" + " qz" * 400)[:640] + "\n\nGo.\n"
         assert (reply.answer, reply.last.reasoning_end) == ("7", ReasoningEnd.LOOP)
