@@ -76,6 +76,9 @@ class TransformersModel:
         with self._own_weights():
             return self._lm_head(hidden[:, : self._lm_head.hidden_size])
 
+    def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
+        self._executor.move_kv(sources, destinations)
+
     def release(self, req_index: int) -> None:
         self._executor.release(req_index)
 

@@ -51,6 +51,10 @@ class PagedExecutor:
         for cache in self._caches.values():
             cache.allocate(blocks, block_size)
 
+    def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
+        for cache in self._caches.values():
+            cache.move(sources, destinations)
+
     def release(self, req_index: int) -> None:
         """All state is in the paged cache."""
 
@@ -65,7 +69,7 @@ class PagedExecutor:
                 view.store(call.layer, _by_token(keys), _by_token(values))
             return view.attend(call.layer, _by_token(queries).contiguous(), call.params)[None]
 
-        return _run_with(attend, self._backbone, inputs, batch.positions)
+        return _run_with(attend, self._backbone, inputs, batch.true_positions)
 
 
 def find_attention_calls(backbone: Backbone, inputs: Tensor, positions: Tensor) -> list[AttentionCall]:

@@ -69,6 +69,9 @@ class PerRequestExecutor:
     def allocate_cache(self, blocks: int, block_size: int) -> None:
         self._states.clear()
 
+    def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
+        raise NotImplementedError("A cache that is kept by request has no slots, and takes no trees.")
+
     def release(self, req_index: int) -> None:
         self._states.pop(req_index, None)
 

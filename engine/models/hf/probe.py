@@ -53,6 +53,8 @@ class Executor(Protocol):
     def run(self, batch: Batch, inputs: Tensor) -> Tensor:
         """`inputs` are the batch's tokens, or what stands for their embeddings."""
 
+    def move_kv(self, sources: Tensor, destinations: Tensor) -> None: ...
+
     def release(self, req_index: int) -> None: ...
 
 
@@ -159,7 +161,11 @@ def _paged(
         raise ValueError("Attention is not told of its windows.")
     description = f"transformers' {backbone.config.model_type}, paged attention"
     return executor, ModelTraits(
-        description, backbone.config.vocab_size, executor.bytes_per_token, True, not watch.waited
+        description,
+        backbone.config.vocab_size,
+        executor.bytes_per_token,
+        graphable=not watch.waited,
+        takes_trees=True,
     )
 
 
