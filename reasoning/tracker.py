@@ -49,11 +49,12 @@ class ReasoningEnd(StrEnum):
     RESERVE = auto()
     END_OF_TURN = auto()
     LOOP = auto()
+    EARLY_EXIT = auto()
 
     @property
     def is_cut(self) -> bool:
-        """The server ended the thought, where the model would have gone on."""
-        return self in (ReasoningEnd.BUDGET, ReasoningEnd.RESERVE, ReasoningEnd.LOOP)
+        """The server ended the thought: the model wrote neither its end marker nor a call."""
+        return self not in (ReasoningEnd.MARKER, ReasoningEnd.TOOL_CALL)
 
 
 class TokenState(NamedTuple):

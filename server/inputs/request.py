@@ -82,6 +82,9 @@ class RequestOptions:
     thinking_budget: int | None = None
     """-1 is no budget, whatever the effort."""
     budget_message: str | None = None
+    early_exit: bool | None = None
+    second_thoughts: bool | None = None
+    max_tool_calls: int | None = None
     answer: AnswerFormat = AnswerFormat()
     tool_choice: ToolChoice = ToolChoice()
     show_schema: bool | None = None
