@@ -86,7 +86,7 @@ class ChatTemplate:
 
     def _render(self, conversation: Conversation, caps: TemplateCaps, strict_turns: bool) -> RenderedPrompt:
         messages = in_call_order(conversation.messages)
-        tools = [tool.for_template() for tool in conversation.tools]
+        tools = [tool.for_template() for tool in conversation.tools if tool.listed]
         if conversation.continue_final_message:
             _check_continued(messages)
         if not (caps.shows_tools and caps.shows_calls and caps.arguments_as_text):

@@ -26,6 +26,8 @@ class ToolDefinition:
     parameters: Json
     """The schema that the prompt shows."""
     description: str | None = None
+    listed: bool = True
+    """False for a tool that a search found: it can be called, but its definition stands in the search's result."""
 
     def for_template(self) -> Json:
         described = {} if self.description is None else {"description": self.description}
