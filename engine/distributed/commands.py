@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, distributed
 
 from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.kernels.tuning.choices import Key
 from thinkgate.engine.modeling.base import Batch, LoadOptions
 
 
@@ -63,6 +64,20 @@ class Capture:
 @dataclass(frozen=True)
 class ReplayGraphs:
     graphs: range
+
+
+@dataclass(frozen=True)
+class SkipKernels:
+    """While rank 0 tunes, its calls only show which kernels they need, and the workers launch none."""
+
+    skipping: bool
+
+
+@dataclass(frozen=True)
+class Choose:
+    """Rank 0's choices of kernels, so that every rank rounds alike and none is slower."""
+
+    chosen: dict[Key, Any]
 
 
 def send_batch(batch: Batch) -> None:

@@ -6,9 +6,10 @@ ranks' collectives paired: a worker knows nothing of requests, drafts or grammar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, distributed
@@ -19,15 +20,18 @@ from thinkgate.engine.config import StartupError
 from thinkgate.engine.distributed.commands import (
     Apply,
     Capture,
+    Choose,
     Configure,
     Forward,
     Join,
     ReplayGraphs,
+    SkipKernels,
     send_batch,
 )
 from thinkgate.engine.distributed.group import join_group, open_store
 from thinkgate.engine.distributed.worker_process import WorkerProcess
 from thinkgate.engine.execution.platform import platform_for
+from thinkgate.engine.kernels.tuning.choices import Key
 from thinkgate.engine.modeling.base import Batch, LoadOptions, RecurrentModel
 from thinkgate.engine.modeling.config import check_divisible
 from thinkgate.engine.modeling.shard import Shard
@@ -91,6 +95,16 @@ class Driver:
     def release(self, req_index: int) -> None:
         self._send(Configure("release", (req_index,)))
         self._model.release(req_index)
+
+    @contextmanager
+    def skipping_kernels(self) -> Iterator[None]:
+        """Within this, the workers launch no Triton kernel. They still join every collective."""
+        self._send(SkipKernels(True))
+        yield
+        self._send(SkipKernels(False))
+
+    def share_choices(self, chosen: dict[Key, Any]) -> None:
+        self._send(Choose(chosen))
 
     def announce(self, replay: Callable[[], None]) -> Callable[[], None]:
         """Given the replay of the graph just captured, one that has the workers replay their part of it."""

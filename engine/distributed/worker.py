@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -19,15 +20,18 @@ from thinkgate.engine.config import StartupError, first_line
 from thinkgate.engine.distributed.commands import (
     Apply,
     Capture,
+    Choose,
     Configure,
     Forward,
     Join,
     ReplayGraphs,
+    SkipKernels,
     receive_batch,
 )
 from thinkgate.engine.distributed.group import find_store, join_group
 from thinkgate.engine.execution.devices import take_gpu
 from thinkgate.engine.execution.platform import Launch, Platform, platform_for
+from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.modeling.base import Model
 from thinkgate.engine.models.loader import load_model
 
@@ -37,8 +41,11 @@ class Worker:
         self._model, self._platform, self._device = model, platform, platform.device
         self._buffers: dict[tuple[int, ...], Tensor] = {}
         self._graphs: list[Launch] = []
+        self._dry_run = ExitStack()
 
-    def execute(self, command: Configure | Apply | Forward | Capture | ReplayGraphs) -> None:
+    def execute(
+        self, command: Configure | Apply | Forward | Capture | ReplayGraphs | SkipKernels | Choose
+    ) -> None:
         match command:
             case ReplayGraphs(graphs):
                 for number in graphs:
@@ -56,6 +63,16 @@ class Worker:
             case Capture(call):
                 # Rank 0's warm-up has made the same call plainly, so its kernels are compiled here too.
                 self._graphs.append(self._platform.capture(partial(self.execute, call)))
+            case SkipKernels(True):
+                # Triton is not installed everywhere that the CPU path runs.
+                from thinkgate.engine.kernels.tuning.dry_run import skipping_kernels
+
+                self._dry_run.enter_context(skipping_kernels())
+            case SkipKernels(False):
+                self._dry_run.close()
+            case Choose(chosen):
+                if choices := kernels_for(self._device).choices:
+                    choices.update(chosen)
 
 
 def _answer(channel: socket.socket, work: Callable[[], Any]) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -24,6 +25,9 @@ from thinkgate.engine.spec_decode.recognition import point_out_mtp, resolve
 from thinkgate.engine.startup.assemble import LoadedModels, assemble
 from thinkgate.engine.startup.memory import check_fit
 from thinkgate.grammar.compiler import Compiler
+
+if TYPE_CHECKING:
+    from thinkgate.engine.startup.tune import KernelTuning
 
 logger = logging.getLogger(__name__)
 _UNSTATED_CONTEXT = 8192
@@ -57,11 +61,14 @@ def build_core(config: EngineConfig, platform: Platform | None = None) -> Engine
     vocabulary = checkpoint.vocabulary(config.reasoning)
     checkpoint.fetch_weights()
     point_out_mtp(config.speculative, checkpoint)
+    tuning = _kernel_tuning(config, device)
     compiler = Compiler(vocabulary, config.grammar)
     try:
         target = Driver(checkpoint, options, ranks) if ranks > 1 else load_model(checkpoint, options)
-        draft = draft_loader.load(target) if draft_loader else None
-        core = assemble(config, LoadedModels(target, draft, options, platform), vocabulary, compiler)
+        loaded = LoadedModels(target, draft_loader.load(target) if draft_loader else None, options, platform)
+        loaded, tuned = tuning.run(loaded) if tuning else (loaded, "")
+        core = assemble(config, loaded, vocabulary, compiler)
+        core.info = replace(core.info, summary="; ".join(filter(None, (core.info.summary, tuned))))
         compiler.warm()
         kernels_for(device).end_warm_up()
         return core
@@ -73,6 +80,17 @@ def build_core(config: EngineConfig, platform: Platform | None = None) -> Engine
                 "--max-num-batched-tokens, or choose a smaller model."
             ) from error
         raise
+
+
+def _kernel_tuning(config: EngineConfig, device: torch.device) -> KernelTuning | None:
+    kernels = kernels_for(device)
+    # A reference that stands in for a kernel waits for the device, so no graph could time it.
+    if device.type == "cpu" or kernels.choices is None or not kernels.graphable:
+        return None
+    # Triton is not installed everywhere that the CPU path runs.
+    from thinkgate.engine.startup.tune import KernelTuning
+
+    return KernelTuning(config, kernels.choices)
 
 
 def _dtype(config: EngineConfig, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:

@@ -26,13 +26,11 @@ class FakeBackendGpu(FakeGpu):
     _building = False
     """Under `torch.device("meta")` transformers builds a model of placeholders, which are on no GPU."""
 
-    def __init__(self, name):
-        super().__init__(name)
+    def __init__(self, name, script=None):
+        super().__init__(name, script)
         # Placing each of the million tiny tensors would take most of the time.
         place = self.memory.allocate
-        self.memory.allocate = lambda size, in_graph: (
-            place(size, in_graph) if size > 1 << 16 else lambda: None
-        )
+        self.memory.allocate = lambda size, pool: place(size, pool) if size > 1 << 16 else lambda: None
 
     def start(self, config):
         core = super().start(config)

@@ -18,12 +18,10 @@ class Choices:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self._chosen: dict[Key, Any] = {}
-        self._asked: dict[Operation[Any, Any], None] = {}
 
     def of(self, operation: Operation[Candidate, Any], tokens: int) -> Candidate:
         """The tuned candidate, or else the default. Asking is also how the tuner learns of an operation."""
         key = operation, operation.band(tokens)
-        self._asked[operation] = None
         if key not in self._chosen:
             self._chosen[key] = operation.candidates(self.gpu, key[1])[0]
         candidate: Candidate = self._chosen[key]
@@ -32,11 +30,15 @@ class Choices:
     @property
     def operations(self) -> list[Operation[Any, Any]]:
         """Those that have been asked for, in the order of the first call."""
-        return list(self._asked)
+        return list(dict.fromkeys(operation for operation, _ in self._chosen))
+
+    @property
+    def chosen(self) -> dict[Key, Any]:
+        """The candidate for each band that has been asked for."""
+        return dict(self._chosen)
 
     def update(self, chosen: Mapping[Key, Any]) -> None:
         self._chosen.update(chosen)
 
     def clear(self) -> None:
         self._chosen.clear()
-        self._asked.clear()

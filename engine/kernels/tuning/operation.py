@@ -31,7 +31,7 @@ class Operation(ABC, Generic[Candidate, Operands]):
     """A subclass is a frozen dataclass of shapes, dtypes and flags, with no tensors. Equal ones share their choices.
 
     A candidate is any hashable value, such as a frozen dataclass of a tile. Its `repr` names it in the cache, so
-    that must be the same in every process. Its `str` is shown to people.
+    that must be the same in every process. Its `str` is shown to people, and starts with its kind, such as "cuBLAS".
 
     A CUDA graph is keyed by its token count alone, so a choice depends on nothing else. Token counts are divided
     into bands, each named by its largest count. A candidate must serve every count of its band with the kernels
