@@ -12,11 +12,12 @@ from torch import Tensor
 
 from thinkgate.engine.config import first_line
 from thinkgate.engine.kernels.reference import attention as reference_attention
+from thinkgate.engine.kernels.reference.sampling import MaskReport, SamplingMetadata
 from thinkgate.engine.kernels.types import LayerCache, LayerState
 
 # Relative, for a token. Wrong code is off by far more, and rounding in 16 bits by far less.
 _TOLERANCE = 0.1
-_TOLERANCES_BY_KERNEL = {"apply_penalties": 1e-3}
+_TOLERANCES_BY_KERNEL = {"apply_penalties": 1e-3, "sample": 1e-3}
 
 
 class KernelError(Exception):
@@ -73,7 +74,7 @@ def difference(actual: Tensor, expected: Tensor, tolerance: float) -> str | None
         return f"shape {list(actual.shape)}, not {list(expected.shape)}"
     if not expected.is_floating_point():
         # One sample may fall on a near-tie.
-        wrong = int((actual != expected).sum())
+        wrong = int((actual != expected).reshape(len(expected), -1).any(1).sum())
         return f"{wrong} of {len(expected)} tokens" if wrong > (len(expected) > 1) else None
     actual, expected = actual.float().flatten(1), expected.float().flatten(1)
     errors = torch.where((actual == expected) | expected.isnan(), 0, actual - expected).norm(dim=1)
@@ -93,11 +94,25 @@ def _results(name: str, kernel: Callable[..., Any], operands: tuple[Any, ...]) -
         *inputs, state, metadata = operands
         copy = LayerState(state.states.clone(), state.log.clone())
         return [kernel(*inputs, copy, metadata), copy.states, copy.log.flatten(0, 1)]
+    if name == "sample":
+        return _sample_results(kernel, *operands)
     if name == "apply_penalties":
         rows = replace(operands[1], raw=torch.zeros_like(operands[1].raw))
         return [kernel(operands[0], rows), rows.raw]
     result = kernel(*operands)
     return list(result) if isinstance(result, tuple) else [result]
+
+
+def _sample_results(kernel: Callable[..., Tensor], logits: Tensor, rows: SamplingMetadata) -> list[Tensor]:
+    penalties = rows.penalties and replace(rows.penalties, raw=torch.zeros_like(rows.penalties.raw))
+    report = rows.report and MaskReport(torch.ones_like(rows.top_p), torch.ones_like(rows.top_k))
+    results = [kernel(logits, replace(rows, penalties=penalties, report=report))]
+    if penalties:
+        results.append(penalties.raw)
+    if report:
+        # The offset makes the tolerance absolute near 0.
+        results += [report.allowed_logprobs[:, None] - 1, report.unmasked_ids]
+    return results
 
 
 def _shapes(operand: Any) -> object:

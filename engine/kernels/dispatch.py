@@ -19,6 +19,7 @@ from thinkgate.engine.config import StartupError
 from thinkgate.engine.kernels.checker import Checker
 from thinkgate.engine.kernels.cpu import abi, ops
 from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
+from thinkgate.engine.kernels.cpu.sampling import Sampling
 from thinkgate.engine.kernels.gpu.hardware import Gpu
 from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
 from thinkgate.engine.kernels.reference import attention as reference_attention
@@ -64,6 +65,7 @@ class Kernels:
     expert_gemm: Callable[[Tensor, AnyMatrix, Tensor], Tensor]
     quantized_gemm: Callable[[Tensor, AnyMatrix, Fusion], Tensor]
     sample: Callable[[Tensor, SamplingMetadata], Tensor]
+    rank: Callable[[Tensor, SamplingMetadata, int], tuple[Tensor, Tensor]]
     apply_penalties: Callable[[Tensor, PenaltyMetadata], Tensor]
     sigmoid_multiply: Callable[[Tensor, Tensor], Tensor]
     delta_rule: Callable[[Tensor, Tensor, DeltaParams, LayerState, StateMetadata], Tensor]
@@ -91,6 +93,7 @@ REFERENCE = Kernels(
     expert_gemm=reference_moe.expert_gemm,
     quantized_gemm=reference_gemm.quantized_gemm,
     sample=reference_sampling.sample,
+    rank=reference_sampling.rank,
     apply_penalties=reference_penalties.apply_penalties,
     sigmoid_multiply=reference_elementwise.sigmoid_multiply,
     delta_rule=reference_delta_rule.delta_rule,
@@ -106,6 +109,7 @@ _CHECKED = (
     "expert_gemm",
     "quantized_gemm",
     "sample",
+    "rank",
     "apply_penalties",
 )
 _REFERENCES: dict[str, Callable[..., Any]] = {
@@ -127,7 +131,7 @@ def cpu_kernels(name: str) -> Kernels:
     if name not in abi.backends():
         usable = ", ".join([*abi.backends(), REFERENCE.name])
         raise StartupError(f"{CPU_KERNELS_VARIABLE} is {name!r}; this install and CPU can run {usable}.")
-    native = ops.Ops(abi.backends()[name])
+    native, sampling = ops.Ops(abi.backends()[name]), Sampling(abi.backends()[name])
     return replace(
         REFERENCE,
         name=f"C ({name})",
@@ -136,7 +140,8 @@ def cpu_kernels(name: str) -> Kernels:
         silu_multiply=native.silu_multiply,
         plan_attention=ops.plan_attention,
         attend=native.attend,
-        sample=native.sample,
+        sample=sampling.sample,
+        rank=sampling.rank,
         sigmoid_multiply=native.sigmoid_multiply,
         delta_rule=native.delta_rule,
         pack=partial(PackedMatrix.pack, native.backend),
@@ -178,6 +183,7 @@ def triton_kernels(gpu: Gpu, replaced: str = "") -> Kernels:
         expert_gemm=moe.expert_gemm,
         quantized_gemm=quantized_gemm.quantized_gemm,
         sample=sampling.sample,
+        rank=sampling.rank,
         apply_penalties=penalties.apply_penalties,
         sigmoid_multiply=elementwise.sigmoid_multiply,
         delta_rule=delta_rule.delta_rule,

@@ -20,7 +20,7 @@ from thinkgate.engine.execution.sampler import MAX_SAMPLES
 from thinkgate.engine.kernels.checker import KernelError, difference
 from thinkgate.engine.kernels.dispatch import REFERENCE_KERNELS_VARIABLE, Kernels, kernels_for
 from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata
-from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
+from thinkgate.engine.kernels.reference.sampling import MAX_WIDTH, MaskReport, SamplingMetadata
 
 _PROMPT_TOKENS = 300  # Enough for the prefill tiles, and for attention to split a context.
 _WINDOW = 3
@@ -116,7 +116,7 @@ def _outputs(worker: ModelWorker, count: int, eager: bool) -> tuple[Tensor, Tens
 
 
 def _sample(kernels: Kernels, logits: Tensor, vocab_size: int) -> None:
-    """Samples with and without penalties and masks, under every filter."""
+    """Samples and ranks with and without penalties and masks, under every filter."""
     count, generator = len(logits), torch.Generator().manual_seed(0)
 
     def integers(low: int, high: int, *limits: int) -> Tensor:
@@ -134,7 +134,10 @@ def _sample(kernels: Kernels, logits: Tensor, vocab_size: int) -> None:
     temperature, top_k, top_p, min_p = filters.T.contiguous()
     keys, masks = integers(-(2**31), 2**31, 2, count), integers(-(2**31), 2**31, 1, -(-vocab_size // 32))
     masked = numbers // len(_FILTERS) - 1
+    report = MaskReport(floats(count), integers(0, 1, count))
     metadata = SamplingMetadata(
-        keys[0], keys[1], numbers, top_k.int(), masked, temperature, top_p, min_p, masks
+        keys[0], keys[1], numbers, top_k.int(), masked, temperature, top_p, min_p, masks, penalties, report
     )
-    kernels.sample(kernels.apply_penalties(logits, penalties), metadata)
+    kernels.apply_penalties(logits, penalties)
+    kernels.sample(logits, metadata)
+    kernels.rank(logits, metadata, MAX_WIDTH)

@@ -156,6 +156,12 @@ class LazyPlatform(Platform):
             ),
             fused_moe=queued(REFERENCE.fused_moe, like_first),
             sample=queued(REFERENCE.sample, lambda logits, _: torch.empty(len(logits), dtype=torch.int32)),
+            rank=queued(
+                REFERENCE.rank,
+                lambda logits, _, width: tuple(
+                    torch.empty(len(logits), width, dtype=dtype) for dtype in (torch.int32, torch.float32)
+                ),
+            ),
             apply_penalties=queued(
                 REFERENCE.apply_penalties, lambda logits, rows: torch.empty(len(logits), rows.counts.shape[1])
             ),

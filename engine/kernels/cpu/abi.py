@@ -105,6 +105,23 @@ class SamplingRows(Structure):
     )
 
 
+class Logits(Structure):
+    _fields_ = (("data", c_void_p), ("stride", c_int64), *_fields(c_int32, "format rows vocab_size"))
+
+
+class Penalties(Structure):
+    _fields_ = (
+        *_fields(
+            c_void_p, "table_indices raw_indices drafts repetition presence frequency counts biases raw"
+        ),
+        *_fields(c_int32, "max_drafts vocab_size"),
+    )
+
+
+class Samples(Structure):
+    _fields_ = (*_fields(c_void_p, "ids chances allowed_logprobs unmasked_ids"), ("width", c_int32))
+
+
 _DATA, _SIZE, _MATRIX, _CACHE, _BATCH = c_void_p, c_int32, POINTER(Matrix), POINTER(KvCache), POINTER(Batch)
 
 
@@ -122,7 +139,7 @@ class Backend(Structure):
             CFUNCTYPE(None, _DATA, POINTER(Rope), _DATA, _DATA, _SIZE, _SIZE, _CACHE, _DATA),
         ),
         ("attend", CFUNCTYPE(c_bool, _DATA, _SIZE, _CACHE, _BATCH, POINTER(AttentionParams), _DATA)),
-        ("sample", CFUNCTYPE(c_bool, _DATA, _SIZE, _SIZE, POINTER(SamplingRows), _DATA)),
+        ("sample", CFUNCTYPE(c_bool, *map(POINTER, (Logits, SamplingRows, Penalties, Samples)))),
         ("sigmoid_multiply", CFUNCTYPE(None, _DATA, _DATA, _SIZE, _SIZE, _DATA)),
         (
             "delta_rule",

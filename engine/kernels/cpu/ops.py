@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.kernels.cpu import abi
-from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.kernels.types import (
     AttentionMetadata,
     AttentionParams,
@@ -156,16 +155,6 @@ class Ops:
         outputs = torch.zeros(len(projected), heads * value_size, dtype=torch.float32)
         abi.check(self.backend.delta_rule(*inputs, len(requests), outputs.data_ptr()))
         return outputs.to(projected.dtype)
-
-    def sample(self, logits: Tensor, rows: SamplingMetadata) -> Tensor:
-        arguments, tokens = Arguments(), torch.empty(len(logits), dtype=torch.int32)
-        integers = map(
-            arguments.ints, (rows.key_low, rows.key_high, rows.positions, rows.top_k, rows.mask_indices)
-        )
-        floats = map(arguments.floats, (rows.temperature, rows.top_p, rows.min_p))
-        struct = abi.SamplingRows(*integers, *floats, arguments.ints(rows.masks), rows.masks.shape[1])
-        abi.check(self.backend.sample(arguments.floats(logits), *logits.shape, struct, tokens.data_ptr()))
-        return tokens
 
 
 def _empty(*shape: int) -> Tensor:

@@ -25,6 +25,11 @@ from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata, apply_
 
 MAX_WIDTH = 8
 """The most candidates that `rank` gives for a row."""
+# These two were fitted by likelihood on SmolLM2-1.7B with 135M as its draft, at temperatures from 0 to 1.
+NOISE_SHARE = 0.65
+"""How much of a candidate's noise counts. The target's filters often drop a token that only its noise lifted."""
+UNLISTED_WEIGHT = 8.0
+"""All other tokens together weigh this many times the weakest candidate, so an unsure drafter gets low chances."""
 _FIRST_CANDIDATES = 64
 
 
@@ -94,9 +99,12 @@ def sample(logits: Tensor, rows: SamplingMetadata) -> Tensor:
 def rank(logits: Tensor, rows: SamplingMetadata, width: int) -> tuple[Tensor, Tensor]:
     """A drafter's best candidates, [rows, width] int32, and their chances, [rows, width] float32.
 
-    The first candidate is what `sample` gives. A chance estimates the probability that the target samples that
-    token under the same noise. Chances never rise along a row, add up to at most 1, and do not depend on `width`.
-    Where too few tokens are allowed, the rest of the row repeats its first id with a chance of 0.
+    The first candidate is what `sample` gives. The others are the allowed tokens with the next best noisy scores,
+    whether or not top-p or min-p would drop them, from among the `max(top_k, MAX_WIDTH)` largest logits if there
+    is a top-k. They are ordered by chance. Where there are too few, the first id is repeated with a chance of 0.
+
+    A chance estimates the probability that the target samples that token under the same noise. Chances never rise
+    along a row, add up to at most 1, and do not depend on `width`.
     """
     ids, chances = (
         np.zeros((len(logits), MAX_WIDTH), np.int32),
@@ -146,13 +154,26 @@ def _winner(row: _Row) -> int:
 
 
 def _rank_row(row: _Row) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-    winner, finite = _winner(row), np.flatnonzero(row.logits > -np.inf)
-    noisy = row.logits[finite] + row.temperature * row.noise(finite)
-    best = np.flatnonzero(noisy >= _largest(noisy, MAX_WIDTH)[-1])
-    best = best[np.argsort(-noisy[best], kind="stable")]
-    order = np.array([finite.searchsorted(winner), *best[finite[best] != winner]][:MAX_WIDTH])
-    weights = np.minimum.accumulate(np.exp(noisy[order] - noisy[order[0]]))
-    return row.ids[finite[order]], 0.95 * weights / weights.sum()
+    winner, pool = _winner(row), _best_candidates(row)
+    if winner not in pool:
+        pool[-1] = winner
+    scores = row.logits[pool] + np.float32(NOISE_SHARE * row.temperature) * row.noise(pool)
+    weights = np.exp(scores - scores.max())
+    unlisted = UNLISTED_WEIGHT * weights.min() if len(pool) == MAX_WIDTH else 0
+    order = np.lexsort((pool, -scores, pool != winner))
+    return row.ids[pool[order]], np.minimum.accumulate(weights[order] / (weights.sum() + unlisted))
+
+
+def _best_candidates(row: _Row) -> NDArray[np.intp]:
+    """The indices in `row.ids` of the best noisy scores, best first."""
+    narrowed = row.temperature > 0 and row.top_k > 0
+    lowest = _largest(row.logits, max(row.top_k, MAX_WIDTH))[-1] if narrowed else -np.inf
+    pool = np.flatnonzero((row.logits >= lowest) & (row.logits > -np.inf))
+    scores = row.logits[pool]
+    if row.temperature > 0:
+        scores = scores / np.float32(row.temperature) + row.noise(pool)
+    best = np.flatnonzero(scores >= _largest(scores, MAX_WIDTH)[-1])
+    return pool[best[np.argsort(-scores[best], kind="stable")[:MAX_WIDTH]]]
 
 
 def _report_masks(logits: Tensor, rows: SamplingMetadata, report: MaskReport) -> None:

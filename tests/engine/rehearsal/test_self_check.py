@@ -87,7 +87,7 @@ def spoiled(kernel):
     def run(*operands):
         result = kernel(*operands)
         first = (result[0] if isinstance(result, tuple) else result).clone()
-        first[-2 if first.ndim == 1 else -1 :] = first.roll(1, -1)[-1] if first.ndim > 1 else 0
+        first[-1 if first.is_floating_point() else -2 :] = first.roll(1, -1)[-1] if first.ndim > 1 else 0
         return (first, *result[1:]) if isinstance(result, tuple) else first
 
     return run
@@ -103,6 +103,7 @@ def spoiled(kernel):
         "fused_moe",
         "quantized_gemm",
         "sample",
+        "rank",
         "apply_penalties",
     ],
 )

@@ -4,7 +4,7 @@ import torch
 
 from tests.support.launches import blank, indices
 from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata
-from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
+from thinkgate.engine.kernels.reference.sampling import MaskReport, SamplingMetadata
 
 
 def launch(kernels, tokens, share):
@@ -18,5 +18,8 @@ def launch(kernels, tokens, share):
     penalties = PenaltyMetadata(
         integers, indices(14, tokens), *[floats] * 3, table.short(), table, integers, table
     )
-    logits = kernels.apply_penalties(blank(tokens, 151936), penalties)
-    kernels.sample(logits, SamplingMetadata(*[integers] * 5, *[floats] * 3, indices(tokens, 4748)))
+    logits, masks = blank(tokens, 151936), indices(tokens, 4748)
+    rows = SamplingMetadata(*[integers] * 5, *[floats] * 3, masks, penalties, MaskReport(floats, integers))
+    kernels.apply_penalties(logits, penalties)
+    kernels.sample(logits, rows)
+    kernels.rank(logits, rows, min(tokens, 8))

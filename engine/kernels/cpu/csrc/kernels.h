@@ -101,6 +101,30 @@ typedef struct {
     int32_t mask_words;
 } SamplingRows;
 
+typedef struct {
+    const void *data; // [rows][vocab_size], with `stride` elements from one row to the next.
+    int64_t stride;
+    int32_t format, rows, vocab_size;
+} Logits;
+
+// `PenaltyMetadata` in reference/penalties.py. `vocab_size` is the width of its three tables.
+typedef struct {
+    const int32_t *table_indices, *raw_indices, *drafts;
+    const float *repetition, *presence, *frequency;
+    const int16_t *counts;
+    const float *biases;
+    float *raw;
+    int32_t max_drafts, vocab_size;
+} Penalties;
+
+typedef struct {
+    int32_t *ids;            // [rows][width]
+    float *chances;          // [rows][width] to rank candidates, or NULL to sample with a width of 1.
+    float *allowed_logprobs; // This and the next are a `MaskReport`, or NULL.
+    int32_t *unmasked_ids;
+    int32_t width;
+} Samples;
+
 // The kernels, as compiled for one instruction set. The torch reference of the same name defines each result.
 // Those that return a bool return false if they ran out of memory.
 typedef struct {
@@ -119,8 +143,9 @@ typedef struct {
                              float *queries);
     bool (*attend)(const float *queries, int32_t heads, const KvCache *cache, const Batch *batch,
                    const AttentionParams *params, float *outputs);
-    bool (*sample)(const float *logits, int32_t count, int32_t vocab_size, const SamplingRows *rows,
-                   int32_t *tokens);
+    // This is both `sample` and `rank`. `penalties` may be NULL.
+    bool (*sample)(const Logits *logits, const SamplingRows *rows, const Penalties *penalties,
+                   const Samples *results);
     void (*sigmoid_multiply)(const float *values, const float *gates, int32_t tokens, int32_t size,
                              float *outputs);
     // It leaves the outputs of padding tokens as they are.

@@ -3,21 +3,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
 
 from tests.support.delta_rule import delta_outputs
 from tests.support.kernels import assert_close
-from tests.support.operands import FILTERS, attend, filled_cache, make_rows, paged, params_for, varied_logits
+from tests.support.operands import attend, filled_cache, paged, params_for
 from tests.support.trees import random_paths, skip_words, with_skips
 from thinkgate.engine.kernels.dispatch import REFERENCE
-from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.kernels.types import LayerCache, RMSNorm, RotaryEmbedding
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-def on_cpu(rows):
-    return SamplingMetadata(**tree_map_only(torch.Tensor, torch.Tensor.cpu, vars(rows)))
 
 
 def cpu_params(kind, heads):
@@ -94,35 +88,6 @@ def test_a_querys_result_has_the_same_bits_alone_and_among_others(kernels, kind)
             kernels, queries[token, None], cache, paged([(230 + token, 1)], device="cpu")[0], params
         )
         assert alone[0].equal(together[token])
-
-
-@pytest.mark.parametrize("name", FILTERS)
-def test_sampled_tokens_equal_the_references(kernels, name):
-    for _ in range(5):
-        logits, rows = varied_logits(FILTERS[name])
-        operands = logits.cpu(), on_cpu(rows)
-        assert kernels.sample(*operands).equal(REFERENCE.sample(*operands))
-
-
-def test_filters_that_want_more_tokens_than_are_finite_keep_those_that_are(kernels):
-    logits = torch.full((40, 501), -torch.inf)
-    logits[:, [3, 77, 500]] = torch.randn(40, 3)
-    rows = on_cpu(make_rows([(2.0, 20, 0.99, 0.0)] * 40))
-    assert kernels.sample(logits, rows).equal(REFERENCE.sample(logits, rows))
-    assert set(kernels.sample(logits, rows).tolist()) == {3, 77, 500}
-
-
-@pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf, 3e38])
-def test_a_row_of_garbage_gives_an_id_in_range(kernels, fill):
-    settings = [
-        (1e-44, 5, 0.5, 0.5),
-        (torch.nan, -1, torch.nan, 2.0),
-        (0.5, 2, 0.9, 0.0),
-        (1.0, 50, 0.1, 0.0),
-    ]
-    logits = torch.full((len(settings), 100), fill)
-    logits[:, 7] = -fill
-    assert all(0 <= token < 100 for token in kernels.sample(logits, on_cpu(make_rows(settings))).tolist())
 
 
 @pytest.mark.parametrize("gates", [1, 37])

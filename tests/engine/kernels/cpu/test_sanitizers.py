@@ -40,6 +40,7 @@ def test_the_kernels_tests_touch_no_memory_out_of_bounds_and_nothing_undefined(t
     )
     environment = os.environ | {"LD_PRELOAD": preload, "ASAN_OPTIONS": "detect_leaks=0"}
     tests = [HERE / f"test_{name}.py" for name in ("gemm", "ops", "decoder")]
+    tests += [HERE.parent / "test_sampling.py", "-k", "not triton"]
     assert " passed" in run(
         sys.executable, "-c", RUN_TESTS, library, *tests, env=environment, cwd=pytestconfig.rootpath
     )
