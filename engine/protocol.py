@@ -8,6 +8,7 @@ from enum import Enum, IntEnum
 from typing import Literal, NamedTuple
 
 from thinkgate.grammar.constraints import Constraint
+from thinkgate.grammar.overruling import Overruled
 from thinkgate.reasoning.formats import Phase
 from thinkgate.reasoning.tracker import ReasoningEnd
 
@@ -61,6 +62,15 @@ class EngineCoreRequest:
     streamed: bool = True
     """False holds every constrained answer back until it is validated, so that it can be resampled."""
     cache_salt: str = ""
+    must_think: bool = False
+    """The request asked for thinking, so the server opens the thought and masks an empty one."""
+    second_thoughts: bool = False
+    """Think again when the mask overrules the model inside a value, or when final validation fails."""
+    early_exit: bool = False
+    """Try answers during the thought, and keep one that is settled."""
+    max_tool_calls: int | None = None
+    streams_calls: bool = False
+    """The client is shown each call while it is being written."""
 
 
 class Origin(IntEnum):
@@ -132,10 +142,15 @@ class EngineCoreOutput:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     reasoning_end: ReasoningEnd | None = None
+    second_thoughts: int = 0
+    trial_tokens: int = 0
+    """Tokens of the early exit's trial answers that were dropped."""
+    overruled: tuple[Overruled, ...] = ()
+    """In the output that finishes: the values of the answer that the mask forced."""
 
     @property
     def reasoning_cut(self) -> bool:
-        return self.reasoning_end in (ReasoningEnd.BUDGET, ReasoningEnd.RESERVE)
+        return self.reasoning_end is not None and self.reasoning_end.is_cut
 
 
 @dataclass(slots=True)

@@ -109,7 +109,7 @@ def test_a_turn_that_ends_inside_a_free_thought_is_still_answered(thinker, quits
     for slot in SLOTS:
         reply = thinker.ask("a" * slot + quits, None, turn_start_token_ids=openers)
         assert (reply.reasoning, reply.answer, reply.finish) == ("a" * slot + "\n", "7", "stop")
-        assert reply.last.reasoning_end is ReasoningEnd.END_OF_TURN and not reply.last.reasoning_cut
+        assert reply.last.reasoning_end is ReasoningEnd.END_OF_TURN and reply.last.reasoning_cut
 
 
 def test_the_opener_of_another_turn_ends_a_free_answer(thinker):
