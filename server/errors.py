@@ -7,11 +7,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 
 from thinkgate.engine.protocol import ErrorCode, RequestError
 
 Json = dict[str, Any]
+
+OVERFLOW = "context_length_exceeded"
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
@@ -53,7 +55,7 @@ class ApiError(Exception):
         error = self.body()["error"]
         return {"type": "error", "error": error | {"type": _ANTHROPIC_TYPES.get(self.status, error["type"])}}
 
-    def response(self, path: str = "") -> JSONResponse:
+    def response(self, path: str = "") -> Response:
         """`path` is the request's."""
         headers = {"retry-after": "1"} if self.status in (429, 503) else {}
         if self.status == 401:
@@ -74,4 +76,4 @@ def unsupported(param: str, advice: str = "leave it out") -> ApiError:
 def too_long(limit: int, detail: str, param: str) -> ApiError:
     """Client libraries raise their own typed error on these exact words."""
     message = f"This model's maximum context length is {limit} tokens, but the prompt is too long: {detail}."
-    return ApiError(message, param, code="context_length_exceeded")
+    return ApiError(message, param, code=OVERFLOW)

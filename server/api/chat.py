@@ -8,18 +8,19 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from thinkgate.engine.protocol import Token
-from thinkgate.server.api.chat_messages import Message
+from thinkgate.server.api.chat_messages import Message, read_chat_messages
 from thinkgate.server.api.conversation import ConversationRequest
+from thinkgate.server.api.custom_tools import CustomInput
+from thinkgate.server.api.logprobs import ScoredToken, logprob_entries
 from thinkgate.server.api.protocol import TokenLimit
-from thinkgate.server.api.structured_outputs import read_answer_format
-from thinkgate.server.api.tools import read_tool_choice, read_tools
-from thinkgate.server.api.writer import ChoicesWriter, logprob_entries, to_json
+from thinkgate.server.api.tools import distinct, read_tool, read_tool_choice
+from thinkgate.server.api.writer import ChoicesWriter, to_json
 from thinkgate.server.errors import ApiError, Json, unsupported
 from thinkgate.server.inputs.processor import process_conversation
 from thinkgate.server.inputs.request import Conversation, RequestOptions
 from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.outputs.events import Delta, ToolCall, Usage
+from thinkgate.server.outputs.processor import ProcessedRequest
 
 
 class ChatCompletionRequest(ConversationRequest):
@@ -37,7 +38,6 @@ class ChatCompletionRequest(ConversationRequest):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_tokens: TokenLimit = None
     max_completion_tokens: TokenLimit = None
-    response_format: Json | None = None
     logprobs: bool = False
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -60,15 +60,14 @@ def read_chat(body: ChatCompletionRequest, model: ServedModel) -> tuple[Conversa
     if body.continue_final_message and body.add_generation_prompt:
         message = "continue_final_message and add_generation_prompt cannot both be true."
         raise ApiError(message, "continue_final_message")
-    messages = [message.plain(f"messages[{index}]") for index, message in enumerate(body.messages)]
+    tools = distinct(read_tool(tool, f"tools[{index}]") for index, tool in enumerate(body.tools))
     conversation = replace(
-        body.conversation(messages, read_tools(body.tools)),
+        body.conversation(read_chat_messages(body.messages), tools),
         add_generation_prompt=body.add_generation_prompt is not False,
         continue_final_message=body.continue_final_message,
     )
     options = replace(
         body.conversation_options(model),
-        answer=read_answer_format(body, body.response_format, "response_format"),
         tool_choice=read_tool_choice(body.tool_choice, body.parallel_tool_calls),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         max_tokens_param="max_completion_tokens" if body.max_completion_tokens else "max_tokens",
@@ -81,6 +80,14 @@ class ChatWriter(ChoicesWriter):
     id_prefix = "chatcmpl"
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+
+    def __init__(self, model: ServedModel, body: ChatCompletionRequest, processed: ProcessedRequest) -> None:
+        super().__init__(model, body, processed)
+        self._custom_names = {
+            tool.get("custom", tool)["name"] for tool in body.tools if tool.get("type") == "custom"
+        }
+        self._custom_inputs: dict[int, CustomInput] = {}
+        """For each choice's latest call."""
 
     def stream_start(self) -> str:
         """Clients need the role once: never sent, they fail, and sent again, they concatenate it."""
@@ -116,25 +123,29 @@ class ChatWriter(ChoicesWriter):
             message: Json = {"role": "assistant", "content": content, "refusal": None}
             message |= dict.fromkeys(names, delta.reasoning or None)
             if delta.calls:
-                message["tool_calls"] = [_call(call) for call in delta.calls]
+                message["tool_calls"] = [self._call(delta.index, call) for call in delta.calls]
             return {"message": message}
         change: Json = dict.fromkeys(names, delta.reasoning) if delta.reasoning else {}
         if delta.content:
             change["content"] = delta.content
         if delta.calls:
-            change["tool_calls"] = [_call_piece(call) for call in delta.calls]
+            change["tool_calls"] = [
+                {"index": call.index} | self._call(delta.index, call) for call in delta.calls
+            ]
         return {"delta": change}
 
-    def _logprobs_of(self, delta: Delta, tokens: list[Token]) -> Json:
-        return {"content": logprob_entries(tokens, self._model.vocabulary.pieces), "refusal": None}
+    def _logprobs_of(self, delta: Delta, scored: list[ScoredToken]) -> Json:
+        return {"content": logprob_entries(scored, self._model.vocabulary.pieces), "refusal": None}
 
-
-def _call(call: ToolCall) -> Json:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-
-
-def _call_piece(call: ToolCall) -> Json:
-    """Clients concatenate whatever is repeated, so the id and the name come once."""
-    return {"index": call.index} | (
-        _call(call) if call.starts else {"function": {"arguments": call.arguments}}
-    )
+    def _call(self, choice: int, call: ToolCall) -> Json:
+        """Clients concatenate whatever is repeated, so the id and the name come in a call's first piece alone."""
+        kind, fields = "function", {"arguments": call.arguments}
+        if call.name in self._custom_names:
+            if call.starts:
+                self._custom_inputs[choice] = CustomInput()
+            kind, fields = "custom", {"input": self._custom_inputs[choice].feed(call.arguments)}
+        return (
+            {"id": call.id, "type": kind, kind: {"name": call.name, **fields}}
+            if call.starts
+            else {kind: fields}
+        )

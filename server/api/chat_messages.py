@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from thinkgate.grammar.constraints import CUSTOM_ARGUMENT
 from thinkgate.server.api.protocol import RequestModel
+from thinkgate.server.api.sealed_reasoning import unseal
 from thinkgate.server.errors import ApiError, Json
 
 # The key that holds the text, for each kind of part that has any.
@@ -20,16 +22,13 @@ _TEXT_KEYS = {
     "refusal": "refusal",
 }
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
-_MEDIA_PARTS = (
-    "image",
-    "image_url",
-    "input_image",
-    "input_audio",
-    "audio_url",
-    "video_url",
-    "file",
-    "input_file",
-)
+# What each kind of part that is not text is called in the line that takes its place.
+_MEDIA_PARTS = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "An image"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "A recording"),
+    **dict.fromkeys(("video", "video_url"), "A video"),
+    **dict.fromkeys(("file", "input_file"), "A file"),
+}
 _MEDIA_PAYLOADS = (*_MEDIA_PARTS, "source", "data", "file_id", "file_data", "file_url")
 
 
@@ -42,9 +41,22 @@ class CalledFunction(RequestModel):
         return {"id": call_id, "type": "function", "function": {"name": self.name, "arguments": text}}
 
 
+class _CalledCustom(RequestModel):
+    name: str
+    input: str = ""
+
+
 class _Call(RequestModel):
     id: str = ""
     function: CalledFunction
+
+    @model_validator(mode="before")
+    @classmethod
+    def _custom_is_a_function(cls, data: Any) -> Any:
+        if not (isinstance(data, dict) and data.get("custom")):
+            return data
+        custom = _CalledCustom.model_validate(data["custom"])
+        return data | {"function": {"name": custom.name, "arguments": {CUSTOM_ARGUMENT: custom.input}}}
 
 
 class Message(RequestModel):
@@ -55,17 +67,24 @@ class Message(RequestModel):
     reasoning: str = ""
     reasoning_content: str = ""
     thinking: Any = None
+    thinking_blocks: Any = None
+    """LiteLLM's list of Anthropic's blocks."""
+    reasoning_details: Any = None
+    """OpenRouter's."""
     tool_calls: list[_Call] = Field(default_factory=list, fail_fast=True)
     tool_call_id: str = ""
 
-    def plain(self, where: str) -> Json:
+    def plain(self, where: str, after_result: bool = False) -> Json:
+        """Agents send a tool's image in a user's message `after_result`, since chat's results are text."""
         if self.content is None and self.role not in ("assistant", "tool"):
             raise ApiError(
                 f"{where}.content is required.", f"{where}.content", code="missing_required_parameter"
             )
-        role = "system" if self.role == "developer" else self.role
-        read = result_text if role == "tool" else text_of
-        message: Json = {"role": role, "content": read(self.content, f"{where}.content") or self.refusal}
+        role, param = "system" if self.role == "developer" else self.role, f"{where}.content"
+        text = (
+            result_text(self.content, param) if role == "tool" else text_of(self.content, param, after_result)
+        )
+        message: Json = {"role": role, "content": text or self.refusal}
         if self.name:
             message["name"] = self.name
         if role == "tool":
@@ -77,19 +96,43 @@ class Message(RequestModel):
         return message
 
     def _reasoning(self, where: str) -> str:
-        if (
-            given := self.reasoning
+        """Gateways send one thought in several fields, so the first that has it counts."""
+        return (
+            self.reasoning
             or self.reasoning_content
-            or (isinstance(self.thinking, str) and self.thinking)
-        ):
-            return given
-        parts = enumerate(self.content if isinstance(self.content, list) else ())
-        texts = (
-            text_of(part.get(part["type"]) or part.get("text"), f"{where}.content[{index}]")
-            for index, part in parts
-            if _is_thinking(part)
+            or (self.thinking if isinstance(self.thinking, str) else "")
+            or _thinking_parts(self.content, f"{where}.content")
+            or _thinking_parts(self.thinking_blocks, f"{where}.thinking_blocks")
+            or _detailed_reasoning(self.reasoning_details)
         )
-        return "\n".join(filter(None, texts))
+
+
+def read_chat_messages(messages: list[Message]) -> list[Json]:
+    return [
+        message.plain(f"messages[{index}]", after_result=index > 0 and messages[index - 1].role == "tool")
+        for index, message in enumerate(messages)
+    ]
+
+
+def _thinking_parts(parts: Any, where: str) -> str:
+    texts = (
+        text_of(part.get(part["type"]) or part.get("text"), f"{where}[{index}]")
+        or unseal(part.get("signature"))
+        for index, part in enumerate(parts if isinstance(parts, list) else ())
+        if _is_thinking(part)
+    )
+    return "\n".join(filter(None, texts))
+
+
+def _detailed_reasoning(details: Any) -> str:
+    """The text if there is any, or else what is sealed, or else the summary. A stream leaves each in pieces."""
+    entries = [entry for entry in details if isinstance(entry, dict)] if isinstance(details, list) else []
+
+    def joined(key: str) -> str:
+        return "".join(entry[key] for entry in entries if isinstance(entry.get(key), str))
+
+    sealed = (unseal(entry.get("data") or entry.get("signature")) for entry in entries)
+    return joined("text") or "\n".join(filter(None, sealed)) or joined("summary")
 
 
 def as_text(value: Any) -> str:
@@ -100,18 +143,20 @@ def result_text(content: Any, where: str) -> str:
     """A tool's result: text, parts, or any other JSON, which is shown as it is."""
     parts = content if isinstance(content, list) else [content]
     if content is None or all(map(_is_part, parts)):
-        return text_of(content and parts, where)
+        return text_of(content and parts, where, from_tool=True)
+    if any(map(_is_media, parts)):
+        return "\n".join(_part_text(part, where, True) if _is_part(part) else as_text(part) for part in parts)
     return as_text(content)
 
 
-def text_of(content: Any, where: str) -> str:
+def text_of(content: Any, where: str, from_tool: bool = False) -> str:
     """Without the parts that hold earlier reasoning."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
         raise ApiError(f"{where} must be a string or a list of parts, got {content!r:.100}.", where)
     parts = ((index, part) for index, part in enumerate(content) if not _is_thinking(part))
-    return "\n".join(_part_text(part, f"{where}[{index}]") for index, part in parts)
+    return "\n".join(_part_text(part, f"{where}[{index}]", from_tool) for index, part in parts)
 
 
 def _is_thinking(part: Any) -> bool:
@@ -122,18 +167,29 @@ def _is_part(value: Any) -> bool:
     if not isinstance(value, dict):
         return isinstance(value, str)
     kind = str(value.get("type", "text" if value.keys() <= {"text", "cache_control"} else ""))
-    # A listing of files has entries of the type "file" too, but none of a part's payloads.
-    is_media = kind in _MEDIA_PARTS and not value.keys().isdisjoint(_MEDIA_PAYLOADS)
-    return is_media or isinstance(value.get(_TEXT_KEYS.get(kind)), str)
+    return _is_media(value) or isinstance(value.get(_TEXT_KEYS.get(kind)), str)
 
 
-def _part_text(part: Any, where: str) -> str:
+def _is_media(value: Any) -> bool:
+    """A listing of files has entries of the type "file" too, but none of a part's payloads."""
+    kind = str(value.get("type")) if isinstance(value, dict) else ""
+    return kind in _MEDIA_PARTS and not value.keys().isdisjoint(_MEDIA_PAYLOADS)
+
+
+def not_text(kind: Any, where: str, from_tool: bool) -> str:
+    """A line in place of media that a tool returned. A refusal would block every later turn of the agent."""
+    if from_tool and (name := _MEDIA_PARTS.get(str(kind))):
+        return f"[{name} was left out here, because this model reads text alone.]"
+    message = f"{where} has the type {kind!r:.100}, but this server takes text alone."
+    raise ApiError(message, where, code="unsupported_parameter")
+
+
+def _part_text(part: Any, where: str, from_tool: bool) -> str:
     if isinstance(part, str):
         return part
     kind = str(part.get("type", "text")) if isinstance(part, dict) else type(part).__name__
     if kind not in _TEXT_KEYS:
-        message = f"{where} has the type {kind!r:.100}, but this server takes text alone."
-        raise ApiError(message, where, code="unsupported_parameter")
+        return not_text(kind, where, from_tool)
     text = part.get(_TEXT_KEYS[kind])
     if not isinstance(text, str):
         raise ApiError(f"{where}.{_TEXT_KEYS[kind]} must be a string, got {text!r:.100}.", where)

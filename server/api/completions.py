@@ -12,12 +12,13 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from thinkgate.engine.protocol import Logprobs, Token
+from thinkgate.engine.protocol import Logprobs
 from thinkgate.reasoning.formats import Phase, first_phase
+from thinkgate.server.api.logprobs import ScoredToken, finite
 from thinkgate.server.api.protocol import GenerationRequest
 from thinkgate.server.api.structured_outputs import read_answer_format
-from thinkgate.server.api.writer import ChoicesWriter, finite
-from thinkgate.server.errors import ApiError, Json, too_long, unsupported
+from thinkgate.server.api.writer import ChoicesWriter
+from thinkgate.server.errors import ApiError, Json, too_long
 from thinkgate.server.inputs.processor import Prompt, check_options, check_token_ids, process_prompts
 from thinkgate.server.inputs.request import RequestOptions
 from thinkgate.server.inputs.served_model import ServedModel
@@ -34,28 +35,25 @@ class CompletionRequest(GenerationRequest):
         **GenerationRequest.refused,
         "suffix": "write the model's own fill-in-the-middle tokens in the prompt",
         "prompt_embeds": "send text or token ids",
+        "tools": "use /v1/chat/completions",
     }
 
     prompt: Any
     max_tokens: int | None = Field(None, ge=-1)
-    response_format: Json | None = None
     logprobs: int | None = Field(None, ge=0)
     echo: bool = False
-    best_of: int | None = None
     add_special_tokens: bool = True
 
 
 def prepare(data: Json, model: ServedModel) -> CompletionWriter:
     body = CompletionRequest.read(data)
-    if body.best_of not in (None, 1, body.n):
-        raise unsupported("best_of", "ask for n choices and pick one")
     prompt_only = body.max_tokens == 0
     if prompt_only and not body.echo:
         raise ApiError("max_tokens is 0, which returns nothing without echo.", "max_tokens")
     given = _listed(body.prompt)
     options = replace(
         body.options(),
-        answer=read_answer_format(body, body.response_format, "response_format"),
+        answer=read_answer_format(body),
         logprobs=body.logprobs,
         prompt_logprobs=body.logprobs if body.echo else None,
         logprobs_param="logprobs",
@@ -149,25 +147,25 @@ class CompletionWriter(ChoicesWriter):
                 fields["prompt_token_ids"] = self.processed.requests[delta.index].prompt_token_ids
         return fields
 
-    def _logprobs_of(self, delta: Delta, tokens: list[Token]) -> Json:
+    def _logprobs_of(self, delta: Delta, scored: list[ScoredToken]) -> Json:
         pieces = self._model.vocabulary.pieces
-        scored: list[tuple[int, Logprobs | None]] = [
-            (token.id, token.logprobs) for token in tokens if token.logprobs
-        ]
         if delta.index not in self._offsets:
             self._offsets[delta.index] = _TextOffsets()
             if delta.index in self._echoes:
                 prompt = self.processed.requests[delta.index].prompt_token_ids
-                scored[:0] = zip(prompt, [None, *(delta.prompt_logprobs or ())], strict=True)
+                echoed = zip(prompt, [None, *(delta.prompt_logprobs or ())], strict=True)
+                scored[:0] = [ScoredToken.whole(pieces[token], logprobs) for token, logprobs in echoed]
                 # The tokenizer may have put a token or a space before the text.
                 decoded = b"".join(pieces[token] for token in prompt).decode(errors="replace")
                 self._offsets[delta.index] = _TextOffsets(len(self._echoes[delta.index]) - len(decoded))
         offsets = self._offsets[delta.index]
         return {
-            "tokens": [pieces[token].decode(errors="replace") for token, _ in scored],
-            "token_logprobs": [logprobs and finite(logprobs.chosen) for _, logprobs in scored],
-            "top_logprobs": [logprobs and _by_text(token, logprobs, pieces) for token, logprobs in scored],
-            "text_offset": [offsets.advance(pieces[token]) for token, _ in scored],
+            "tokens": [token.text for token in scored],
+            "token_logprobs": [token.logprobs and finite(token.logprobs.chosen) for token in scored],
+            "top_logprobs": [
+                token.logprobs and _by_text(token.text, token.logprobs, pieces) for token in scored
+            ],
+            "text_offset": [offsets.advance(token.data) for token in scored],
         }
 
 
@@ -184,9 +182,10 @@ class _TextOffsets:
         return offset
 
 
-def _by_text(token: int, logprobs: Logprobs, pieces: Sequence[bytes]) -> dict[str, float]:
+def _by_text(chosen: str, logprobs: Logprobs, pieces: Sequence[bytes]) -> dict[str, float]:
     """Of tokens that decode alike, as parts of characters do, the likeliest stands for all."""
     top: dict[str, float] = {}
-    for each, value in (*logprobs.top, (token, logprobs.chosen)):
+    for each, value in logprobs.top:
         top.setdefault(pieces[each].decode(errors="replace"), finite(value))
+    top.setdefault(chosen, finite(logprobs.chosen))
     return top

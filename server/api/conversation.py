@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from thinkgate.server.api.protocol import Budget, Effort, GenerationRequest, RequestModel
+from thinkgate.server.api.structured_outputs import read_answer_format
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.inputs.request import Conversation, RequestOptions, ToolDefinition
 from thinkgate.server.inputs.served_model import ServedModel
@@ -76,6 +77,7 @@ class ConversationRequest(GenerationRequest):
 
     def conversation(self, messages: list[Json], tools: tuple[ToolDefinition, ...]) -> Conversation:
         effort = _first(self.reasoning_effort, self.reasoning.effort, self.think.effort)
+        effort = _first(self.output_config.effort, effort)
         return Conversation(messages, tools, self.chat_template_kwargs, self._switch(), effort)
 
     def conversation_options(self, model: ServedModel) -> RequestOptions:
@@ -84,6 +86,7 @@ class ConversationRequest(GenerationRequest):
         budgets = (self.thinking_budget, self.thinking.budget_tokens, self.reasoning.max_tokens)
         return replace(
             options,
+            answer=read_answer_format(self),
             show_schema=self.show_schema,
             thinking_budget=_first(self.thinking_token_budget, *budgets),
             output=replace(

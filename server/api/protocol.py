@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from thinkgate.server.api.refused import REFUSED, check_refused
 from thinkgate.server.errors import ApiError, Json, unsupported
 from thinkgate.server.inputs.request import RequestOptions
 from thinkgate.server.outputs.detokenizer import OutputOptions
@@ -37,7 +38,6 @@ _SAMPLING = (
     "presence_penalty",
     "frequency_penalty",
 )
-_EMPTY: tuple[Any, ...] = (None, False, "", [], {})
 
 
 class RequestModel(BaseModel):
@@ -104,6 +104,9 @@ class StreamOptions(RequestModel):
 
 
 class StructuredOutputs(RequestModel):
+    # Here an unknown key is a constraint under another name, so it is kept, to be refused.
+    model_config = ConfigDict(extra="allow")
+
     schema_: Any = Field(None, alias="json")
     regex: str | None = None
     choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
@@ -115,27 +118,27 @@ class StructuredOutputs(RequestModel):
     whitespace_pattern: str | None = None
 
 
+class _Format(RequestModel):
+    format: Json | None = None
+
+
+class _OutputConfig(_Format):
+    effort: Effort | None = None
+
+
+def _text_is_unset(value: Any) -> Any:
+    return {} if isinstance(value, str) else value
+
+
 class GenerationRequest(RequestModel):
-    refused: ClassVar[Mapping[str, str]] = {
-        "use_beam_search": "sample with n instead",
-        "bad_words": "use logit_bias",
-        "allowed_token_ids": "use structured_outputs",
-        "logits_processors": "use logit_bias or structured_outputs",
-        "truncate_prompt_tokens": "shorten the prompt yourself",
-        "priority": "requests are served in order of arrival",
-        "guided_json": "send structured_outputs.json",
-        "guided_regex": "send structured_outputs.regex",
-        "guided_choice": "send structured_outputs.choice",
-        "guided_grammar": "send structured_outputs.grammar",
-        "grammar_lazy": "send a structural tag",
-        "structural_tag": "send structured_outputs.structural_tag",
-    }
+    refused: ClassVar[Mapping[str, str]] = REFUSED
     """Options that must be absent or empty, each with what to do instead."""
 
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1)
+    best_of: int | None = None
     seed: int | None = None
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -151,6 +154,11 @@ class GenerationRequest(RequestModel):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    response_format: Json | None = None
+    text: Annotated[_Format, BeforeValidator(_text_is_unset)] = _Format()
+    """This and the next two are where Responses and Messages have their response format."""
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: Json | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
     json_schema: Any = None
     """This and the next four are llama.cpp's, SGLang's and Ollama's ways to set a constraint."""
@@ -159,6 +167,9 @@ class GenerationRequest(RequestModel):
     regex: str = ""
     format: Any = None
     thinking_token_budget: Budget | None = None
+    thinking_early_exit: bool | None = None
+    second_thoughts: bool | None = None
+    max_tool_calls: int | None = Field(None, ge=0)
     reasoning_budget_message: str | None = Field(None, max_length=1024)
     include_reasoning: bool = True
     cache_salt: str = Field("", max_length=1024)
@@ -167,14 +178,11 @@ class GenerationRequest(RequestModel):
 
     @classmethod
     def read(cls, data: Json, where: str = "") -> Self:
-        for name, advice in cls.refused.items():
-            if data.get(name) not in _EMPTY:
-                raise unsupported(name, advice)
-        if data.get("prompt_logprobs") is not None:
-            raise unsupported("prompt_logprobs", "send echo and logprobs to /v1/completions")
-        if isinstance(nested := data.get("nvext"), dict) and any(key.startswith("guided_") for key in nested):
-            raise unsupported("nvext", "send its constraint in structured_outputs")
-        return super().read(data, where)
+        check_refused(data, cls.refused)
+        body = super().read(data, where)
+        if body.best_of not in (None, 1, body.n):
+            raise unsupported("best_of", "ask for n choices and pick one")
+        return body
 
     def options(self) -> RequestOptions:
         """The options that every route writes alike. A route adds its own with `replace`."""
@@ -190,6 +198,9 @@ class GenerationRequest(RequestModel):
             ignore_eos=self.ignore_eos,
             thinking_budget=self.thinking_token_budget,
             budget_message=self.reasoning_budget_message,
+            early_exit=self.thinking_early_exit,
+            second_thoughts=self.second_thoughts,
+            max_tool_calls=self.max_tool_calls,
             cache_salt=self.cache_salt,
             output=OutputOptions(
                 stops=tuple(filter(None, self.stop)),

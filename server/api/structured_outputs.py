@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 from typing import Any, Literal
 
+from jsonschema import Draft4Validator, Draft202012Validator
 from pydantic import Field
 
 from thinkgate.grammar.constraints import (
@@ -18,12 +19,18 @@ from thinkgate.grammar.constraints import (
     Regex,
     StructuralTag,
 )
-from thinkgate.server.api.protocol import GenerationRequest, RequestModel, StructuredOutputs
+from thinkgate.server.api.protocol import GenerationRequest, RequestModel
 from thinkgate.server.errors import ApiError, Json, unsupported
 from thinkgate.server.inputs.request import AnswerFormat
 
 _ANY_OBJECT = {"type": "object"}
 _MAX_EMBEDDED_COMMAS = 200_000
+# vLLM's choice of a library, which changes no constraint.
+_HARMLESS_KEYS = ("backend", "_backend", "_backend_was_auto", "disable_fallback")
+# The keys under which OpenAI's, Anthropic's and TGI's objects hold a schema, and the types of those objects.
+_SCHEMA_KEYS = ("schema", "json_schema", "response_format", "function", "parameters", "input_schema", "value")
+_WRAPPER_TYPES = (None, "json_schema", "json_object", "function")
+_KEYWORDS = {*Draft202012Validator.VALIDATORS, *Draft4Validator.VALIDATORS} - {"type"}
 
 
 class _Format(RequestModel):
@@ -32,82 +39,102 @@ class _Format(RequestModel):
 
 class _Schema(RequestModel):
     schema_: Any = Field(alias="schema")
-    description: str = ""
 
 
-def read_answer_format(body: GenerationRequest, form: Json | None, param: str) -> AnswerFormat:
-    """`form` is the route's own field, `param`: chat's `response_format`, or a flat one like `text.format`."""
+def read_answer_format(body: GenerationRequest) -> AnswerFormat:
+    """Every route reads every spelling. One constraint that is sent in two fields counts once."""
     structured = body.structured_outputs
     for option in ("disable_additional_properties", "whitespace_pattern"):
         if getattr(structured, option):
             raise unsupported(f"structured_outputs.{option}")
-    any_whitespace = not structured.disable_any_whitespace
-    answers = _structured_answers(structured)
-    # Beside llama.cpp's `json_schema`, a bare `json_object` adds nothing.
-    is_redundant = form == {"type": "json_object"} and bool(body.json_schema)
-    if form and not is_redundant and (kind := _Format.read(form, param).type) != "text":
-        answers.append(_format_answer(kind, form, param, any_whitespace))
-    answers += _top_level_answers(body, any_whitespace)
-    if len(answers) > 1:
-        first, second = answers[0].param, answers[1].param
-        raise ApiError(f"An answer can have one constraint, but both {first} and {second} are set.", first)
+    for key, value in (structured.model_extra or {}).items():
+        if key not in _HARMLESS_KEYS and value is not False:
+            advice = "its keys are json, json_object, regex, choice, grammar and structural_tag"
+            raise unsupported(f"structured_outputs.{key:.100}", advice)
+    answers = [
+        _answer(given, param, any_whitespace=not structured.disable_any_whitespace)
+        for param, given in _given(body).items()
+        if given is not None
+    ]
+    for other in answers[1:]:
+        if other.constraint != answers[0].constraint:
+            first = answers[0].param
+            message = f"An answer can have one constraint, but both {first} and {other.param} are set."
+            raise ApiError(message, first)
     return answers[0] if answers else AnswerFormat()
 
 
-def _format_answer(kind: str, form: Json, param: str, any_whitespace: bool) -> AnswerFormat:
+def _given(body: GenerationRequest) -> dict[str, Any]:
+    """Each field's constraint, or its JSON schema as it was sent, or None."""
+    structured, tag_param = body.structured_outputs, "structured_outputs.structural_tag"
+    tag = structured.structural_tag
+    forms = {
+        # Beside llama.cpp's `json_schema`, a bare `json_object` adds nothing.
+        "response_format": None
+        if body.json_schema and body.response_format == {"type": "json_object"}
+        else body.response_format,
+        "text.format": body.text.format,
+        "output_config.format": body.output_config.format,
+        "output_format": body.output_format,
+    }
+    return {
+        "structured_outputs.json": structured.schema_,
+        "structured_outputs.json_object": _ANY_OBJECT if structured.json_object else None,
+        "structured_outputs.regex": None if structured.regex is None else Regex(structured.regex),
+        "structured_outputs.choice": Choice(tuple(structured.choice)) if structured.choice else None,
+        "structured_outputs.grammar": None if structured.grammar is None else Ebnf(structured.grammar),
+        tag_param: None if tag is None else StructuralTag(json_text(tag, tag_param)),
+        **{param: _read_format(form, param) for param, form in forms.items() if form},
+        "json_schema": None if body.json_schema == "" else body.json_schema,
+        "format": None
+        if body.format in ("", "text")
+        else _ANY_OBJECT
+        if body.format == "json"
+        else body.format,
+        "grammar": Ebnf(body.grammar) if body.grammar else None,
+        "ebnf": Ebnf(body.ebnf) if body.ebnf else None,
+        "regex": Regex(body.regex) if body.regex else None,
+    }
+
+
+def _read_format(form: Json, param: str) -> Any:
+    kind = _Format.read(form, param).type
+    if kind == "text":
+        return None
     if kind == "structural_tag":
-        return AnswerFormat(StructuralTag(json_text(form, param)), param)
+        return StructuralTag(json_text(form, param))
     if kind == "json_object":
-        schema = form.get("schema") or _unwrapped(form.get("json_schema")) or _ANY_OBJECT
-        return AnswerFormat(JsonSchema(json_text(schema, param), any_whitespace), param)
-    flat = "schema" in form or param != "response_format"
-    named = (
-        _Schema.read(form, param)
-        if flat
-        else _Schema.read(form.get("json_schema") or {}, f"{param}.json_schema")
-    )
-    return AnswerFormat(JsonSchema(json_text(named.schema_, param), any_whitespace), param, named.description)
+        return {key: form[key] for key in ("type", *_SCHEMA_KEYS) if form.get(key)}
+    flat = "schema" in form or ("json_schema" not in form and param != "response_format")
+    named, where = (form, param) if flat else (form.get("json_schema") or {}, f"{param}.json_schema")
+    return {"schema": _Schema.read(named, where).schema_, "description": named.get("description")}
 
 
-def _top_level_answers(body: GenerationRequest, any_whitespace: bool) -> list[AnswerFormat]:
-    found: dict[str, AnswerConstraint] = {}
-    if body.json_schema not in (None, ""):
-        found["json_schema"] = JsonSchema(
-            json_text(_unwrapped(body.json_schema), "json_schema"), any_whitespace
-        )
-    if body.format not in (None, "", "text"):
-        schema = _ANY_OBJECT if body.format == "json" else body.format
-        found["format"] = JsonSchema(json_text(schema, "format"), any_whitespace)
-    found |= {name: Ebnf(text) for name, text in (("grammar", body.grammar), ("ebnf", body.ebnf)) if text}
-    if body.regex:
-        found["regex"] = Regex(body.regex)
-    return [AnswerFormat(constraint, key) for key, constraint in found.items()]
+def _answer(given: Any, param: str, any_whitespace: bool) -> AnswerFormat:
+    if isinstance(given, AnswerConstraint):
+        return AnswerFormat(given, param)
+    schema, description = unwrap_schema(given, param)
+    return AnswerFormat(JsonSchema(json_text(schema, param), any_whitespace), param, description)
 
 
-def _unwrapped(schema: Any) -> Any:
-    """OpenAI's `{"name", "schema"}`, read as a schema, would constrain nothing."""
-    is_wrapper = isinstance(schema, dict) and schema.keys() <= {"name", "description", "strict", "schema"}
-    return schema.get("schema", schema) if is_wrapper else schema
+def unwrap_schema(value: Any, param: str = "schema") -> tuple[Any, str]:
+    """The schema inside any wrappers, such as OpenAI's `{"name", "schema"}`, and the wrappers' description.
 
-
-def _structured_answers(given: StructuredOutputs) -> list[AnswerFormat]:
-    any_whitespace = not given.disable_any_whitespace
-    found: dict[str, AnswerConstraint] = {}
-    if given.schema_ is not None:
-        found["json"] = JsonSchema(json_text(given.schema_, "structured_outputs.json"), any_whitespace)
-    if given.json_object:
-        found["json_object"] = JsonSchema(json.dumps(_ANY_OBJECT), any_whitespace)
-    if given.regex is not None:
-        found["regex"] = Regex(given.regex)
-    if given.choice is not None:
-        found["choice"] = Choice(tuple(given.choice))
-    if given.grammar is not None:
-        found["grammar"] = Ebnf(given.grammar)
-    if given.structural_tag is not None:
-        found["structural_tag"] = StructuralTag(
-            json_text(given.structural_tag, "structured_outputs.structural_tag")
-        )
-    return [AnswerFormat(constraint, f"structured_outputs.{key}") for key, constraint in found.items()]
+    Read as a schema, a wrapper would constrain nothing.
+    """
+    description = ""
+    while True:
+        value = json.loads(json_text(value, param)) if isinstance(value, str) else value
+        if not (
+            isinstance(value, dict) and value.get("type") in _WRAPPER_TYPES and _KEYWORDS.isdisjoint(value)
+        ):
+            return value, description
+        inner = next((value[key] for key in _SCHEMA_KEYS if value.get(key) is not None), None)
+        if inner is None:
+            return _ANY_OBJECT if value.get("type") == "json_object" else value, description
+        if isinstance(value.get("description"), str):
+            description = description or value["description"]
+        value = inner
 
 
 def json_text(value: Any, param: str) -> str:

@@ -12,7 +12,7 @@ from thinkgate.server.inputs.request import Conversation, RequestOptions
 from thinkgate.server.inputs.served_model import ServedModel
 
 # People count tokens to learn whether a text fits, so one that is longer than the context is served too.
-_MAX_TOKENS = 1 << 18
+MAX_COUNTED_TOKENS = 1 << 18
 
 
 class _Options(RequestModel):
@@ -37,7 +37,7 @@ def tokenize(data: Json, model: ServedModel) -> Json:
         tokens = conversation_tokens(model, *read_chat(ChatCompletionRequest.read_for(model, data), model))
     else:
         body = _TextRequest.read(data)
-        tokens = model.encode(body.prompt, "prompt", body.add_special_tokens, _MAX_TOKENS)
+        tokens = model.encode(body.prompt, "prompt", body.add_special_tokens, MAX_COUNTED_TOKENS)
     strings = list(map(model.vocabulary.tokenizer.id_to_token, tokens)) if options.return_token_strs else None
     return {
         "count": len(tokens),
@@ -51,12 +51,12 @@ def conversation_tokens(model: ServedModel, conversation: Conversation, options:
     """The prompt that the same request would give the engine."""
     model.check_name(options.model)
     return model.encode_rendered(
-        render_conversation(model, conversation, options), conversation.param, _MAX_TOKENS
+        render_conversation(model, conversation, options), conversation.param, MAX_COUNTED_TOKENS
     )
 
 
 def detokenize(data: Json, model: ServedModel) -> Json:
-    body, limit = _DetokenizeRequest.read(data), max(_MAX_TOKENS, 2 * model.max_model_len)
+    body, limit = _DetokenizeRequest.read(data), max(MAX_COUNTED_TOKENS, 2 * model.max_model_len)
     model.check_name(body.model)
     if len(body.tokens) > limit:
         raise ApiError(f"tokens has {len(body.tokens)} ids, and the most is {limit}.", "tokens")

@@ -10,10 +10,14 @@ from pydantic import AliasChoices, Field
 from thinkgate.grammar.constraints import Tool
 from thinkgate.grammar.json_schema.repair import repair_schema
 from thinkgate.server.api.chat_messages import as_text
+from thinkgate.server.api.custom_tools import read_custom
 from thinkgate.server.api.protocol import RequestModel
 from thinkgate.server.api.structured_outputs import check_embedded_size, json_text
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.inputs.request import ToolChoice, ToolDefinition
+
+TOOL_SEARCH = "tool_search"
+"""The type of Responses' search tool, and its name in the prompt when the client runs it."""
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _HOSTED = (
@@ -61,11 +65,9 @@ class _AllowedTools(RequestModel):
     tools: list[Json] = Field(min_length=1, max_length=10_000, fail_fast=True)
 
 
-def read_tools(given: list[Json]) -> tuple[ToolDefinition, ...]:
-    return distinct(read_function(tool, f"tools[{index}]") for index, tool in enumerate(given))
-
-
-def read_function(tool: Json, where: str, prefix: str = "") -> ToolDefinition:
+def read_tool(tool: Json, where: str, prefix: str = "") -> ToolDefinition:
+    if tool.get("type") == "custom":
+        return read_custom(tool, where, prefix)
     if tool.get("type") not in (None, "function"):
         raise unsupported_tool(tool, where)
     fields, where = (tool["function"], f"{where}.function") if "function" in tool else (tool, where)
@@ -92,15 +94,25 @@ def distinct(definitions: Iterable[ToolDefinition]) -> tuple[ToolDefinition, ...
     return tuple(by_name.values())
 
 
-def read_tool_choice(choice: Any, parallel: bool) -> ToolChoice:
+def described(definition: ToolDefinition) -> str:
+    """A tool that a search found, as the search's result shows it. In the list of tools it would empty the cache."""
+    return as_text(definition.for_template()["function"])
+
+
+def read_tool_choice(choice: Any, parallel: bool, has_search: bool = False) -> ToolChoice:
+    """`has_search` says that one of the tools is a search that the client runs."""
     if choice is None or choice in ("none", "auto", "required"):
         return ToolChoice(choice or "auto", (), parallel)
     kind = choice.get("type", "function") if isinstance(choice, dict) else None
     if kind in ("function", "custom"):
         return ToolChoice("required", (_name(choice),), parallel=False)
+    if kind == TOOL_SEARCH and has_search:
+        return ToolChoice("required", (TOOL_SEARCH,), parallel=False)
     if kind == "allowed_tools":
         allowed = _AllowedTools.read(choice.get("allowed_tools", choice), "tool_choice")
         names = tuple(_name(tool) for tool in allowed.tools if not is_hosted(tool.get("type")))
+        if has_search and any(tool.get("type") == TOOL_SEARCH for tool in allowed.tools):
+            names += (TOOL_SEARCH,)
         if not names and allowed.mode == "required":
             raise ApiError("tool_choice allows hosted tools alone, and this server runs none.", "tool_choice")
         return ToolChoice(allowed.mode if names else "none", names, parallel)
@@ -119,6 +131,5 @@ def namespace_prefix(namespace: Any) -> str:
 
 
 def _name(tool: Json) -> str:
-    return (
-        namespace_prefix(tool.get("namespace")) + _Named.read(tool.get("function", tool), "tool_choice").name
-    )
+    named = _Named.read(tool.get("function") or tool.get("custom") or tool, "tool_choice")
+    return namespace_prefix(tool.get("namespace")) + named.name

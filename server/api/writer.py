@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol
 
 from thinkgate.engine.protocol import Token
 from thinkgate.reasoning.formats import Phase
+from thinkgate.server.api.logprobs import ContentLogprobs, ScoredToken
 from thinkgate.server.api.protocol import GenerationRequest
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.inputs.served_model import ServedModel
@@ -20,7 +21,6 @@ from thinkgate.server.outputs.processor import ProcessedRequest
 # ASCII alone: some clients split lines on U+2028 and its like.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
-_MIN_LOGPROB = -9999.0
 _SLICE = 256
 # Lists nested this deep in a reply have an entry for each token, and each entry is small.
 _PER_TOKEN_DEPTH = 4
@@ -42,6 +42,16 @@ def to_json_in_slices(value: Any, depth: int = 0) -> str:
 
 def named_event(event: Json) -> str:
     return f"event: {event['type']}\ndata: {to_json(event)}\n\n"
+
+
+def ending_fields(last: Delta) -> Json:
+    """What every route says beside its own reason for finishing."""
+    return {
+        "reasoning_cut": last.reasoning_cut,
+        "reasoning_end_reason": last.reasoning_end,
+        "second_thoughts": last.second_thoughts,
+        "overruled": [value._asdict() for value in last.overruled],
+    }
 
 
 class Writer(Protocol):
@@ -76,6 +86,9 @@ class ChoicesWriter:
         self._logprobs = processed.requests[0].sampling.logprobs is not None
         self._per_token = self._logprobs or body.return_token_ids or body.return_token_details
         self._decoders: dict[int, Any] = defaultdict(lambda: Utf8Decoder("replace"))
+        self._content_logprobs: dict[int, ContentLogprobs] = defaultdict(
+            lambda: ContentLogprobs(model.vocabulary, processed.output_options.show_control_tokens)
+        )
         self._common_fields = {"id": self.id, "created": int(time.time()), "model": model.settings.names[0]}
         # Every chunk starts the same way, so that part is encoded once.
         self._chunk_start = (
@@ -112,7 +125,7 @@ class ChoicesWriter:
     def _text(self, delta: Delta, streamed: bool) -> Json:
         raise NotImplementedError
 
-    def _logprobs_of(self, delta: Delta, tokens: list[Token]) -> Json:
+    def _logprobs_of(self, delta: Delta, scored: list[ScoredToken]) -> Json:
         raise NotImplementedError
 
     def _chunk(self, choice: Json) -> str:
@@ -122,18 +135,25 @@ class ChoicesWriter:
         choice = {"index": delta.index, **self._text(delta, streamed), "logprobs": None}
         choice["finish_reason"] = delta.finish
         if delta.finish:
-            choice["reasoning_cut"] = delta.reasoning_cut
-            choice["reasoning_end_reason"] = delta.reasoning_end
+            choice |= ending_fields(delta)
         if self._per_token:
             choice |= self._token_fields(delta)
         return choice
 
     def _token_fields(self, delta: Delta) -> Json:
-        # Hidden reasoning must not come back as tokens.
-        tokens = delta.tokens if self.processed.output_options.show_reasoning else answer_tokens(delta.tokens)
+        tokens, shown = delta.tokens, self.processed.output_options.show_reasoning
         fields: Json = {}
+        if not shown:
+            # Hidden reasoning must not come back as tokens.
+            tokens = [token for token in tokens if token.phase >= Phase.ANSWER or token.answer]
         if self._logprobs:
-            fields["logprobs"] = self._logprobs_of(delta, tokens)
+            pieces = self._model.vocabulary.pieces
+            scored = (
+                [ScoredToken.whole(pieces[token.id], token.logprobs) for token in tokens if token.logprobs]
+                if shown
+                else self._content_logprobs[delta.index].read(delta)
+            )
+            fields["logprobs"] = self._logprobs_of(delta, scored)
         if self._body.return_token_ids:
             fields["token_ids"] = [token.id for token in tokens]
             if delta.finish:
@@ -149,32 +169,11 @@ class ChoicesWriter:
         return {"id": token.id, "text": text, "phase": phase, "origin": token.origin.name.lower()}
 
 
-def answer_tokens(tokens: list[Token]) -> list[Token]:
-    return [token for token in tokens if token.phase >= Phase.ANSWER or token.answer]
-
-
-def logprob_entries(tokens: list[Token], pieces: Sequence[bytes]) -> list[Json]:
-    def entry(token: int, value: float) -> Json:
-        piece = pieces[token]
-        return {"token": piece.decode(errors="replace"), "logprob": finite(value), "bytes": list(piece)}
-
-    return [
-        entry(token.id, token.logprobs.chosen) | {"top_logprobs": [entry(*top) for top in token.logprobs.top]}
-        for token in tokens
-        if token.logprobs
-    ]
-
-
-def finite(logprob: float) -> float:
-    """JSON has no infinity."""
-    return logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB
-
-
 def _usage(usage: Usage) -> Json:
     return {
         "prompt_tokens": usage.prompt,
         "completion_tokens": usage.completion,
         "total_tokens": usage.prompt + usage.completion,
         "prompt_tokens_details": {"cached_tokens": usage.cached},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning, "trial_tokens": usage.trial},
     }

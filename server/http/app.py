@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -73,26 +73,35 @@ def create_app(service: Service) -> FastAPI:
 
 
 def _model_routes(service: Service) -> APIRouter:
-    router, created = APIRouter(), int(time.time())
+    router, created = APIRouter(), datetime.now(UTC).replace(microsecond=0)
 
-    def card(name: str) -> Json:
+    def describe(name: str) -> Json:
+        """OpenAI's fields, vLLM's one, and then Anthropic's."""
         length = service.model.max_model_len
         return {
             "id": name,
             "object": "model",
-            "created": created,
+            "created": int(created.timestamp()),
             "owned_by": "thinkgate",
             "max_model_len": length,
+            "type": "model",
+            "display_name": name,
+            "created_at": created.isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": length,
+            "max_tokens": length,
         }
 
     @router.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card(name) for name in service.settings.names]})
+        names = service.settings.names
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return JSONResponse({"object": "list", "data": [describe(name) for name in names], **page})
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         service.model.check_name(name or "/")
-        return JSONResponse(card(name))
+        return JSONResponse(describe(name))
 
     @router.post("/v1/schemas/check")
     async def check_schema(request: Request) -> Response:
@@ -126,6 +135,7 @@ def _tokenizer_routes(service: Service) -> APIRouter:
     add("/tokenize", tokenize.tokenize)
     add("/detokenize", tokenize.detokenize)
     add("/v1/messages/count_tokens", anthropic.count_tokens)
+    add("/v1/responses/input_tokens", responses.count_tokens)
     return router
 
 

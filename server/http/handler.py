@@ -25,11 +25,12 @@ from starlette.types import Message, Receive, Scope, Send
 from thinkgate.engine.protocol import RequestError
 from thinkgate.server.api.writer import Writer, to_json, to_json_in_slices
 from thinkgate.server.errors import ApiError, Json
+from thinkgate.server.generation import OutputProcessor
 from thinkgate.server.http.body import parse_object, read_body
-from thinkgate.server.http.middleware import record_of
+from thinkgate.server.http.middleware import default_salt, record_of
 from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.outputs.events import Delta
-from thinkgate.server.outputs.processor import OutputProcessor, ProcessedRequest
+from thinkgate.server.outputs.processor import ProcessedRequest
 from thinkgate.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -126,7 +127,10 @@ class _RequestHandler:
 
     def _prepare(self, body: bytes) -> tuple[Writer, OutputProcessor]:
         """All the work whose cost the request decides. It runs off the event loop."""
-        writer = self._endpoint.prepare(parse_object(body, self._limits), self._service.model)
+        data = parse_object(body, self._limits)
+        if data.get("cache_salt") in (None, ""):
+            data["cache_salt"] = default_salt(self._request.scope)
+        writer = self._endpoint.prepare(data, self._service.model)
         return writer, OutputProcessor(self._service, writer.processed, self._arrival)
 
     async def _stream(self, outputs: OutputProcessor, writer: Writer) -> None:

@@ -41,6 +41,11 @@ def record_of(scope: Scope) -> Record:
     return record
 
 
+def default_salt(scope: Scope) -> str:
+    """The digest of the request's API key, so that one key's requests learn nothing from another's cache hits."""
+    return str(scope.get("thinkgate.salt", ""))
+
+
 def _route(scope: Scope) -> str:
     return str(scope["path"]).removeprefix(scope.get("root_path", "").rstrip("/")) or "/"
 
@@ -90,7 +95,10 @@ class RequireKey:
         self.digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or _route(scope) in ("/", *_HEALTH) or self._holds_key(scope):
+        if scope["type"] == "lifespan" or _route(scope) in ("/", *_HEALTH):
+            return await self.app(scope, receive, send)
+        if digest := self._key_digest(scope):
+            scope["thinkgate.salt"] = digest.hex()
             return await self.app(scope, receive, send)
         message = (
             "The API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
@@ -99,9 +107,10 @@ class RequireKey:
             scope, receive, send
         )
 
-    def _holds_key(self, scope: Scope) -> bool:
+    def _key_digest(self, scope: Scope) -> bytes | None:
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         digests = [hashlib.sha256(key.encode("latin-1").strip()).digest() for key in keys]
-        return sum(hmac.compare_digest(digest, known) for digest in digests for known in self.digests) > 0
+        valid = [digest for digest in digests for known in self.digests if hmac.compare_digest(digest, known)]
+        return valid[0] if valid else None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from thinkgate.engine.protocol import Logprobs, Token
+from thinkgate.grammar.overruling import Overruled
 from thinkgate.reasoning.tracker import ReasoningEnd
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -37,9 +38,12 @@ class Delta:
     """In a choice's first delta, for every token of the prompt but the first."""
     finish: FinishReason | None = None
     stop_string: str | None = None
+    overruled: tuple[Overruled, ...] = ()
+    """In the delta that finishes."""
     reasoning_end: ReasoningEnd | None = None
     """This and the fields below are running totals."""
     reasoning_cut: bool = False
+    second_thoughts: int = 0
     cached_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
@@ -62,3 +66,5 @@ class Usage:
     cached: int = 0
     completion: int = 0
     reasoning: int = 0
+    trial: int = 0
+    """Tokens of an early exit's dropped trial answers, which `completion` and `reasoning` include."""

@@ -20,6 +20,8 @@ FOLDER = Path(__file__).with_name("released")
 RELEASED = yaml.safe_load((FOLDER / "surface.yaml").read_text())
 # These are now filled in after parsing, since --questions has other defaults.
 LATE_DEFAULTS = ("--concurrency", "--rounds", "--context-words")
+# Clients showed reasoning twice. The changelog has the upgrade step.
+WITHDRAWN_EVENT = "<response.reasoning_text.delta>"
 
 
 def settings(folder, *flags):
@@ -50,8 +52,10 @@ def test_every_route_answers_with_every_field_that_it_had(reciting, exchange):
     response = reciting.request(exchange["method"], exchange["path"], json=exchange["body"])
     assert response.status_code == exchange["status"] and response.headers["x-request-id"]
     reply = events(response) if (exchange["body"] or {}).get("stream") else response.json()
-    shape = shape_of(reply)
-    assert set(exchange["reply"]) - shape - {path.partition(":")[0] for path in shape} == set()
+    # A model's entry has gained a `type`, which a shape's paths would name.
+    shape = {path.replace("<model>", "") for path in shape_of(reply)}
+    released = {path for path in exchange["reply"] if WITHDRAWN_EVENT not in path}
+    assert released - shape - {path.partition(":")[0] for path in shape} == set()
 
 
 @pytest.mark.parametrize("path", RELEASED["request_fields"])

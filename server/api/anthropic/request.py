@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from thinkgate.server.api.anthropic.blocks import AnthropicMessage, read_messages, read_system
+from thinkgate.server.api.anthropic.tools import ToolSet
 from thinkgate.server.api.anthropic.writer import MessagesWriter
 from thinkgate.server.api.conversation import ConversationRequest
-from thinkgate.server.api.protocol import Effort, RequestModel, Stops, TokenLimit
-from thinkgate.server.api.structured_outputs import read_answer_format
-from thinkgate.server.api.tokenize import conversation_tokens
-from thinkgate.server.api.tools import Function, distinct, is_hosted, unsupported_tool
-from thinkgate.server.errors import ApiError, Json, unsupported
+from thinkgate.server.api.protocol import RequestModel, Stops
+from thinkgate.server.api.tokenize import MAX_COUNTED_TOKENS, conversation_tokens
+from thinkgate.server.errors import OVERFLOW, ApiError, Json, too_long, unsupported
 from thinkgate.server.inputs.processor import process_conversation
-from thinkgate.server.inputs.request import Conversation, RequestOptions, ToolChoice, ToolDefinition
+from thinkgate.server.inputs.request import Conversation, RequestOptions, ToolChoice
 from thinkgate.server.inputs.served_model import ServedModel
 
+# How the templates of GLM and Qwen are told to keep the thinking of earlier turns.
+_KEEP_THINKING = {"clear_thinking": False, "preserve_thinking": True}
 
-class _OutputConfig(RequestModel):
-    effort: Effort | None = None
-    format: Json | None = None
+
+class _ContextManagement(RequestModel):
+    edits: list[Json] = Field(default_factory=list, fail_fast=True)
+
+    def keeps_thinking(self) -> bool:
+        return any(
+            str(edit.get("type")).startswith("clear_thinking")
+            and edit.get("keep") in ("all", {"type": "all"})
+            for edit in self.edits
+        )
 
 
 class _ToolChoice(RequestModel):
@@ -35,7 +44,6 @@ class _ToolChoice(RequestModel):
 class MessagesRequest(ConversationRequest):
     refused: ClassVar[Mapping[str, str]] = {
         **ConversationRequest.refused,
-        "response_format": "send output_config.format",
         "mcp_servers": "run the servers yourself, and send their tools",
         "container": "this server runs no code",
         "top_logprobs": "use /v1/chat/completions",
@@ -43,19 +51,31 @@ class MessagesRequest(ConversationRequest):
 
     messages: list[AnthropicMessage] = Field(min_length=1, fail_fast=True)
     system: Any = ""
-    max_tokens: TokenLimit = None
+    max_tokens: Annotated[int, Field(ge=-1)] = -1
+    """0 computes the prompt for the cache, and no reply. -1 is no limit."""
     stop_sequences: Stops = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
-    output_config: _OutputConfig = _OutputConfig()
-    output_format: Json | None = None
-    """The beta's name for `output_config.format`."""
+    context_management: _ContextManagement = _ContextManagement()
 
 
 def prepare(data: Json, model: ServedModel) -> MessagesWriter:
     body = MessagesRequest.read_for(model, data)
-    processed = process_conversation(model, *_read(body, model))
-    fills_context = len(processed.requests[0].prompt_token_ids) + (body.max_tokens or 0) > model.max_model_len
+    conversation, options = _read(body, model)
+    try:
+        processed = process_conversation(model, conversation, options)
+    except ApiError as error:
+        raise _overflow(model, conversation, options) if error.code == OVERFLOW else error from None
+    fills_context = len(processed.requests[0].prompt_token_ids) + body.max_tokens > model.max_model_len
     return MessagesWriter(model, processed, body.thinking.display == "omitted", fills_context)
+
+
+def _overflow(model: ServedModel, conversation: Conversation, options: RequestOptions) -> ApiError:
+    """Anthropic's wording, from which Claude Code reads how much it must drop."""
+    context = model.max_model_len
+    count, note = max(MAX_COUNTED_TOKENS, 2 * context), ", and counting stopped there"
+    with suppress(ApiError):
+        count, note = len(conversation_tokens(model, conversation, options)), ""
+    return too_long(context, f"{count} tokens > {context - 1} maximum{note}", "messages")
 
 
 def count_tokens(data: Json, model: ServedModel) -> Json:
@@ -67,41 +87,38 @@ def count_tokens(data: Json, model: ServedModel) -> Json:
 def _read(body: MessagesRequest, model: ServedModel) -> tuple[Conversation, RequestOptions]:
     if body.n != 1:
         raise unsupported("n", "a message has one choice")
-    messages = read_system(body.system, "system") + read_messages(body.messages)
+    tools, choice = ToolSet(body.tools), _tool_choice(body.tool_choice)
+    messages = read_system(body.system, "system", tools) + read_messages(body.messages, tools)
     if not messages:
         raise ApiError("messages holds no text.", "messages")
+    for name in choice.names:
+        tools.require(name)
     # One message may hold any number of results, and each becomes a turn.
     model.check_count(messages, "messages")
-    conversation = body.conversation(messages, distinct(_tools(body.tools)))
+    conversation = body.conversation(messages, tools.definitions())
+    model.check_count(list(conversation.tools), "tools")
     conversation = replace(
         conversation,
-        effort=body.output_config.effort or conversation.effort,
+        variables=(_KEEP_THINKING if body.context_management.keeps_thinking() else {})
+        | body.chat_template_kwargs,
         thinking_by_default=False,
         continue_final_message=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
     )
-    form, param = body.output_config.format, "output_config.format"
-    if form is None and body.output_format is not None:
-        form, param = body.output_format, "output_format"
+    if tools.removed and not choice.names:
+        names = tuple(each.tool.name for each in conversation.tools if each.tool.name not in tools.removed)
+        choice = replace(choice, names=names, mode=choice.mode if names else "none")
     options = body.conversation_options(model)
     stops = (*options.output.stops, *filter(None, body.stop_sequences))
     return conversation, replace(
         options,
-        answer=read_answer_format(body, form, param),
-        tool_choice=_tool_choice(body.tool_choice),
-        max_tokens=body.max_tokens,
+        tool_choice=choice,
+        max_tokens=None if body.max_tokens == -1 else max(body.max_tokens, 1),
         # Agents ask for tens of thousands of tokens, whatever the model's context is.
         clamp_max_tokens=True,
-        output=replace(options.output, stops=stops, stream_calls=body.stream),
+        output=replace(
+            options.output, stops=stops, stream_calls=body.stream, prompt_only=body.max_tokens == 0
+        ),
     )
-
-
-def _tools(given: list[Json]) -> Iterator[ToolDefinition]:
-    for index, tool in enumerate(given):
-        where = f"tools[{index}]"
-        if tool.get("type") in (None, "custom"):
-            yield Function.read(tool, where).definition(where)
-        elif not is_hosted(tool["type"]):
-            raise unsupported_tool(tool, where)
 
 
 def _tool_choice(choice: _ToolChoice) -> ToolChoice:

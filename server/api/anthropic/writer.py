@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 
-from thinkgate.server.api.anthropic.signature import sign
-from thinkgate.server.api.writer import named_event
+from thinkgate.server.api.sealed_reasoning import seal
+from thinkgate.server.api.writer import ending_fields, named_event
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.outputs.events import Delta, ToolCall, Usage
@@ -68,8 +68,7 @@ class MessagesWriter:
                 last.finish
             ],
             "stop_sequence": last.stop_string,
-            "reasoning_cut": last.reasoning_cut,
-            "reasoning_end_reason": last.reasoning_end,
+            **ending_fields(last),
         }
 
     def _events(self, delta: Delta) -> Events:
@@ -118,7 +117,7 @@ class MessagesWriter:
         text, block = "".join(self._texts), dict(self._open)
         if block["type"] == "thinking":
             block["thinking"], omitted = ("", text) if self._omit_thinking else (text, "")
-            block["signature"] = sign(omitted)
+            block["signature"] = seal(omitted)
             yield self._delta({"type": "signature_delta", "signature": block["signature"]})
         elif block["type"] == "text":
             block["text"] = text
@@ -136,5 +135,5 @@ def _usage(usage: Usage) -> Json:
         "cache_read_input_tokens": usage.cached,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion,
-        "output_tokens_details": {"thinking_tokens": usage.reasoning},
+        "output_tokens_details": {"thinking_tokens": usage.reasoning, "trial_tokens": usage.trial},
     }

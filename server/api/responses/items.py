@@ -7,8 +7,9 @@ from typing import Any
 from thinkgate.grammar.constraints import CUSTOM_ARGUMENT
 from thinkgate.server.api.chat_messages import CalledFunction, Message, result_text, text_of
 from thinkgate.server.api.protocol import RequestModel
-from thinkgate.server.api.responses.tools import TOOL_ITEMS
-from thinkgate.server.api.tools import is_hosted, namespace_prefix
+from thinkgate.server.api.responses.tools import TOOL_ITEMS, ToolSet, is_client_search
+from thinkgate.server.api.sealed_reasoning import unseal
+from thinkgate.server.api.tools import TOOL_SEARCH, is_hosted, namespace_prefix
 from thinkgate.server.errors import ApiError, Json
 
 STATELESS = "this server stores nothing, so send the whole conversation as input"
@@ -26,7 +27,7 @@ class _CallOutput(RequestModel):
     output: Any = None
 
 
-def read_items(given: Any) -> list[Json]:
+def read_items(given: Any, tools: ToolSet) -> list[Json]:
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     if not isinstance(items, list):
         raise ApiError(f"input must be a string or a list of items, got {given!r:.100}.", "input")
@@ -34,22 +35,29 @@ def read_items(given: Any) -> list[Json]:
     for index, item in enumerate(items):
         if not isinstance(item, dict):
             raise ApiError(f"input[{index}] must be an object, got {item!r:.100}.", f"input[{index}]")
-        if message := _message(item, f"input[{index}]"):
+        after_result = bool(messages) and messages[-1]["role"] == "tool"
+        if message := _message(item, f"input[{index}]", tools, after_result):
             _append(messages, message)
     if not messages:
         raise ApiError("input holds no message.", "input")
     return messages
 
 
-def _message(item: Json, where: str) -> Json | None:
+def _message(item: Json, where: str, tools: ToolSet, after_result: bool) -> Json | None:
     kind = item.get("type") or ("item_reference" if "id" in item and "role" not in item else "message")
     if kind == "message":
-        return Message.read(item, where).plain(where)
+        return Message.read(item, where).plain(where, after_result)
     if kind == "reasoning":
-        text = text_of(item.get("content"), f"{where}.content") or text_of(
-            item.get("summary"), f"{where}.summary"
+        text = (
+            text_of(item.get("content"), f"{where}.content")
+            or unseal(item.get("encrypted_content"))
+            or text_of(item.get("summary"), f"{where}.summary")
         )
         return {"role": "assistant", "content": "", "reasoning": text} if text else None
+    if kind == "tool_search_call" and is_client_search(item):
+        kind, item = "function_call", item | {"name": TOOL_SEARCH}
+    if where in tools.search_results:
+        kind, item = "function_call_output", item | {"output": tools.search_results[where]}
     if kind in ("function_call", "custom_tool_call"):
         call = _Call.read(item, where)
         call.name = namespace_prefix(call.namespace) + call.name

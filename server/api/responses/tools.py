@@ -1,42 +1,36 @@
 """The tools of Responses as plain functions, and each call of one as the client knows it.
 
-A `custom` tool is a function of one string, a namespace's tools get its name before theirs, and hosted tools
+A namespace's tools get its name before theirs, a tool search that the client runs is a function, and hosted tools
 are skipped.
 """
 
 from __future__ import annotations
 
-import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic import Field
 
-from thinkgate.grammar.constraints import Ebnf, Regex, Tool
 from thinkgate.server.api.protocol import RequestModel
-from thinkgate.server.api.tools import distinct, is_hosted, namespace_prefix, read_function
+from thinkgate.server.api.tools import (
+    TOOL_SEARCH,
+    described,
+    distinct,
+    is_hosted,
+    namespace_prefix,
+    read_tool,
+)
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.inputs.request import ToolDefinition
+from thinkgate.server.inputs.served_model import ServedModel
 
 TOOL_ITEMS = ("additional_tools", "tool_search_output")
 
-_VALUE_START = re.compile(r':\s*"')
-# A high surrogate waits for the low one that completes its character.
-_WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]+|\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....)*')
-
-
-class _InputFormat(RequestModel):
-    type: Literal["text", "grammar"] = "text"
-    syntax: Literal["lark", "regex"] = "lark"
-    definition: str = ""
-
-
-class _Custom(RequestModel):
-    name: str = Field(min_length=1, max_length=256)
-    description: str = ""
-    format: _InputFormat = _InputFormat()
+_SEARCH_FUNCTION = {
+    "description": "Finds more tools, which can then be called.",
+    "parameters": {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]},
+}
 
 
 class _ToolList(RequestModel):
@@ -52,73 +46,93 @@ class _Namespace(_ToolList):
 class ClientTool:
     name: str
     namespace: str | None
-    is_custom: bool
+    kind: Literal["function", "custom", "tool_search"]
+
+
+@dataclass(frozen=True)
+class _Sent:
+    """A tool that has not been read yet."""
+
+    fields: Json
+    where: str
+    namespace: str | None = None
+    heading: str = ""
+    """The namespace's description, which is shown once, with its first tool."""
+
+    @property
+    def name(self) -> str:
+        return namespace_prefix(self.namespace) + str(self.fields.get("name"))
+
+
+def is_client_search(item: Json) -> bool:
+    """Whether a tool, a call or a result belongs to a tool search that the client runs."""
+    execution = item.get("execution") or ("client" if item.get("call_id") else "server")
+    return str(item.get("type")).startswith(TOOL_SEARCH) and execution == "client"
 
 
 class ToolSet:
-    def __init__(self, given: list[Json], items: Any) -> None:
+    """Beside a search that the client runs, a tool with `defer_loading` waits until a search has found it."""
+
+    def __init__(self, model: ServedModel, given: list[Json], items: Any) -> None:
         """`items` is the request's input, in which a client may add tools as the conversation goes on."""
         self.by_name: dict[str, ClientTool] = {}
         """By the name that the model sees."""
-        definitions = list(self._read(given, "tools"))
+        self.search_results: dict[str, str] = {}
+        """The text of each search's result, by its path in the request."""
+        declared, found = list(_flattened(given, "tools")), {}
         for index, item in enumerate(items if isinstance(items, list) else ()):
             if isinstance(item, dict) and item.get("type") in TOOL_ITEMS:
                 where = f"input[{index}]"
-                definitions += self._read(_ToolList.read(item, where).tools, f"{where}.tools")
-        self.definitions = distinct(definitions)
+                tools = list(_flattened(_ToolList.read(item, where).tools, f"{where}.tools"))
+                if is_client_search(item):
+                    found[where] = tools
+                else:
+                    declared += tools
+        model.check_count([*declared, *(tool for tools in found.values() for tool in tools)], "tools")
+        self.has_search = any(is_client_search(tool.fields) for tool in declared)
+        self._deferred = {tool.name: tool for tool in declared if self._is_deferred(tool)}
+        self._definitions = [self._read(tool) for tool in declared if not self._is_deferred(tool)]
+        # Templates explain the format of calls only with a list of tools, so that list may not be empty.
+        listed = not self._definitions
+        for where, tools in found.items():
+            definitions = [replace(self._read(tool), listed=listed) for tool in tools]
+            self._definitions += definitions
+            self.search_results[where] = "\n".join(map(described, definitions)) or "No tool was found."
 
-    def _read(self, given: list[Json], param: str) -> Iterator[ToolDefinition]:
-        for index, tool in enumerate(given):
-            where = f"{param}[{index}]"
-            if tool.get("type") == "namespace":
-                namespace = _Namespace.read(tool, where)
-                for position, member in enumerate(namespace.tools):
-                    each = self._one(member, f"{where}.tools[{position}]", namespace.name)
-                    # The namespace's description is shown once, with its first tool.
-                    texts = filter(None, ("" if position else namespace.description, each.description))
-                    yield replace(each, description="\n\n".join(texts) or None)
-            elif not is_hosted(tool.get("type")):
-                yield self._one(tool, where, None)
+    def definitions(self, required: list[str]) -> tuple[ToolDefinition, ...]:
+        """`required` names the tools that are called or chosen. These are listed even if no search found them."""
+        waiting = (name for name in required if name in self._deferred and name not in self.by_name)
+        self._definitions += [self._read(self._deferred[name]) for name in waiting]
+        return distinct(self._definitions)
 
-    def _one(self, tool: Json, where: str, namespace: str | None) -> ToolDefinition:
-        prefix, is_custom = namespace_prefix(namespace), tool.get("type") == "custom"
-        definition = (_read_custom if is_custom else read_function)(tool, where, prefix)
+    def _is_deferred(self, tool: _Sent) -> bool:
+        return self.has_search and tool.fields.get("defer_loading") is True
+
+    def _read(self, tool: _Sent) -> ToolDefinition:
+        fields, prefix = tool.fields, namespace_prefix(tool.namespace)
+        kind = fields.get("type") or "function"
+        if kind == TOOL_SEARCH:
+            fields = {key: fields.get(key) or value for key, value in _SEARCH_FUNCTION.items()}
+            fields["name"] = TOOL_SEARCH
+        definition = read_tool(fields, tool.where, prefix)
         name = definition.tool.name
-        known = ClientTool(name.removeprefix(prefix), namespace, is_custom)
+        known = ClientTool(name.removeprefix(prefix), tool.namespace, kind)
         if self.by_name.setdefault(name, known) != known:
-            raise ApiError(f"Two different tools are named {name!r} in the prompt; rename one.", where)
+            raise ApiError(f"Two different tools are named {name!r} in the prompt; rename one.", tool.where)
+        if tool.heading:
+            return replace(
+                definition, description=f"{tool.heading}\n\n{definition.description or ''}".rstrip()
+            )
         return definition
 
 
-def _read_custom(tool: Json, where: str, prefix: str) -> ToolDefinition:
-    custom, grammar = _Custom.read(tool, where), None
-    form, description = custom.format, custom.description
-    if form.type == "grammar":
-        if not form.definition:
-            param = f"{where}.format.definition"
-            raise ApiError(f"{param} is required.", param, code="missing_required_parameter")
-        grammar = (Regex if form.syntax == "regex" else Ebnf)(form.definition)
-        kind = "regular expression" if form.syntax == "regex" else "Lark grammar"
-        description = f"{description}\n\nThe input must match this {kind}:\n{form.definition}".lstrip()
-    enforced = Tool.custom(prefix + custom.name, grammar)
-    return ToolDefinition(enforced, json.loads(enforced.parameters), description or None)
-
-
-class CustomInput:
-    """Takes a custom tool's text out of its call's arguments, `{"input": "..."}`, as they arrive in pieces."""
-
-    def __init__(self) -> None:
-        self._pending = ""
-        self._in_value = False
-
-    def feed(self, arguments: str) -> str:
-        self._pending += arguments
-        if not self._in_value:
-            if not (found := _VALUE_START.search(self._pending)):
-                return ""
-            self._pending, self._in_value = self._pending[found.end() :], True
-        whole = _WHOLE_CHARACTERS.match(self._pending)
-        assert whole is not None
-        self._pending = self._pending[whole.end() :]
-        text: str = json.loads(f'"{whole[0]}"')
-        return text
+def _flattened(given: list[Json], param: str) -> Iterator[_Sent]:
+    for index, tool in enumerate(given):
+        where = f"{param}[{index}]"
+        if tool.get("type") == "namespace":
+            namespace = _Namespace.read(tool, where)
+            for position, member in enumerate(namespace.tools):
+                heading = "" if position else namespace.description
+                yield _Sent(member, f"{where}.tools[{position}]", namespace.name, heading)
+        elif is_client_search(tool) or not is_hosted(tool.get("type")):
+            yield _Sent(tool, where)

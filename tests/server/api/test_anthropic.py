@@ -2,12 +2,14 @@
 
 import anthropic
 import pytest
-from anthropic.types import Message, RawMessageStreamEvent
+from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from tests.support.canned import Canned
+from tests.support.scripted import Recital
 from tests.support.serving import (
     CITY,
+    REPLIES,
     WEATHER,
     chat,
     engine_request,
@@ -129,8 +131,7 @@ def test_blocks_give_the_same_prompt_as_chat_messages(model):
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "Notes\nRain.\nGo."},
         {"role": "assistant", "content": "Wait.", "reasoning": "Hm.", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "a", "content": "Error: down"},
-        {"role": "user", "content": "Well?"},
+        {"role": "tool", "tool_call_id": "a", "content": "Error: down\n\nWell?"},
         {"role": "system", "content": "Hurry."},
     ]
     document = {"type": "document", "title": "Notes", "source": {"type": "text", "data": "Rain."}}
@@ -158,6 +159,84 @@ def test_blocks_give_the_same_prompt_as_chat_messages(model):
     assert prompt_of(model, body, route) == prompt_of(model, chat(messages, tools=[WEATHER]))
 
 
+def using(name, *before):
+    return {"role": "assistant", "content": [*before, {"type": "tool_use", "id": "a", "name": name}]}
+
+
+def answering(content, *after):
+    return {
+        "role": "user",
+        "content": [{"type": "tool_result", "tool_use_id": "a", "content": content}, *after],
+    }
+
+
+def test_a_note_beside_a_result_opens_no_turn_while_a_thought_would_be_lost(model):
+    def roles(*turns):
+        prompt = prompt_of(model, chat([*chat()["messages"], *turns]), route)
+        return [part.partition("\n")[0] for part in prompt.split("<|im_start|>")[2:-1]]
+
+    noted = answering("1", {"type": "text", "text": "Note."})
+    thinking = using("f", {"type": "thinking", "thinking": "Hm."})
+    assert roles(thinking, noted, using("f"), noted) == ["assistant", "tool"] * 2
+    assert roles(using("f"), noted) == ["assistant", "tool", "user"]
+
+
+def test_a_deferred_tool_is_shown_where_it_is_found_so_the_prefix_stays(model):
+    def offered(turns=(), tools=(), **fields):
+        deferred = {"name": "note", "description": "Files a note.", "defer_loading": True}
+        body = chat([*chat()["messages"], *turns], tools=[{"name": "find"}, deferred, *tools], **fields)
+        return prompt_of(model, body, route), [
+            tool.name for tool in engine_request(model, body, route).constraint.tools
+        ]
+
+    before, names = offered()
+    assert "note" not in before and names == ["find"]
+    found = [using("find"), answering([{"type": "tool_reference", "tool_name": "note"}])]
+    after, names = offered(found * 2)
+    assert after.startswith(before.partition("<think>")[0]) and after.count("Files a note.") == 1
+    assert names == ["find", "note"]
+    change = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "note"}}
+    assert offered([{"role": "system", "content": [change]}])[1] == ["find", "note"]
+    assert offered([*found, {"role": "system", "content": [change | {"type": "tool_removal"}]}])[1] == [
+        "find"
+    ]
+    for fields in (
+        {"tools": [{"type": "tool_search_tool_regex_20251119"}]},
+        {"tool_choice": {"type": "tool", "name": "note"}},
+        {"turns": [using("note"), answering("1")]},
+    ):
+        assert "tools\nfind note<" in offered(**fields)[0]
+
+
+def test_a_limit_of_zero_fills_the_cache_and_writes_nothing(sdk):
+    fields = request("Warm this up. " * 9, max_tokens=0)
+    with sdk.messages.stream(**fields) as stream:
+        first = stream.get_final_message()
+    second = sdk.messages.create(**fields)
+    for reply in (first, second):
+        assert (reply.content, reply.stop_reason, reply.usage.output_tokens) == ([], "max_tokens", 0)
+    assert second.usage.cache_read_input_tokens > 100 > first.usage.cache_read_input_tokens
+
+
+def test_the_list_of_models_has_the_sdks_type(reciting, sdk):
+    assert [entry.id for entry in sdk.models.list()] == ["acme/tiny", "tiny"]
+    assert ModelInfo.model_validate(reciting.get("/v1/models/tiny").json()).max_input_tokens == 600
+
+
+@pytest.mark.slow
+def test_keys_share_no_cached_prefix_unless_they_name_one_salt(folder):
+    with serve_in_thread(folder, Recital(REPLIES), "--api-key", "one", "two") as client:
+
+        def is_cached(key, **fields):
+            reply = connect(client, api_key=key).messages.create(
+                **request("x" * 99, max_tokens=0), extra_body=fields
+            )
+            return reply.usage.cache_read_input_tokens > 0
+
+        assert [is_cached(key) for key in ("one", "two", "one")] == [False, False, True]
+        assert [is_cached(key, cache_salt="team") for key in ("one", "two")] == [False, True]
+
+
 def test_the_model_thinks_only_if_the_request_or_the_operator_says_so(model, folder):
     def thinks(model, **fields):
         return engine_request(model, chat(**fields), route).first_phase is not Phase.ANSWER
@@ -177,7 +256,9 @@ def test_a_last_message_from_the_assistant_is_continued(model):
 
 
 def test_errors_have_anthropics_shape(sdk):
-    with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as caught:
+    with pytest.raises(
+        anthropic.BadRequestError, match=r"prompt is too long: 7\d\d tokens > 599 maximum"
+    ) as caught:
         sdk.messages.create(**request("x" * 700))
     assert (caught.value.body["type"], caught.value.body["error"]["type"]) == (
         "error",

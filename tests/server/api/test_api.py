@@ -21,7 +21,12 @@ from thinkgate.server.settings import Limits
 
 CLOCK = {"type": "function", "function": {"name": "clock"}}
 BEGUN = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": '{"name"'}]
+RELEASED_SEAL = "dGhpbmtnYXRlOlpvw6su"
 CONVERSATIONS = [(chat_route, chat()), (responses, {"input": "Count."}), (anthropic, chat())]
+
+
+def namespaces(*sizes):
+    return [{"type": "namespace", "name": "n", "tools": [{"name": "f", "strict": True}] * n} for n in sizes]
 
 
 def test_defaults_come_from_the_generation_config_and_null_is_unset(model):
@@ -138,6 +143,17 @@ def test_choices_share_what_is_large(model):
         ({"json_schema": HERO, "response_format": {"type": "json_object"}}, JsonSchema(json.dumps(HERO))),
         ({"json_schema": json.dumps(HERO), "grammar": ""}, JsonSchema(json.dumps(HERO))),
         ({"json_schema": HERO_FORMAT["json_schema"]}, JsonSchema(json.dumps(HERO))),
+        ({"json_schema": json.dumps(HERO_FORMAT)}, JsonSchema(json.dumps(HERO))),
+        ({"format": {"name": "hero", "schema": HERO, "version": 2}}, JsonSchema(json.dumps(HERO))),
+        ({"structured_outputs": {"json": HERO_FORMAT, "_backend": "a"}}, JsonSchema(json.dumps(HERO))),
+        ({"structured_outputs": {"json": {"name": "f", "parameters": HERO}}}, JsonSchema(json.dumps(HERO))),
+        ({"response_format": {"type": "json_object", "value": HERO}}, JsonSchema(json.dumps(HERO))),
+        ({"text": {"format": {"type": "json_schema", "schema": HERO}}}, JsonSchema(json.dumps(HERO))),
+        (
+            {"output_config": {"format": HERO_FORMAT}, "response_format": HERO_FORMAT},
+            JsonSchema(json.dumps(HERO)),
+        ),
+        ({"format": {"enum": [1], "schema": HERO}}, JsonSchema(json.dumps({"enum": [1], "schema": HERO}))),
         ({"format": HERO}, JsonSchema(json.dumps(HERO))),
         ({"format": "json"}, JsonSchema('{"type": "object"}')),
         ({"grammar": 'root ::= "a"'}, Ebnf('root ::= "a"')),
@@ -146,8 +162,8 @@ def test_choices_share_what_is_large(model):
     ],
 )
 def test_other_servers_constraints_are_enforced(model, fields, constraint):
-    assert engine_request(model, chat(**fields)).constraint == constraint
-    assert engine_request(model, {"prompt": "a", **fields}, completions).constraint == constraint
+    for route, body in [*CONVERSATIONS, (completions, {"prompt": "a"})]:
+        assert engine_request(model, body | fields, route).constraint == constraint
 
 
 def test_minus_one_is_no_limit(model):
@@ -188,6 +204,16 @@ def test_an_imperfect_tool_is_repaired_unless_it_is_strict(model):
             "<think>Hm.<",
         ),
         ({"content": [{"type": "redacted_thinking", "data": "x"}]}, "1", "assistant\n<tool_call>"),
+        ({"thinking_blocks": [{"type": "thinking", "thinking": "Hm."}]}, "1", "<think>Hm.</think>"),
+        ({"thinking_blocks": [{"type": "thinking", "signature": RELEASED_SEAL}]}, "1", "<think>Zoë.</think>"),
+        (
+            {"reasoning_details": [{"summary": "No"}, {"text": "H"}, {"text": "m."}]},
+            "1",
+            "<think>Hm.</think>",
+        ),
+        ({"reasoning_details": [{"summary": "Hm."}, {"data": "theirs"}]}, "1", "<think>Hm.</think>"),
+        ({"reasoning": "Hm.", "reasoning_details": [{"text": "Hm."}]}, "1", "<think>Hm.</think>"),
+        ({"tool_calls": [{"custom": {"name": "c", "input": "a"}}]}, "1", '"c", "arguments": {"input": "a"}'),
         ({}, {"text": "é", "n": 1}, 'tool\n{"text": "é", "n": 1}<'),
         ({}, [{"type": "file", "name": "a"}, 2], 'tool\n[{"type": "file", "name": "a"}, 2]<'),
         ({}, {"type": "text", "text": "a"}, "tool\na<"),
@@ -204,6 +230,35 @@ def test_odd_histories_are_shown_for_what_they_mean(model, assistant, result, sh
         {"role": "tool", "content": result},
     ]
     assert shown in prompt_of(model, chat(turns, chat_template_kwargs={"self": 1}))
+
+
+def test_media_from_a_tool_become_a_line_of_text_on_every_route(model):
+    def histories(result, beside):
+        use = {"type": "tool_use", "name": "f"}
+        answered = [{"type": "tool_result", "content": [result]}, beside]
+        called = [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}]
+        shown = {"role": "user", "content": [beside]}
+        yield chat_route, chat([*called, {"role": "tool", "content": [result]}, shown])
+        yield responses, {"input": [{"type": "function_call_output", "output": [result]}, shown]}
+        yield (
+            anthropic,
+            chat([{"role": "assistant", "content": [use]}, {"role": "user", "content": answered}]),
+        )
+
+    image, file = {"type": "image", "source": {"data": "AAAA"}}, {"type": "input_file", "file_data": "AAAA"}
+    for route, body in histories(image, file):
+        prompt = prompt_of(model, body, route)
+        assert (
+            "[An image was left out" in prompt and "[A file was left out" in prompt and "AAAA" not in prompt
+        )
+
+
+@pytest.mark.parametrize("route", [chat_route, responses, anthropic])
+def test_a_released_signature_still_opens(model, route):
+    sealed = {"role": "assistant", "content": [{"type": "thinking", "signature": RELEASED_SEAL}]}
+    item = {"type": "reasoning", "summary": ["Less."], "encrypted_content": RELEASED_SEAL}
+    body = {"messages": [BEGUN[0], sealed, BEGUN[0]], "input": [BEGUN[0], item, BEGUN[0]]}
+    assert "<think>Zoë.</think>" in prompt_of(model, body, route)
 
 
 def test_free_text_is_continued_beside_tools(model):
@@ -271,11 +326,14 @@ def test_responses_items_give_the_same_prompt_as_chat_messages(model):
         (chat_route, chat(reasoning_budget_message="Done.</think>"), "reasoning_budget_message"),
         (chat_route, chat(regex="a", response_format=HERO_FORMAT), "response_format"),
         (chat_route, chat(nvext={"guided_json": HERO}), "nvext"),
-        (
-            chat_route,
-            chat([{"role": "tool", "content": [{"type": "image_url", "image_url": {}}]}]),
-            "messages[0].content[0]",
-        ),
+        (chat_route, chat(guided_decoding={"json": HERO}), "guided_decoding"),
+        (chat_route, chat(guided_json_object=True), "guided_json_object"),
+        (chat_route, chat(extra_body={"structured_outputs": {"regex": "a"}}), "extra_body"),
+        (chat_route, chat(structured_outputs={"json_schema": HERO}), "structured_outputs.json_schema"),
+        (chat_route, chat(lora_path="sql"), "lora_path"),
+        (chat_route, chat(best_of=3), "best_of"),
+        (responses, {"input": "a", "suppress_tokens": [1]}, "suppress_tokens"),
+        (completions, {"prompt": "a", "tools": [WEATHER]}, "tools"),
         (
             chat_route,
             chat(BEGUN, continue_final_message=True, tools=[WEATHER], tool_choice="required"),
@@ -286,9 +344,8 @@ def test_responses_items_give_the_same_prompt_as_chat_messages(model):
         (anthropic, chat([{"role": "user", "content": [{"type": "image"}]}]), "messages[0].content[0]"),
         (anthropic, chat(tools=[{"type": "bash_20250124", "name": "bash"}]), "tools[0].type"),
         (anthropic, chat(tool_choice={"type": "tool"}), "tool_choice.name"),
-        (anthropic, chat(response_format=HERO_FORMAT), "response_format"),
         (anthropic, chat(system=7), "system"),
-        (chat_route, chat(tools=[{"type": "custom"}]), "tools[0].type"),
+        (chat_route, chat(tools=[{"type": "custom", "custom": {}}]), "tools[0].custom.name"),
         (chat_route, chat(chat_template_kwargs={"chat_template": "x"}), "chat_template_kwargs.chat_template"),
         (chat_route, chat(chat_template_kwargs={"thinking": "false"}), "chat_template_kwargs.thinking"),
         (chat_route, chat(continue_final_message=True), "continue_final_message"),
@@ -316,6 +373,7 @@ def test_a_bad_request_names_its_parameter(model, route, body, param):
     [
         (10_000, responses, lambda n: {"input": [{"id": "rs_1"}] * (n - 1) + BEGUN[:1]}, "input"),
         (10_000, responses, lambda n: {"input": "a", "tools": [{"type": "web_search"}] * n}, "tools"),
+        (10_000, responses, lambda n: {"input": "a", "tools": namespaces(5000, n - 5000)}, "tools"),
         (200_000, chat_route, lambda n: chat(json_schema=json.dumps({"enum": [0] * (n + 1)})), "json_schema"),
         (1024, chat_route, lambda n: chat(reasoning_budget_message="a" * n), "reasoning_budget_message"),
         (

@@ -133,6 +133,19 @@ def test_arguments_come_in_pieces_only_on_request_and_the_name_comes_once(reciti
         )
 
 
+@pytest.mark.parametrize("tool_stream", [False, True])
+def test_a_custom_tool_is_called_with_its_text(reciting, tool_stream):
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": r"\+.\n.{3}"}}
+    choice = {"type": "custom", "custom": {"name": "fs__patch"}}
+    tool = {"type": "custom", "custom": {"name": "fs__patch", "format": grammar}}
+    fields = {"tools": [WEATHER, tool], "tool_choice": choice, "tool_stream": tool_stream}
+    (call,) = message(reciting, "Patch it.", **fields)["tool_calls"]
+    assert (call["type"], call["custom"]) == ("custom", {"name": "fs__patch", "input": '+é\n"🦊"'})
+    chunks = events(reciting.post(PATH, json=chat("Patch it.", stream=True, **fields)))
+    pieces = [piece for chunk in chunks for piece in chunk["choices"][0]["delta"].get("tool_calls", ())]
+    assert "".join(piece["custom"]["input"] for piece in pieces) == call["custom"]["input"]
+
+
 def test_a_streamed_call_that_is_cut_ends_in_length(reciting):
     pieces, last = streamed_calls(
         reciting, tool_stream=True, max_tokens=47, thinking_token_budget=20, reasoning_budget_message=""

@@ -7,8 +7,8 @@ from pydantic import TypeAdapter
 
 from tests.support.serving import CITY, engine_request, events, prompt_of
 from thinkgate.grammar.constraints import Ebnf, Regex
+from thinkgate.server.api.custom_tools import CustomInput
 from thinkgate.server.api.responses import request as responses
-from thinkgate.server.api.responses.tools import CustomInput
 
 PATCH = {"type": "custom", "name": "patch"}
 LARK = {

@@ -98,9 +98,7 @@ def test_response_events_have_the_sdks_types_and_end_in_the_whole_response(recit
     assert [event["sequence_number"] for event in stream] == list(range(len(stream)))
     assert contents(stream[-1]["response"]) == contents(whole)
     for index, item in enumerate(whole["output"]):
-        deltas = [
-            e for e in stream if "delta" in e and e["output_index"] == index and "summary_index" not in e
-        ]
+        deltas = [e for e in stream if "delta" in e and e["output_index"] == index]
         assert "".join(event["delta"] for event in deltas) == (
             item.get("arguments") or item["content"][0]["text"]
         )
