@@ -93,10 +93,15 @@ class Detokenizer:
         if output.reasoning_end:
             delta.reasoning_end, delta.reasoning_cut = output.reasoning_end, output.reasoning_cut
         delta.drafted, delta.accepted = output.drafted_tokens, output.accepted_tokens
+        delta.second_thoughts, delta.overruled = (
+            output.second_thoughts,
+            output.overruled if delta.finish else (),
+        )
         usage = self.usage
         usage.cached = delta.cached_tokens = output.cached_tokens
-        usage.completion = self._tokens + output.discarded_tokens
-        usage.reasoning = self._reasoning_tokens
+        usage.trial = output.trial_tokens
+        usage.completion = self._tokens + output.discarded_tokens + usage.trial
+        usage.reasoning = self._reasoning_tokens + usage.trial
         return delta
 
     def _count(self, token: Token) -> None:

@@ -58,7 +58,7 @@ def _read(body: ResponsesRequest, model: ServedModel) -> tuple[Conversation, Req
     if body.n != 1:
         raise unsupported("n", "a response has one choice")
     tools = ToolSet(model, body.tools, body.input)
-    instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    instructions: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
     messages = instructions + read_items(body.input, tools)
     options = replace(
         body.conversation_options(model),

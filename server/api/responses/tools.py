@@ -110,7 +110,7 @@ class ToolSet:
 
     def _read(self, tool: _Sent) -> ToolDefinition:
         fields, prefix = tool.fields, namespace_prefix(tool.namespace)
-        kind = fields.get("type") or "function"
+        kind: Any = fields.get("type") or "function"
         if kind == TOOL_SEARCH:
             fields = {key: fields.get(key) or value for key, value in _SEARCH_FUNCTION.items()}
             fields["name"] = TOOL_SEARCH
