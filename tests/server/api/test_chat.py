@@ -107,7 +107,7 @@ def test_the_reply_says_why_thinking_ended(reciting):
         )
     for prompt, reason in (("Count.", "marker"), ("Quit.", "end_of_turn")):
         (choice,) = ask(reciting, prompt)["choices"]
-        assert (choice["reasoning_cut"], choice["reasoning_end_reason"]) == (False, reason)
+        assert (choice["reasoning_cut"], choice["reasoning_end_reason"]) == (reason != "marker", reason)
         assert choice["message"]["content"]
 
 
