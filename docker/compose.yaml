@@ -12,7 +12,7 @@ services:
       dockerfile: docker/Dockerfile
       args: [TORCH_VERSION, TORCH_INDEX_URL]
     image: thinkgate
-    command: ${THINKGATE_ARGS:-Qwen/Qwen3-8B --draft Qwen/Qwen3-0.6B --max-model-len 8192 --show-schema}
+    command: ${THINKGATE_ARGS:-Qwen/Qwen3-8B --draft Qwen/Qwen3-0.6B --max-model-len 8192}
     environment:
       - THINKGATE_API_KEY
       - HF_TOKEN

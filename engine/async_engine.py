@@ -16,9 +16,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from thinkgate.engine import ipc
+from thinkgate.engine.checkpoint.pinning import folder_digest, pinned
 from thinkgate.engine.children import child_command, child_environment
 from thinkgate.engine.config import EngineConfig, StartupError
 from thinkgate.engine.process.main import default_build
@@ -94,6 +96,7 @@ class AsyncEngine:
         self._streams: dict[str, OutputStream] = {}
         self._outbox: list[EngineCoreRequest | str] = []
         self._restart_seconds = 0.0
+        self._digest = ""
         self._child: _Child | None = None
         self._supervisor: asyncio.Task[None] | None = None
 
@@ -103,6 +106,9 @@ class AsyncEngine:
 
     async def start(self) -> EngineInfo:
         started = time.monotonic()
+        if self._build is default_build:  # No other build reads checkpoints.
+            self._config = await asyncio.to_thread(pinned, self._config)
+        self._digest = await self._folder_digest()
         child = await self._launch()
         self._restart_seconds = self._config.stall_seconds + _RESTART_SLACK * (time.monotonic() - started)
         self._supervisor = asyncio.create_task(self._supervise(child))
@@ -159,6 +165,10 @@ class AsyncEngine:
         self.info, self.ready = result, True
         return child
 
+    async def _folder_digest(self) -> str:
+        """Constant for a hub model, which its commit pins."""
+        return await asyncio.to_thread(folder_digest, Path(self._config.model).expanduser())
+
     async def _supervise(self, child: _Child | None) -> None:
         failures = 0
         while True:
@@ -178,6 +188,11 @@ class AsyncEngine:
             self.restarts += 1
             try:
                 async with asyncio.timeout(self._restart_seconds):
+                    if await self._folder_digest() != self._digest:
+                        raise StartupError(
+                            f"The tokenizer or the configs in {self._config.model!r} have changed since the server "
+                            "read them; restart the server."
+                        )
                     child = await self._launch()
                 logger.warning("The engine is running again.")
             except TimeoutError:

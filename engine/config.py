@@ -85,7 +85,7 @@ class EngineConfig:
     grammar: GrammarSettings = field(default_factory=GrammarSettings)
     max_redraws: int = 4
     stop_loops: bool = False
-    """End a constrained answer as `length` once it repeats itself without end."""
+    """End an answer as `length` once it repeats itself without end."""
     stall_seconds: float = 120.0
     """An engine that makes no progress for this long counts as dead."""
     max_restarts: int = 5

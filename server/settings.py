@@ -39,6 +39,18 @@ class SamplingDefaults:
 
 
 @dataclass(frozen=True)
+class TokenRules:
+    """What the model's generation config asks of every reply."""
+
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    """Added to a request's own. A suppressed token's is far beyond what a request can undo."""
+    stops: tuple[str, ...] = ()
+    """For a request that sends none."""
+    min_tokens: int = 0
+    """For a request that sends none."""
+
+
+@dataclass(frozen=True)
 class Settings:
     engine: EngineConfig
     folder: Path
@@ -49,6 +61,7 @@ class Settings:
     call_format: str
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
     sampling: SamplingDefaults = SamplingDefaults()
+    token_rules: TokenRules = TokenRules()
     seed: int | None = None
     """Seeds the seeds of requests that send none."""
     reasoning_fields: tuple[str, ...] = ("reasoning",)
@@ -57,6 +70,13 @@ class Settings:
     """Written before an end marker that the server forces. None is the default message, and "" is none."""
     tool_stream: bool = False
     show_schema: bool = False
+    second_thoughts: bool = True
+    """Think again when the mask overrules the model inside a value."""
+    thinking_token_budget: int | None = None
+    """For a request that sets no budget and no effort."""
+    thinking_early_exit: bool = False
+    prompt_tokens_details: bool = True
+    """Tell clients how much of their prompt was cached."""
     allow_control_tokens: bool = False
     """Tokenize control tokens in users' and tools' messages as control tokens, not as text."""
     limits: Limits = Limits()

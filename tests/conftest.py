@@ -19,3 +19,11 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("thorough"):
         pytest.skip("needs --thorough")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from tests.support.hub import OfflineHub
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    return OfflineHub(tmp_path / "hub")

@@ -79,7 +79,7 @@ def test_the_ray_config_names_a_function_of_the_wheel(site, tmp_path):
         for name in ("ray", "ray.serve", "ray.serve.config", "ray.serve.exceptions"):
             sys.modules[name] = unittest.mock.MagicMock()
         build = pkgutil.resolve_name(sys.argv[1])
-        build({"flags": "some/model --draft other/model", "routing": "affinity"})
+        build({"flags": "./model --draft ./other", "routing": "affinity"})
         print(build.__name__)
     """
     assert python(site, tmp_path, "-c", script, application["import_path"]) == "build\n"

@@ -53,20 +53,23 @@ class Checkpoint:
                 refuse_other_kinds(name, [folder.name])
             if name.startswith(("/", ".", "~")) or folder.exists():
                 raise StartupError(f"The model path {name!r} is not a folder.")
-            hub = HubModel(name, revision, download_dir)
-            folder = hub.download(weights=weights)
+            folder, hub = HubModel(name, revision, download_dir).download(weights=False)
         checkpoint = cls(name, folder, hf_overrides, hub)
-        if weights and not checkpoint._has_weights():
-            raise checkpoint._lacks(".safetensors files")
+        if weights:
+            checkpoint.fetch_weights()
         return checkpoint
+
+    @property
+    def commit(self) -> str | None:
+        """None for a local folder."""
+        return self.hub.revision if self.hub else None
 
     def fetch_weights(self) -> None:
         """For a checkpoint that was found without them."""
         if self.hub:
-            if self.hub.download(weights=True) != self.folder:
-                raise StartupError(
-                    f"The model {self.name!r} changed on the hub during start-up; start again."
-                )
+            _, hub = self.hub.download(weights=True)
+            for file in sorted(self._listed_files()):
+                hub.require(file)
             vars(self).pop("tensors", None)  # The hub's headers leave out files that the index does not list.
         if not self._has_weights():
             raise self._lacks(".safetensors files")
@@ -81,11 +84,18 @@ class Checkpoint:
             self.fetch_weights()
         return read_headers(self.folder, listed)
 
+    def file(self, name: str) -> Path | None:
+        """One of the checkpoint's small files, or None if it has no such file."""
+        path = self.folder / name
+        if self.hub and not path.exists():
+            self.hub.require(name)
+        return path if path.exists() else None
+
     def document(self, file: str) -> dict[str, Any]:
         """One of the checkpoint's JSON files, or nothing if it has no such file."""
-        path = self.folder / file
+        path = self.file(file)
         try:
-            content = json.loads(path.read_bytes()) if path.exists() else {}
+            content = json.loads(path.read_bytes()) if path else {}
         except (OSError, ValueError) as error:
             raise StartupError(f"Cannot read {path}: {error}.") from error
         if not isinstance(content, dict):
@@ -126,7 +136,7 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Any:
         """The transformers tokenizer."""
-        if not any((self.folder / file).exists() for file in TOKENIZER_FILES):
+        if not any(map(self.file, TOKENIZER_FILES)):
             raise self._lacks("tokenizer files")
         renamed = self.config_fields.get("model_type") != self.document("config.json").get("model_type")
         config = self.config if renamed else None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from thinkgate.engine.checkpoint.files import StoredTensor, refuse_other_kinds
@@ -11,7 +12,7 @@ from thinkgate.engine.config import StartupError, first_line
 
 logger = logging.getLogger(__name__)
 
-_DOCUMENTS = ["*.json", "*.jinja", "*.txt", "*.model"]
+_DOCUMENTS = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
@@ -20,25 +21,52 @@ class HubModel:
     name: str
     revision: str | None
     download_dir: str | None
+    partial: bool = False
+    """The hub is out of reach, and the cache lacks files. Another program fetches only those that it reads."""
 
-    def download(self, *, weights: bool) -> Path:
-        """With progress bars. Returns the folder."""
+    def download(self, *, weights: bool) -> tuple[Path, HubModel]:
+        """With progress bars. Returns the folder, and this model at the commit that the folder holds."""
+        from huggingface_hub.errors import LocalEntryNotFoundError
+
+        if self.download_dir and Path(self.download_dir).expanduser().is_file():
+            raise StartupError(f"--download-dir {self.download_dir!r} is not a folder.")
+        patterns = _DOCUMENTS + ["*.safetensors"] * weights
+        try:
+            folder, partial = self._snapshot(patterns), False
+        except Exception as error:
+            if not (isinstance(error, LocalEntryNotFoundError) and (cached := self._cached())):
+                raise self._refusal(error) from error
+            folder, partial = cached, True
+        return folder, replace(self, revision=folder.name, partial=partial)
+
+    def require(self, file: str) -> None:
+        """Stop if the repository has this file, which is about to be read, and the cache does not."""
+        if self.partial and not self._cached(glob.escape(file)):
+            raise StartupError(
+                f"The cached copy of {self.name!r} lacks {file}, and the Hugging Face hub cannot be reached; "
+                "start once with access to it."
+            )
+
+    def _cached(self, *patterns: str) -> Path | None:
+        """The cache's folder, unless it lacks a file of the repository that matches."""
+        try:
+            return self._snapshot(list(patterns), offline=True)
+        except OSError:
+            return None
+
+    def _snapshot(self, patterns: list[str], offline: bool = False) -> Path:
         from huggingface_hub import snapshot_download
 
-        cache = Path(self.download_dir).expanduser() if self.download_dir else None
-        if cache and cache.exists() and not cache.is_dir():
-            raise StartupError(f"--download-dir {self.download_dir!r} is not a folder.")
-        try:
-            folder = snapshot_download(
+        return Path(
+            snapshot_download(
                 self.name,
                 revision=self.revision,
-                cache_dir=cache,
-                allow_patterns=_DOCUMENTS + ["*.safetensors"] * weights,
+                cache_dir=Path(self.download_dir).expanduser() if self.download_dir else None,
+                local_files_only=offline,
+                allow_patterns=patterns,
                 ignore_patterns=["*/*", "consolidated*"],
             )
-        except Exception as error:
-            raise self._refusal(error) from error
-        return Path(folder)
+        )
 
     def files(self) -> list[str]:
         """Empty if the hub cannot be asked."""

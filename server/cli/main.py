@@ -11,7 +11,8 @@ from thinkgate.server import bench
 from thinkgate.server.batch import command as batch
 from thinkgate.server.cli import check
 from thinkgate.server.options import flags
-from thinkgate.server.options.parser import Parser, normalize_flags
+from thinkgate.server.options.parser import Parser
+from thinkgate.server.options.words import normalize_flags
 from thinkgate.server.version import installed_version
 
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import argparse
 import logging
-import math
 import os
-from dataclasses import fields
-from functools import partial
+from dataclasses import fields, replace
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, get_args
 
@@ -16,29 +15,20 @@ from thinkgate.engine.config import EngineConfig, Quantization, StartupError
 from thinkgate.grammar.tools import detect_call_format, find_call_format
 from thinkgate.server.inputs.templates import BUILT_IN, built_in_template
 from thinkgate.server.options import vllm_flags
+from thinkgate.server.options.generation_config import generation_settings
 from thinkgate.server.options.json_flags import (
     budget_message,
     grammar_settings,
-    hf_overrides,
     reasoning_format,
     speculative_config,
 )
-from thinkgate.server.settings import Limits, SamplingDefaults, Settings
+from thinkgate.server.options.target import find_target, model_name
+from thinkgate.server.settings import Limits, Settings
 
 logger = logging.getLogger(__name__)
 
 # Whoever moves from vLLM with its variable set expects the server to be locked.
 _KEY_VARIABLES = ("THINKGATE_API_KEY", "VLLM_API_KEY")
-_SAMPLING_BOUNDS = {
-    "temperature": (0, 100),
-    "top_k": (-1, math.inf),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "max_new_tokens": (1, math.inf),
-}
 
 
 def start_logging(level: str) -> None:
@@ -48,35 +38,33 @@ def start_logging(level: str) -> None:
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
-    model = args.model_tag or args.model
-    if not model:
-        raise StartupError("Name a model, as in: thinkgate serve Qwen/Qwen3-8B.")
+    model = model_name(args)
     if args.model not in (None, model):
         logger.warning("The model is named twice: serving %s, not %s.", model, args.model)
-    overrides = hf_overrides(args)
-    find = partial(
-        Checkpoint.find,
-        model,
-        args.revision,
-        weights=False,
-        download_dir=args.download_dir,
-        hf_overrides=overrides,
-    )
-    # Mistakes in flags are reported before anything is downloaded.
-    vllm_flags.review(args, find)
-    speculative, grammar, api_keys = speculative_config(args), grammar_settings(args), _api_keys(args)
-    checkpoint = find()
+    find = cache(partial(find_target, args))
+    # Mistakes in these flags are reported before anything is downloaded.
+    vllm_flags.review(args, lambda: find()[0])
+    grammar, api_keys = grammar_settings(args), _api_keys(args)
+    checkpoint, args = find()
+    speculative = speculative_config(args)
+    if speculative and speculative.model in args.commits:
+        speculative = replace(speculative, revision=args.commits[speculative.model])
+    sampling, token_rules = generation_settings(args, checkpoint)
+    max_num_seqs, max_queued_requests = queue_sizes(args)
     template = _chat_template(args, checkpoint)
     same_name = {key.name: getattr(args, key.name) for key in fields(EngineConfig) if key.name in args}
     engine: dict[str, Any] = same_name | {
-        "model": model,
-        "hf_overrides": overrides,
+        "model": checkpoint.name,
+        "revision": checkpoint.commit or args.revision,
+        "hf_overrides": checkpoint.hf_overrides,
+        "max_num_seqs": max_num_seqs,
         "quantization": args.quantization if args.quantization in get_args(Quantization) else None,
         "speculative": speculative,
         "grammar": grammar,
         "reasoning": reasoning_format(args, template),
         "stall_seconds": args.stall_timeout,
     }
+    limits = Limits(**{key.name: getattr(args, key.name) for key in fields(Limits)})
     both = args.reasoning_field == "both"
     return Settings(
         engine=EngineConfig(**engine),
@@ -85,19 +73,31 @@ def settings_from(args: argparse.Namespace) -> Settings:
         chat_template=template,
         call_format=_call_format(args, template),
         template_defaults=args.default_chat_template_kwargs or {},
-        sampling=_sampling_defaults(args, checkpoint),
+        sampling=sampling,
+        token_rules=token_rules,
         seed=args.seed,
         reasoning_fields=("reasoning", "reasoning_content") if both else (args.reasoning_field,),
         answer_reserve=args.answer_reserve,
         reasoning_budget_message=budget_message(args, engine["reasoning"]),
         tool_stream=args.tool_stream,
         show_schema=args.show_schema,
+        second_thoughts=args.second_thoughts,
+        thinking_token_budget=args.thinking_token_budget,
+        thinking_early_exit=args.thinking_early_exit,
+        prompt_tokens_details=args.enable_prompt_tokens_details,
         allow_control_tokens=args.allow_control_tokens,
-        limits=Limits(**{key.name: getattr(args, key.name) for key in fields(Limits)}),
+        limits=replace(limits, max_queued_requests=max_queued_requests),
         api_keys=api_keys,
         allowed_origins=tuple(args.allowed_origins or ()),
         log_requests=not args.disable_log_requests,
     )
+
+
+def queue_sizes(args: argparse.Namespace) -> tuple[int, int]:
+    """How many sequences may run, and how many more may wait."""
+    if (total := args.max_num_queued_reqs) is None:
+        return args.max_num_seqs, args.max_queued_requests
+    return min(args.max_num_seqs, total), max(0, total - args.max_num_seqs)
 
 
 def _names(given: list[str]) -> tuple[str, ...]:
@@ -106,10 +106,11 @@ def _names(given: list[str]) -> tuple[str, ...]:
 
 
 def _api_keys(args: argparse.Namespace) -> tuple[str, ...]:
-    given = args.api_key or [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)][:1]
+    in_environment = [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)][:1]
+    given = args.api_key if any(args.api_key or ()) else in_environment or args.api_key or ()
     keys = tuple(key.strip() for key in given)
     if not all(keys):
-        raise StartupError("The API key is empty; give a key, or leave it out to serve without one.")
+        raise StartupError("The API key is empty; give a key, or leave api-key out to serve without one.")
     return keys
 
 
@@ -138,7 +139,7 @@ def _given_template(value: str) -> str:
 
 
 def _own_template(checkpoint: Checkpoint) -> str | None:
-    if (path := checkpoint.folder / "chat_template.jinja").exists():
+    if path := checkpoint.file("chat_template.jinja"):
         return _read_template(path)
     for file in ("tokenizer_config.json", "chat_template.json"):
         template = checkpoint.document(file).get("chat_template")
@@ -158,28 +159,3 @@ def _read_template(path: Path) -> str:
     if not template.strip():
         raise StartupError(f"The chat template {path} is empty.")
     return template
-
-
-def _sampling_defaults(args: argparse.Namespace, checkpoint: Checkpoint) -> SamplingDefaults:
-    source, overrides = args.generation_config, args.override_generation_config or {}
-    if source not in ("auto", "none", "vllm"):
-        checkpoint = Checkpoint(source, Path(source).expanduser())
-        if not (checkpoint.folder / "generation_config.json").is_file():
-            raise StartupError(
-                f"--generation-config {source!r} is not a folder with a generation_config.json."
-            )
-    for key in overrides.keys() - _SAMPLING_BOUNDS.keys():
-        known = ", ".join(_SAMPLING_BOUNDS)
-        raise StartupError(f"--override-generation-config has no key {key!r}; its keys are {known}.")
-    given = ({} if source in ("none", "vllm") else checkpoint.document("generation_config.json")) | overrides
-    defaults = {}
-    for key, (minimum, maximum) in _SAMPLING_BOUNDS.items():
-        if (value := given.get(key)) is None:
-            continue
-        kinds = (int,) if maximum == math.inf else (int, float)
-        if type(value) not in kinds or not minimum <= value <= maximum:
-            raise StartupError(
-                f"{key} in the generation config is {value!r}, not a number from {minimum} to {maximum}."
-            )
-        defaults[key] = value
-    return SamplingDefaults(**defaults)

@@ -11,8 +11,9 @@ from thinkgate.engine.config import EngineConfig, Quantization
 from thinkgate.engine.spec_decode.methods import METHODS
 from thinkgate.grammar.constraints import GrammarSettings
 from thinkgate.server.options import vllm_flags
-from thinkgate.server.options.parser import MergeJson, Parser, names, normalize_flags, number, whole
-from thinkgate.server.settings import Limits
+from thinkgate.server.options.parser import MergeJson, Parser, names, number, whole
+from thinkgate.server.options.words import normalize_flags
+from thinkgate.server.settings import Limits, Settings
 
 DESCRIPTION = (
     "Serve a model over OpenAI's API. Flags may be written with underscores, and a JSON flag's keys one by "
@@ -51,6 +52,8 @@ def add_flags(parser: argparse.ArgumentParser, serving: bool = True) -> None:
         if serving or section is not _network:
             section(partial(_add, parser.add_argument_group(title)))
     vllm_flags.add_flags(parser)
+    # By model name, hub commits that win over any revision. Replicas are given them, so that all load the same.
+    parser.set_defaults(commits={})
 
 
 def _add(group: Any, aliases: str, text: str, **options: Any) -> None:
@@ -112,11 +115,19 @@ def _replies(add: Any) -> None:
         **_SWITCH,
     )
     add("--structured-outputs-config", "backend, reasoning_parser, disable_any_whitespace", **_JSON)
-    add("--show-schema", "put the answer's schema in the prompt", default=False, **_SWITCH)
-    add("--stop-loops", "end a constrained answer that repeats without end", default=False, **_SWITCH)
+    add(
+        "--show-schema",
+        "show the model its schema, choices or regex",
+        default=Settings.show_schema,
+        **_SWITCH,
+    )
+    add("--second-thoughts", "think again when the mask overrules a value", default=True, **_SWITCH)
+    add("--thinking-token-budget", "for a request that sets no budget and no effort", **_COUNT_OR_ZERO)
+    add("--thinking-early-exit", "stop thinking once trial answers are settled", default=False, **_SWITCH)
+    add("--stop-loops", "end an answer that repeats without end", default=EngineConfig.stop_loops, **_SWITCH)
     add(
         "--max-redraws",
-        "times that an answer which fails final validation is resampled",
+        "redraws and second thoughts for one answer",
         default=EngineConfig.max_redraws,
         **_COUNT_OR_ZERO,
     )
@@ -172,6 +183,7 @@ def _engine(add: Any) -> None:
     add("--kv-cache-memory-bytes", "the KV cache's size, such as 8G, in place of that share", **_COUNT)
     add("--block-size", "tokens in a KV block", type=int, choices=(8, 16, 32, 64, 128, 256), default=16)
     add("--enable-prefix-caching", "reuse the KV of a shared prefix", default=True, **_SWITCH)
+    add("--enable-prompt-tokens-details", "tell clients how many tokens were cached", default=True, **_SWITCH)
     add("--enforce-eager", "use no CUDA graphs", default=False, **_SWITCH)
     add("--autotune", "time the GPU kernels at start-up and use the fastest", default=True, **_SWITCH)
     add("--async-scheduling", "overlap host work with the device's", default=True, **_SWITCH)
@@ -201,6 +213,7 @@ def _limits(add: Any) -> None:
         default=Limits.max_queued_requests,
         **_COUNT_OR_ZERO,
     )
+    add("--max-num-queued-reqs", "vLLM's form of that limit, which counts running sequences too", **_COUNT)
     add("--max-stream-backlog", "tokens kept for a slow reader", default=Limits.max_stream_backlog, **_COUNT)
     add(
         "--client-timeout",

@@ -27,18 +27,36 @@ _SPECULATIVE_KEYS = {
     "prompt_lookup_max": int,
     "quantization": str,
 }
-# In vLLM these tune the speed alone, so a command that has them still means the same replies.
+# vLLM's keys for how drafts are made and verified. Drafts never change a reply here, so nothing is lost.
 SPECULATIVE_TUNING = (
     "attention_backend",
+    "code_revision",
     "disable_by_batch_size",
     "disable_padded_drafter_batch",
+    "draft_decode_context_parallel_size",
+    "draft_enable_eplb",
+    "draft_lm_head_quantization",
+    "draft_load_config",
     "draft_sample_method",
+    "draft_temperature_scale",
     "draft_tensor_parallel_size",
+    "dspark_draft_topk",
+    "enable_adaptive_verification",
     "enforce_eager",
+    "fly_entropy_threshold",
+    "fly_entropy_top_k",
+    "fly_window_size",
+    "index_share_for_mtp_iteration",
+    "kv_cache_dtype",
     "max_model_len",
     "moe_backend",
     "num_speculative_tokens_per_batch_size",
+    "parallel_drafting",
+    "prefill_context_kv_only",
+    "prefill_skip_draft_verification",
     "rejection_sample_method",
+    "synthetic_acceptance_length",
+    "synthetic_acceptance_rates",
     "use_local_argmax_reduction",
 )
 _REASONING_KEYS = {"reasoning_parser": str, "reasoning_start_str": str, "reasoning_end_str": str}

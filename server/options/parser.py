@@ -1,4 +1,4 @@
-"""Reads a command line the way vLLM's users write it: underscores, dotted JSON keys, sizes, a YAML file."""
+"""The argument parser, and the types of flags' values: JSON objects, sizes, numbers and lists."""
 
 from __future__ import annotations
 
@@ -7,17 +7,11 @@ import difflib
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NoReturn
 
-from thinkgate.engine.config import StartupError
+from thinkgate.server.options.words import json_or_text
 
-_SHORT_JSON_FLAGS = {
-    "-sc": "--speculative-config",
-    "-cc": "--compilation-config",
-    "-ac": "--attention-config",
-}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -66,61 +60,6 @@ def _merged(old: Any, new: Any) -> Any:
     return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
-def normalize_flags(words: Sequence[str]) -> list[str]:
-    """The same command in the one form that the parser knows. Flags win over a `--config` file."""
-    normalized: list[str] = []
-    from_file: list[str] = []
-    rest = iter(words)
-    for word in rest:
-        name, equals, value = word.partition("=")
-        flag, dot, key = name.partition(".")
-        if not (word.startswith("--") or flag in _SHORT_JSON_FLAGS):
-            normalized.append(word)
-            continue
-        flag = _SHORT_JSON_FLAGS.get(flag, flag).replace("_", "-")
-        if (dot or flag == "--config") and not equals:
-            value = next(rest, "")
-            if not value or value.startswith("--"):
-                raise StartupError(f"{name} needs a value.")
-        if dot:
-            nested = _json_or_text(value)
-            for step in reversed(key.replace("-", "_").split(".")):
-                nested = {step: nested}
-            normalized.append(f"{flag}={json.dumps(nested)}")
-        elif flag == "--config":
-            from_file += normalize_flags(_file_flags(value))
-        else:
-            normalized.append(flag + equals + value)
-    return from_file + normalized
-
-
-def _json_or_text(value: str) -> Any:
-    try:
-        return json.loads(value.lower() if value in ("True", "False") else value)
-    except ValueError:
-        return value
-
-
-def _file_flags(path: str) -> list[str]:
-    import yaml
-
-    try:
-        content = yaml.safe_load(Path(path).expanduser().read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise StartupError(f"Cannot read --config {path}: {' '.join(str(error).split())}.") from None
-    if not isinstance(content, dict) or "config" in content:
-        raise StartupError(f"--config {path} must be a YAML mapping from other flags' names to values.")
-    words = []
-    for name, value in content.items():
-        if isinstance(value, bool) and "." not in str(name):
-            words.append(f"--{name}" if value else f"--no-{name}".replace("--no-no-", "--"))
-        elif isinstance(value, dict):
-            words.append(f"--{name}={json.dumps(value, default=str)}")
-        elif value is not None:
-            words += [f"--{name}={item}" for item in (value if isinstance(value, list) else [value])]
-    return words
-
-
 def whole(minimum: int, maximum: int | None = None) -> Callable[[str], int]:
     """A whole number. As in vLLM, `8k` is 8,000 and `8K` is 8,192."""
 
@@ -151,7 +90,7 @@ def number(holds: Callable[[float], bool], wanted: str) -> Callable[[str], float
 
 def names(text: str) -> list[str]:
     """A JSON list of strings, or names with commas between them."""
-    value = _json_or_text(text) if text.lstrip().startswith("[") else text.split(",")
+    value = json_or_text(text) if text.lstrip().startswith("[") else text.split(",")
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
         raise argparse.ArgumentTypeError(f"{text!r} is not a JSON list of strings")
     return [item.strip() for item in value if item.strip()]

@@ -19,7 +19,7 @@ IGNORED_SWITCHES = """
     enable-lora-embedding-modules enable-mamba-cache-stochastic-rounding
     enable-mamba-shared-prefix-checkpoint enable-mfu-metrics enable-mixed-moe-lora-format enable-mm-embeds
     enable-moe-shared-loras enable-nccl-comm-suspend enable-offline-docs enable-per-request-metrics
-    enable-prompt-tokens-details enable-reasoning enable-request-id-headers enable-server-load-tracking
+    enable-reasoning enable-request-id-headers enable-server-load-tracking
     enable-shm-tensor-arena enable-sleep-mode enable-ssl-refresh enable-tokenizer-info-endpoint
     enable-tower-connector-lora fail-on-environ-validation fully-sharded-loras interleave-mm-strings
     jit-monitor-verbose kv-cache-metrics kv-sharing-fast-prefill language-model-only log-error-stack
@@ -51,7 +51,7 @@ IGNORED_WITH_A_VALUE = """
     mamba-ssu-algorithm master-addr master-port max-async-kv-loads-per-step max-cpu-loras
     max-cudagraph-capture-size max-expert-lora-rank max-log-len max-long-partial-prefills max-lora-cls-labels
     max-lora-rank max-loras max-num-active-seqs max-num-inflight-kv-loads max-num-partial-prefills
-    max-num-queued-reqs max-num-queued-tokens max-num-scheduled-tokens max-parallel-loading-workers
+    max-num-queued-tokens max-num-scheduled-tokens max-parallel-loading-workers
     max-seq-len-to-capture max-tokenize-tokens media-io-kwargs mm-encoder-attn-backend mm-encoder-attn-dtype
     mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-path
     mm-encoder-tp-mode mm-hasher-algorithm mm-ipc-gpu-memory-gb mm-processor-cache-gb mm-processor-cache-type
@@ -74,7 +74,16 @@ IGNORED_WITH_A_LIST = """
     numa-bind-nodes offload-params sleep-preserve-parameter-names
 """
 
+ALWAYS_ON = (
+    "--enable-auto-tool-choice",
+    "--enable-chunked-prefill",
+    "--enable-reasoning",
+    "--enable-request-id-headers",
+)
+"""Switches whose `--no-` form is the one that has no effect."""
+
 NOTES = {
+    "--max-num-queued-tokens": "--max-num-queued-reqs bounds the queue",
     "--trust-remote-code": "a checkpoint's code is never run",
     "--data-parallel-size": "this is one replica; more run on Ray Serve",
     "--pipeline-parallel-size": "--tensor-parallel-size divides a model",

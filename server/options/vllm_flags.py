@@ -28,7 +28,11 @@ class _Record(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         flag = self.option_strings[0]
         given = {name: value for name, value in namespace.vllm_flags.items() if name != flag}
-        namespace.vllm_flags = given if str(option_string).startswith("--no-") else given | {flag: values}
+        if not str(option_string).startswith("--no-"):
+            given[flag] = values
+        elif flag in table.ALWAYS_ON:
+            given[str(option_string)] = values
+        namespace.vllm_flags = given
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

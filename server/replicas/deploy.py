@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import shlex
 from collections.abc import Mapping
 from contextlib import aclosing
@@ -14,6 +15,8 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import BackPressureError
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from thinkgate.engine.checkpoint.pinning import pinned
+from thinkgate.engine.config import StartupError
 from thinkgate.server.errors import ApiError
 from thinkgate.server.http.app import create_app
 from thinkgate.server.http.middleware import RequireKey
@@ -21,6 +24,8 @@ from thinkgate.server.options import configure, flags
 from thinkgate.server.replicas import relay
 from thinkgate.server.replicas.affinity import RoutingKey
 from thinkgate.server.service import Service
+
+logger = logging.getLogger(__name__)
 
 _ROUTERS = {
     "affinity": {"request_router_class": "thinkgate.server.replicas.router:AffinityRouter"},
@@ -104,12 +109,14 @@ def build(options: Mapping[str, Any]) -> Any:
         args = flags.parse_serve(shlex.split(words) if isinstance(words, str) else list(map(str, words)))
     except SystemExit:
         raise ValueError("flags is not a valid `thinkgate serve` command line; the log says why.") from None
+    args.commits = _commits(args)
+    running, waiting = configure.queue_sizes(args)
     replica = serve.deployment(
         Replica,
         ray_actor_options={"num_gpus": 0 if args.device == "cpu" else args.tensor_parallel_size},
         # Past this, requests wait in the front, where they can still go to whichever replica frees up.
-        max_ongoing_requests=2 * args.max_num_seqs,
-        max_queued_requests=max(1, args.max_queued_requests),
+        max_ongoing_requests=running + min(running, waiting),
+        max_queued_requests=max(1, waiting),
         graceful_shutdown_timeout_s=args.shutdown_timeout,
         request_router_config=RequestRouterConfig(request_routing_stats_period_s=1, **_ROUTERS[routing]),
     )
@@ -117,3 +124,17 @@ def build(options: Mapping[str, Any]) -> Any:
         Front, max_ongoing_requests=100_000, graceful_shutdown_timeout_s=args.shutdown_timeout
     )
     return front.bind(args, replica.bind(args))
+
+
+def _commits(args: argparse.Namespace) -> dict[str, str]:
+    """The hub's current commits, so that a replica which starts next week serves what the others do."""
+    try:
+        engine = pinned(configure.settings_from(args).engine)
+    except StartupError as error:
+        # The files may be on the workers alone. If they are not there either, each replica says so.
+        logger.warning("No hub commit is pinned, since the model cannot be read on this node: %s", error)
+        return {}
+    revisions = {engine.model: engine.revision}
+    if engine.speculative and engine.speculative.model:
+        revisions.setdefault(engine.speculative.model, engine.speculative.revision)
+    return {name: commit for name, commit in revisions.items() if commit}

@@ -9,11 +9,14 @@ from contextlib import asynccontextmanager
 import psutil
 import pytest
 
+from tests.support.canned import Canned
 from tests.support.scripted import Recital
+from tests.support.serving import write_model
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.engine import async_engine
 from thinkgate.engine.async_engine import AsyncEngine
 from thinkgate.engine.children import child_environment
-from thinkgate.engine.config import EngineConfig, StartupError
+from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
 from thinkgate.engine.protocol import EngineCoreRequest, ErrorCode, RequestError, SamplingParams
 
 VOCABULARY = build_vocabulary()
@@ -159,3 +162,37 @@ def test_the_engines_threads_spin_briefly_unless_the_user_chose(monkeypatch, giv
         monkeypatch.setenv(name, value)
 
     assert child_environment().get("GOMP_SPINCOUNT") == spins
+
+
+def test_a_restart_loads_the_hub_commits_of_the_first_start(hub, monkeypatch):
+    build, sent = Canned(), []
+    monkeypatch.setattr(async_engine, "default_build", build)
+    send = async_engine._Child.send
+    monkeypatch.setattr(async_engine._Child, "send", lambda child, m: (sent.append(m[1]), send(child, m)))
+    hub.publish("acme/big", "a"), hub.publish("acme/small", "b")
+    drafter = SpeculativeConfig("draft_model", "acme/small")
+
+    async def scenario():
+        config = EngineConfig("acme/big", download_dir=str(hub.folder), speculative=drafter)
+        engine = AsyncEngine(config, build=build)
+        await engine.start()
+        hub.publish("acme/big", "c"), hub.publish("acme/small", "d")
+        os.kill(engine.pid, signal.SIGKILL)
+        await until(lambda: len(sent) == 2)
+        await engine.stop()
+
+    asyncio.run(scenario())
+    assert [(each.revision, each.speculative.revision) for each in sent] == [("a" * 40, "b" * 40)] * 2
+
+
+def test_a_folder_whose_tokenizer_has_changed_is_not_loaded_again(tmp_path, caplog):
+    async def scenario():
+        engine = AsyncEngine(EngineConfig(str(write_model(tmp_path)), max_restarts=1), build=Canned())
+        await engine.start()
+        (tmp_path / "tokenizer.json").write_text("{}")
+        os.kill(engine.pid, signal.SIGKILL)
+        await until(lambda: engine.given_up or (engine.restarts and engine.ready))
+        await engine.stop()
+
+    asyncio.run(scenario())
+    assert "have changed since the server read them" in caplog.text

@@ -1,3 +1,4 @@
+import json
 from types import SimpleNamespace
 
 import httpx
@@ -8,17 +9,45 @@ from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
 
 
-def test_a_hub_model_is_found_in_the_download_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    commit = "a" * 40
-    snapshot = tmp_path / "models--someone--tiny" / "snapshots" / commit
-    snapshot.mkdir(parents=True)
-    (snapshot.parents[1] / "refs").mkdir()
-    (snapshot.parents[1] / "refs" / "main").write_text(commit)
-    (snapshot / "config.json").write_text("{}")
-    assert Checkpoint.find("someone/tiny", weights=False, download_dir=str(tmp_path)).folder == snapshot
+def test_a_hub_model_is_found_in_the_download_folder(hub):
+    snapshot = hub.publish("someone/tiny", "a")
+    assert hub.find("someone/tiny").folder == snapshot
     with pytest.raises(StartupError, match=r"--download-dir .* is not a folder"):
         Checkpoint.find("someone/tiny", download_dir=str(snapshot / "config.json"))
+
+
+@pytest.mark.parametrize("revision", [None, "a" * 40])
+def test_a_cache_that_another_program_filled_needs_only_the_files_that_are_read(hub, revision):
+    absent = (
+        "LICENSE.txt",
+        "merges.txt",
+        "trainer_state.json",
+        "extra.safetensors",
+        "generation_config.json",
+    )
+    snapshot = hub.publish("someone/tiny", "a", absent)
+    (snapshot / "model.safetensors").touch()
+    checkpoint = hub.find("someone/tiny", revision, weights=True)
+    assert checkpoint.document("config.json") and not checkpoint.file("tekken.json")
+    with pytest.raises(StartupError, match=r"lacks generation_config\.json"):
+        checkpoint.document("generation_config.json")
+
+
+def test_a_download_that_was_interrupted_names_the_missing_shard(hub):
+    snapshot = hub.publish("someone/tiny", "a", ["two.safetensors"])
+    (snapshot / "one.safetensors").touch()
+    index = {"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}
+    (snapshot / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(StartupError, match=r"lacks two\.safetensors"):
+        hub.find("someone/tiny", weights=True)
+
+
+def test_the_weights_come_from_the_commit_of_the_small_files(hub):
+    (hub.publish("someone/tiny", "a") / "model.safetensors").touch()
+    checkpoint = hub.find("someone/tiny")
+    hub.publish("someone/tiny", "b", ["model.safetensors"])
+    checkpoint.fetch_weights()
+    assert checkpoint.commit == "a" * 40
 
 
 @pytest.mark.parametrize(

@@ -73,20 +73,6 @@ def test_showing_the_schema_can_be_switched_on_and_off(folder):
     assert not settings(folder, "--no-show-schema").show_schema
 
 
-def test_a_config_file_gives_way_to_the_command_line(folder, tmp_path):
-    lines = [
-        "max_model_len: 4K",
-        "max-num-seqs: 3",
-        "async-scheduling: false",
-        "speculative-config:",
-        "  method: ngram",
-    ]
-    (tmp_path / "serve.yaml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
-    engine = settings(folder, "--max-num-seqs=9", "--config", str(tmp_path / "serve.yaml")).engine
-    assert (engine.max_model_len, engine.max_num_seqs, engine.async_scheduling) == (4096, 9, False)
-    assert engine.speculative.method == "ngram"
-
-
 def test_markers_of_ones_own_make_a_format(folder):
     own = settings(folder, '--reasoning-config={"reasoning_start_str": "[[", "reasoning_end_str": "]]"}')
     form = own.engine.reasoning

@@ -91,3 +91,17 @@ def test_rope_flags_and_nested_keys_become_overrides(folder):
     }
     with pytest.raises(StartupError, match="rope_theta is given twice"):
         settings(folder, "--rope-theta 5 --hf-overrides.rope_theta 6")
+
+
+def test_keys_that_tune_vllms_drafts_are_ignored_and_so_is_switching_off_what_is_always_on(folder, caplog):
+    flags = "--draft self -sc.enable_adaptive_verification true -sc.kv_cache_dtype fp8 --no-enable-chunked-prefill"
+    assert settings(folder, flags) == settings(folder, "--draft self")
+    assert all(
+        word in caplog.text for word in ("adaptive_verification", "kv_cache_dtype", "--no-enable-chunked")
+    )
+
+
+@pytest.mark.parametrize(("total", "sizes"), [(3, (3, 0)), (8, (8, 0)), (5000, (8, 4992))])
+def test_vllms_queue_limit_counts_running_sequences_too(folder, total, sizes):
+    found = settings(folder, f"--max-num-seqs 8 --max-num-queued-reqs {total}")
+    assert (found.engine.max_num_seqs, found.limits.max_queued_requests) == sizes
