@@ -33,6 +33,7 @@ def main():
             invariants.check_masks(rng, schema, compiler)
             invariants.check_tag(rng, invariants.random_tag(rng), compiler)
             invariants.check_junk(rng, compiler)
+            invariants.check_cached_masks(rng, invariants.random_constraint(rng), compiler)
         except Exception as error:
             failures += 1
             location = traceback.extract_tb(error.__traceback__)[-1]

@@ -139,7 +139,7 @@ class Compiler:
             if isinstance(outcome, ConstraintError):
                 raise _blamed(outcome, constraint)
             library = self._guidance if outcome.backend == "guidance" else self._load_xgrammar()
-            masks = library.load(outcome.source, outcome.slow)
+            masks = library.load(outcome.source, outcome.slow, outcome.rules)
         finally:
             self._settle(constraint, masks)
         return CompiledGrammar(

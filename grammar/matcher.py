@@ -37,6 +37,9 @@ class Matcher(Protocol):
     def fill_mask(self, mask: Mask) -> None:
         """Overwrite `mask` with the tokens that may come next. Never called after an end of turn."""
 
+    def shared_mask(self) -> Mask | None:
+        """The next mask, if it is at hand: a read-only array, which matchers in an equal state share."""
+
     def forced_tokens(self) -> list[int]:
         """The likely tokenization of the bytes that must come next, less a last token that could grow."""
 

@@ -1,8 +1,10 @@
 """Masks from llguidance.
 
-Its own rollback can leave a stale mask, so a matcher goes back by replaying on a copy. A copy costs more the
-longer the answer, so one trails behind and catches up only when it is needed. Copies share one lexer, which
-grows as it is used and fails for all of them at once; a matcher then starts afresh, once.
+A matcher keeps its own list of tokens, and brings the library up to date only when it needs an answer that the
+grammar's `MaskCache` does not have. So a rollback is a shorter list, whatever the answer's length.
+
+The library's matchers of one grammar share a lexer and its lock. The lexer grows as it is used and fails for all
+of them at once; a matcher then starts afresh, once.
 """
 
 from __future__ import annotations
@@ -15,8 +17,10 @@ from ctypes import addressof, c_char
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
 
+from thinkgate.grammar.backends.mask_cache import KnownMask, MaskCache
 from thinkgate.grammar.backends.time_limit import QUICK_SECONDS, MaskTimer
 from thinkgate.grammar.constraints import ConstraintError
+from thinkgate.grammar.ir.automaton import OutOfCredit, State
 from thinkgate.grammar.ir.emit import CONTROL_PREFIX
 from thinkgate.grammar.ir.loading import new_matcher
 from thinkgate.grammar.matcher import Mask, MatcherError
@@ -44,7 +48,6 @@ _LEXER_WORK_SECONDS = 0.0001
 _MAX_LEXER_SECONDS = 2.0
 _MAX_FORCED_BYTES = 256
 _MAX_FORCED_TEXTS = 256
-_MAX_TRAILED_TOKENS = 64
 
 
 class _Tokens:
@@ -80,12 +83,13 @@ class Guidance:
         self.tokenizer = LLTokenizer(
             TokenizerWrapper(tokens), eos_token=list(tokenizer_info.end_of_turn), slices=_SLICES
         )
-        tokens.tokens.clear()
+        self.spellings = tokens.tokens
+        """Each token's bytes as the rules see them."""
         self._per_thread = threading.local()
 
-    def load(self, lark: str, slow: bool = False) -> GuidanceMasks:
-        """Raises ConstraintError. The library works without the GIL."""
-        return GuidanceMasks(self, lark, slow)
+    def load(self, lark: str, slow: bool = False, rules: bytes | None = None) -> GuidanceMasks:
+        """Raises ConstraintError. The library works without the GIL. With `rules`, masks are cached."""
+        return GuidanceMasks(self, lark, slow, MaskCache(rules, self.spellings) if rules else None)
 
     def consume_without_gil(self, matcher: LLMatcher, tokens: list[int]) -> None:
         """Only the library's batch call releases the GIL for this, and only for a batch of two or more."""
@@ -97,8 +101,10 @@ class Guidance:
 
 
 class GuidanceMasks:
-    def __init__(self, library: Guidance, lark: str, slow: bool) -> None:
-        self.library, self._lark = library, lark
+    def __init__(self, library: Guidance, lark: str, slow: bool, cache: MaskCache | None) -> None:
+        self.library, self._lark, self.cache = library, lark, cache
+        self.masks_to_time = 0
+        """How many more masks are filled one at a time, because it was part of a batch that took long."""
         self.timer = MaskTimer(slow)
         self.forced: dict[bytes, list[int]] = {}
         self.renew()
@@ -112,7 +118,12 @@ class GuidanceMasks:
     @property
     def size(self) -> int:
         lexer = min(int(self.work * _BYTES_PER_SECOND), _MAX_LEXER_BYTES)
-        return _BASE_BYTES + _BYTES_PER_CHARACTER * len(self._lark) + lexer
+        return (
+            _BASE_BYTES
+            + _BYTES_PER_CHARACTER * len(self._lark)
+            + lexer
+            + (self.cache.size if self.cache else 0)
+        )
 
     def renew(self) -> None:
         self.first = new_matcher(self.library.tokenizer, self._lark)
@@ -127,162 +138,218 @@ class GuidanceMatcher:
     """Once its grammar is slow, `accept` only reads the last mask, and `fill_mask` does all the library's work."""
 
     __slots__ = (
-        *("_committed", "_ended", "_inner", "_mask", "_masks", "_num_deferred", "_origin", "_renewed"),
-        *("_saved", "_saved_at", "_stops", "_timer", "_tokens"),
+        *("_ended", "_inner", "_known", "_masked_at", "_num_agreed", "_num_fed", "_origin", "_renewed"),
+        *("_spellings", "_states", "_stops", "_timer", "_tokens", "masks"),
     )
 
     def __init__(self, masks: GuidanceMasks) -> None:
-        self._masks, self._stops, self._timer = masks, masks.library.stops, masks.timer
-        self._origin = masks.first
-        """The matcher whose lexer this one shares."""
-        self._inner = self._origin.deep_copy()
+        self.masks, self._timer = masks, masks.timer
+        self._stops, self._spellings = masks.library.stops, masks.library.spellings
         self._tokens: list[int] = []
+        self._states: list[State] = []
+        """The automaton's state at the start and after each of `_tokens`, as far as it has followed them."""
+        self._known: KnownMask | None = None
+        """The mask after `_tokens`, if it is cached or the grammar is slow."""
         self._ended = self._renewed = False
-        self._saved: LLMatcher | None = None
-        """A copy that has taken `_saved_at` tokens, all of them committed."""
-        self._saved_at = self._committed = 0
-        self._num_deferred = 0
-        """Of a slow grammar: the last tokens, which `_inner` has yet to take."""
-        self._mask: Mask | None = None
-        """Of a slow grammar: the mask after `_tokens`, once it is known."""
+        self._restart()
 
     def accept(self, token: int) -> bool:
-        inner = self._inner
         if self._ended:
             return False
-        if self._timer.slow:
-            return self._accept_by_mask(token)
+        if self._known is None and self._timer.slow:
+            self.fill_mask(np.empty(self.masks.library.mask_bytes // 4, np.int32))
+        known = self._known
+        if not (known.bits[token >> 3] >> (token & 7) & 1 if known else self._library_accepts(token)):
+            return False
         if token in self._stops:
-            # The library counts an end of turn in some states and not in others, so it never sees one.
-            self._ended = inner.is_accepting()
-            return self._ended
-        self._save()
-        if inner.try_consume_tokens([token]):
-            self._tokens.append(token)
+            self._ended = True
             return True
-        if inner.is_error():
-            self._recover()
-            return self.accept(token)
-        return False
+        tokens, states = self._tokens, self._states
+        tokens.append(token)
+        self._known = None
+        if len(states) == len(tokens) and not self._timer.slow:
+            state = states[-1]
+            try:
+                for byte in self._spellings[token]:
+                    state = state[byte]
+            except OutOfCredit:
+                return True
+            states.append(state)
+            self._known = state.mask
+        return True
 
     def allows(self, tokens: list[int]) -> bool:
-        """Whether all of `tokens` could come next. Only just after `fill_mask`."""
-        return self._inner.validate_tokens(tokens) == len(tokens)
+        """Whether all of `tokens` could come next."""
+        return self._synced().validate_tokens(tokens) == len(tokens)
 
     def rollback(self, count: int) -> None:
         if count and self._ended:
             self._ended, count = False, count - 1
         if not count:
             return
-        del self._tokens[-count:]
-        self._mask = None
-        if count <= self._num_deferred:
-            self._num_deferred -= count
-        else:
-            assert self._saved is not None
-            self._consume(self._saved, self._tokens[self._saved_at : self._committed])
-            self._resume_from(self._saved)
+        states, kept = self._states, len(self._tokens) - count
+        del self._tokens[kept:], states[kept + 1 :]
+        self._known = states[kept].mask if kept < len(states) else None
+        if kept < self._num_agreed:
+            self._num_agreed = kept
 
     def commit(self) -> None:
-        self._committed = len(self._tokens)
-        if self._committed - self._saved_at > _MAX_TRAILED_TOKENS:
-            self._saved = None
+        pass
+
+    def shared_mask(self) -> Mask | None:
+        return self._known.words if self._known else None
 
     def fill_mask(self, mask: Mask) -> None:
-        timer = self._timer
-        timer.check()
-        if timer.slow:
-            self._catch_up()
+        if known := self._known:
+            mask[:] = known.words
+            return
+        if not self._timer.slow and (state := self._locate()) is not None and state.mask:
+            self._known = state.mask
+            mask[:] = state.mask.words
+            return
+        self._timer.check()
+        inner = self._synced()
         # Off the clock, since allocating may set off a garbage collection.
         address = addressof(c_char.from_buffer(mask.data))
-        start = time.thread_time()
-        self._inner.unsafe_compute_mask_ptr(address, mask.nbytes)
-        seconds = time.thread_time() - start
-        timer.record(seconds)
+        # The thread's clock takes a system call, so it is read again only after a mask that may have been slow.
+        start, wall_start = time.thread_time(), time.perf_counter()
+        inner.unsafe_compute_mask_ptr(address, mask.nbytes)
+        seconds = time.perf_counter() - wall_start
         if seconds > _LEXER_WORK_SECONDS:
-            self._masks.work += seconds
+            seconds = time.thread_time() - start
+        self._timer.record(seconds)
+        self.finish_mask(mask, seconds)
+
+    def start_mask(self) -> LLMatcher | None:
+        """For a caller that has the library fill many masks at once: its matcher, and then call `finish_mask`.
+
+        None means that this mask should come from `fill_mask`.
+        """
+        if self._known or self._timer.slow:
+            return None
+        if self.masks.masks_to_time:
+            self.masks.masks_to_time -= 1
+            return None
+        if (state := self._locate()) is not None and state.mask:
+            self._known = state.mask
+            return None
+        return self._synced()
+
+    def finish_mask(self, mask: Mask, seconds: float) -> None:
+        """The library has written `mask`, in about so much time."""
+        self._masked_at, states = self._num_fed, self._states
+        if seconds > _LEXER_WORK_SECONDS:
+            self.masks.work += seconds
         if self._inner.is_error():
             self._recover()
             self.fill_mask(mask)
-        elif timer.slow:
-            self._mask = mask.copy()
+        elif self._timer.slow:
+            self._known = KnownMask.of(mask.tobytes())
+        elif len(states) > self._num_fed and self.masks.cache:
+            self._known = self.masks.cache.store(states[-1], mask)
 
     def forced_tokens(self) -> list[int]:
         # The library holds the GIL while it looks for them.
         if self._ended or self._timer.slow:
             return []
-        # Finding forced bytes pushes them into the parser, so a copy does it.
-        start, probe = time.thread_time(), self._inner.deep_copy()
-        forced = probe.compute_ff_bytes()
+        states = self._states
+        if len(states) <= len(self._tokens) or not states[-1].is_known:
+            return self._find_forced()
+        if states[-1].forced_tokens is None:
+            states[-1].forced_tokens = self._find_forced()
+        return list(states[-1].forced_tokens)
+
+    def _find_forced(self) -> list[int]:
+        # Finding forced bytes pushes them into the parser. Only a rollback takes them out again.
+        inner = self._synced() if self._tokens else self._origin.deep_copy()
+        start = time.thread_time()
+        forced = inner.compute_ff_bytes()
         if (seconds := time.thread_time() - start) > QUICK_SECONDS:
             self._timer.record(seconds)
-        known = self._masks.forced
         if not forced:
             return []
-        if forced not in known:
-            if len(known) == _MAX_FORCED_TEXTS or len(forced) > _MAX_FORCED_BYTES:
-                return self._tokenize_forced(probe, forced)
-            known[forced] = self._tokenize_forced(probe, forced)
-        return list(known[forced])
+        known = self.masks.forced
+        if (tokens := known.get(forced)) is None:
+            tokens = self._tokenize_forced(inner, forced)
+            if len(known) < _MAX_FORCED_TEXTS and len(forced) <= _MAX_FORCED_BYTES:
+                known[forced] = tokens
+        if self._tokens:
+            inner.rollback(1)
+            inner.consume_token(self._tokens[-1])
+        return list(tokens)
 
-    def _tokenize_forced(self, probe: LLMatcher, forced: bytes) -> list[int]:
-        pieces, tokens = self._masks.library.pieces, probe.compute_ff_tokens()
+    def _tokenize_forced(self, inner: LLMatcher, forced: bytes) -> list[int]:
+        pieces, tokens = self.masks.library.pieces, inner.compute_ff_tokens()
         # A tokenizer may add a space in front, or read a control token into a constant.
-        tokens = tokens[: self._inner.validate_tokens(tokens)]
+        tokens = tokens[: inner.validate_tokens(tokens)]
         return tokens if forced.startswith(b"".join(pieces[token] for token in tokens)) else []
 
-    def _accept_by_mask(self, token: int) -> bool:
-        if (mask := self._mask) is None:
-            self.fill_mask(mask := np.empty(self._masks.library.mask_bytes // 4, np.int32))
-        if not int(mask[token >> 5]) >> (token & 31) & 1:
-            return False
+    def _locate(self) -> State | None:
+        cache = self.masks.cache
+        return cache.locate(self._states, self._tokens) if cache else None
+
+    def _library_accepts(self, token: int) -> bool:
+        inner = self._synced()
         if token in self._stops:
-            self._ended = True
-        else:
-            self._tokens.append(token)
-            self._mask, self._num_deferred = None, self._num_deferred + 1
-        return True
+            # The library counts an end of turn in some states and not in others, so it never sees one.
+            if inner.is_accepting():
+                return True
+        elif inner.try_consume_tokens([token]):
+            self._num_fed = self._num_agreed = self._num_fed + 1
+            return True
+        if not inner.is_error():
+            return False
+        self._recover()
+        return self._library_accepts(token)
 
-    def _catch_up(self) -> None:
-        masks = self._masks
-        # The library bounds the lexer's states but not its memory, so a lexer that has worked long is dropped.
-        if masks.work > _MAX_LEXER_SECONDS:
-            masks.renew()
-        if self._origin is not masks.first:
-            self._move_to_new_lexer()
-        elif self._num_deferred:
-            self._save()
-            self._consume(self._inner, self._tokens[-self._num_deferred :])
-            self._num_deferred = 0
+    def _synced(self) -> LLMatcher:
+        """The library's matcher, once it has taken exactly `_tokens`."""
+        masks, slow = self.masks, self._timer.slow
+        if slow:
+            # The library bounds the lexer's states but not its memory, so one that has worked long is dropped.
+            if masks.work > _MAX_LEXER_SECONDS:
+                masks.renew()
+            if self._origin is not masks.first:
+                self._restart()
+        if self._num_fed > self._num_agreed:
+            self._roll_library_back()
+        if self._num_fed < len(self._tokens):
+            if slow:
+                masks.library.consume_without_gil(self._inner, self._tokens[self._num_fed :])
+            else:
+                self._inner.consume_tokens(self._tokens[self._num_fed :])
+            self._num_fed = self._num_agreed = len(self._tokens)
+        return self._inner
 
-    def _save(self) -> None:
-        if self._saved is None:
-            self._saved, self._saved_at = self._inner.deep_copy(), len(self._tokens) - self._num_deferred
-
-    def _consume(self, matcher: LLMatcher, tokens: list[int]) -> None:
-        if self._timer.slow:
-            self._masks.library.consume_without_gil(matcher, tokens)
-        else:
-            matcher.consume_tokens(tokens)
+    def _roll_library_back(self) -> None:
+        if not self._inner.rollback(self._num_fed - self._num_agreed):
+            self._restart()  # A client's Lark with `stop` or `max_tokens` cannot go back.
+            return
+        self._num_fed = self._num_agreed
+        if self._masked_at > self._num_fed:
+            # The library keeps its last mask under the parser's row number, which other tokens may now reach
+            # with another parse. Only computing a mask replaces it.
+            self._inner.compute_bitmask()
+            self._masked_at = self._num_fed
 
     def _recover(self) -> None:
         if self._renewed:
             raise MatcherError(f"The constraint is too complex to follow: {_cause(self._inner)}")
         self._renewed = True
-        if self._origin is self._masks.first:
-            self._masks.renew()
-        self._move_to_new_lexer()
+        if self._origin is self.masks.first:
+            self.masks.renew()
+        self._restart()
 
-    def _move_to_new_lexer(self) -> None:
-        self._origin = self._masks.first
-        fresh = self._origin.deep_copy()
-        self._consume(fresh, self._tokens[: self._committed])
-        self._resume_from(fresh)
-
-    def _resume_from(self, committed: LLMatcher) -> None:
-        self._saved, self._saved_at, self._num_deferred = committed, self._committed, 0
-        self._inner = committed.deep_copy()
-        self._consume(self._inner, self._tokens[self._committed :])
+    def _restart(self) -> None:
+        self._origin = self.masks.first
+        """The matcher whose lexer this one shares."""
+        self._inner = self._origin.deep_copy()
+        self._num_fed = 0
+        """How many tokens `_inner` has taken."""
+        self._num_agreed = 0
+        """How many of those have not been rolled back since."""
+        self._masked_at = 0
+        """How many it had taken when it last computed a mask."""
 
 
 def _cause(matcher: LLMatcher) -> str:

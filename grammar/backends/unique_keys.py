@@ -65,16 +65,16 @@ class UniqueKeys:
     __slots__ = (
         "_banned",
         "_banned_at",
-        "_inner",
         "_states",
         "_syntax",
         "_timer",
         "_tokens",
         "forced_tokens",
+        "inner",
     )
 
     def __init__(self, inner: Matcher, tokens: KeyTokens, syntax: KeySyntax, timer: MaskTimer) -> None:
-        self._inner, self._tokens, self._syntax, self._timer = inner, tokens, syntax, timer
+        self.inner, self._tokens, self._syntax, self._timer = inner, tokens, syntax, timer
         self._states = [_State(Scan(syntax))]
         self._banned: list[int] = []
         self._banned_at: _State | None = None
@@ -89,21 +89,31 @@ class UniqueKeys:
             for ended in scan.ended_keys:
                 suspects = suspects.union(tokens.holding.get(ended, ()))
             state = _State(scan, suspects)
-        if not self._inner.accept(token):
+        if not self.inner.accept(token):
             return False
         self._states.append(state)
         return True
 
     def rollback(self, count: int) -> None:
-        self._inner.rollback(count)
+        self.inner.rollback(count)
         del self._states[len(self._states) - count :]
 
     def commit(self) -> None:
-        self._inner.commit()
+        self.inner.commit()
         del self._states[:-1]
 
+    def shared_mask(self) -> Mask | None:
+        mask, state = self.inner.shared_mask(), self._states[-1]
+        if mask is not None and state is not self._banned_at:
+            self._banned, self._banned_at = self._find_banned(state, mask), state
+        return None if self._banned else mask
+
     def fill_mask(self, mask: Mask) -> None:
-        self._inner.fill_mask(mask)
+        self.inner.fill_mask(mask)
+        self.ban_repeats(mask)
+
+    def ban_repeats(self, mask: Mask) -> None:
+        """Turns the mask of `inner` into this matcher's."""
         state = self._states[-1]
         if state is not self._banned_at:
             self._banned, self._banned_at = self._find_banned(state, mask), state
@@ -112,7 +122,7 @@ class UniqueKeys:
             np.bitwise_and.at(mask.view(np.uint32), banned >> 5, ~(np.uint32(1) << (banned & 31)))
             if not mask.any():
                 self._banned = []
-                self._inner.fill_mask(mask)
+                self.inner.fill_mask(mask)
 
     def _is_banned(self, token: int) -> bool:
         if self._states[-1] is not self._banned_at:
@@ -155,9 +165,9 @@ class UniqueKeys:
         return not any(self._allows(token, byte) for byte in _PRINTABLE if byte not in following)
 
     def _allows(self, token: int, data: bytes) -> bool:
-        assert isinstance(self._inner, GuidanceMatcher), "xgrammar cannot express so large an object"
+        assert isinstance(self.inner, GuidanceMatcher), "xgrammar cannot express so large an object"
         of_byte = self._tokens.of_byte
-        return not all(byte in of_byte for byte in data) or self._inner.allows(
+        return not all(byte in of_byte for byte in data) or self.inner.allows(
             [token, *map(of_byte.__getitem__, data)]
         )
 

@@ -54,7 +54,8 @@ class XGrammar:
             cause = re.sub(r"^\[[\d:]+\] \S+ ", "", str(error).strip()).splitlines()[0][:300]
             raise ConstraintError(f"The grammar cannot be compiled: {cause}") from error
 
-    def load(self, serialized: str, slow: bool = False) -> XGrammarMasks:
+    def load(self, serialized: str, slow: bool = False, rules: bytes | None = None) -> XGrammarMasks:
+        """The library has its own cache of masks, so it needs no `rules`."""
         return XGrammarMasks(
             self, self.native.CompiledGrammar.deserialize_json(serialized, self._tokens), slow
         )
@@ -91,6 +92,9 @@ class XGrammarMatcher:
 
     def commit(self) -> None:
         pass
+
+    def shared_mask(self) -> None:
+        return None
 
     def fill_mask(self, mask: Mask) -> None:
         self._timer.check()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import pickle
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -23,7 +24,7 @@ from thinkgate.grammar.constraints import (
     Tool,
     ToolUse,
 )
-from thinkgate.grammar.frontend.lowering import lower
+from thinkgate.grammar.frontend.lowering import Lowered, lower
 from thinkgate.grammar.frontend.text_constraints import as_lark
 from thinkgate.grammar.ir.emit import NotExpressible, to_ebnf, to_lark
 from thinkgate.grammar.json_schema.findings import Findings, SchemaError
@@ -94,7 +95,9 @@ class Jobs:
         if needs_xgrammar(constraint, self._settings):
             with suppress(NotExpressible):
                 compiled = self._on_xgrammar(to_ebnf(lowered.start), lowered.is_predictable)
-        compiled = compiled or self._on_guidance(to_lark(lowered.start), lowered.is_predictable)
+        if compiled is None:
+            compiled = self._on_guidance(to_lark(lowered.start), lowered.is_predictable)
+            compiled = replace(compiled, rules=_cacheable_rules(lowered, compiled))
         keys = _key_syntax(constraint, lowered.keys)
         return replace(compiled, checked_afterwards=lowered.checked_afterwards, keys=keys), lowered.findings
 
@@ -129,6 +132,14 @@ class Jobs:
 
     def _probe(self, matcher: Matcher) -> float:
         return slowest_mask(matcher, len(self._tokenizer_info.pieces), self._tokenizer_info.end_of_turn)
+
+
+def _cacheable_rules(lowered: Lowered, compiled: Compiled) -> bytes | None:
+    """None where the engine would pause to load them, or where the automaton is stricter than the masks."""
+    if not (compiled.slow or lowered.keys.is_large or len(compiled.source) > _LARGE_CHARACTERS):
+        with suppress(RecursionError):
+            return pickle.dumps(lowered.start)
+    return None
 
 
 def _key_syntax(constraint: Constraint, keys: KeyUse) -> KeySyntax | None:

@@ -42,6 +42,8 @@ class Compiled:
     """Set where the rules alone cannot keep an object's keys distinct."""
     slow: bool = False
     """Its masks were slow on the probe, or their cost cannot be foreseen."""
+    rules: bytes | None = None
+    """The pickled start rule, where masks are worth caching by the automaton's state."""
 
 
 @dataclass(frozen=True)

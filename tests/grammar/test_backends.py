@@ -4,12 +4,16 @@ import itertools
 import json
 import random
 import time
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from llguidance import LLMatcher
 
+from tests.support.random_schemas import check_cached_masks, random_constraint
 from tests.support.tokenizer import build_vocabulary
-from tests.support.walks import LocalCompiler, allows, new_row
+from tests.support.walks import LocalCompiler, allows, new_row, takes
+from thinkgate.grammar.backends.batch import MaskFiller
 from thinkgate.grammar.backends.time_limit import MAX_DELAY_SECONDS, SLOW_SECONDS, MaskTimer
 from thinkgate.grammar.constraints import Ebnf, GrammarSettings, JsonSchema, Regex
 from thinkgate.grammar.matcher import MatcherError
@@ -73,18 +77,76 @@ def test_after_drafts_and_rollbacks_a_matcher_equals_a_fresh_one(compilers, back
             tokens += drafts[:kept]
 
 
-@pytest.mark.parametrize("committed", [0, 1, 63, 64, 65, 66, 140])
-def test_a_rollback_after_a_long_run_without_one_equals_a_fresh_matcher(compilers, committed):
+@pytest.mark.parametrize("slow", [False, True])
+def test_the_mask_of_a_rejected_draft_is_not_taken_for_that_of_the_token_in_its_place(compilers, slow):
+    grammar = compilers["guidance"].grammar(UNION, slow)
+    start, draft, target = (
+        [VOCABULARY.encode(char)[0] for char in text] for text in ('{"', 'a":"x', 'b":"x')
+    )
+    matcher = after(grammar, start + draft)
+    mask(matcher)
+    matcher.rollback(len(draft))
+    assert all(map(matcher.accept, target))
+    assert mask(matcher) == mask(after(grammar, start + target))
+
+
+def test_a_rollback_neither_copies_the_librarys_matcher_nor_replays_the_answer(compilers):
     grammar = compilers["guidance"].grammar({"type": "array", "items": UNION})
-    tokens = VOCABULARY.encode("[" + '{"a":"x"},{"b":"y","c":12},' * 30)
-    matcher = grammar.matcher()
-    for token in tokens[:committed]:
-        assert matcher.accept(token)
-        matcher.commit()
-    assert all(map(matcher.accept, tokens[committed : committed + 5]))
-    for count, left in ((2, 3), (3, 0)):
-        matcher.rollback(count)
-        assert mask(matcher) == mask(after(grammar, tokens[: committed + left]))
+    tokens = VOCABULARY.encode("[" + '{"a":"x"},{"b":"y","c":12},' * 30 + '{"a":"x"}')
+    matcher = after(grammar, tokens)
+    mask(matcher)
+    matcher._inner = inner = Mock(wraps=matcher._inner)
+    matcher.rollback(4)
+    matcher.forced_tokens()
+    assert mask(matcher) == mask(after(grammar, tokens[:-4]))
+    assert matcher._inner is inner and not inner.deep_copy.called and not inner.consume_tokens.called
+
+
+def test_a_grammar_that_the_library_cannot_roll_back_is_replayed(compilers):
+    grammar = compilers["guidance"].grammar(Ebnf('start: word "!"\nword[max_tokens=9]: /[a-z]+/'), slow=True)
+    matcher = after(grammar, VOCABULARY.encode("a") * 3)
+    mask(matcher)
+    matcher.rollback(3)
+    assert mask(matcher) == mask(grammar.matcher())
+
+
+def test_cached_masks_equal_the_librarys(compilers):
+    rngs = map(random.Random, range(40))
+    assert sum(check_cached_masks(rng, random_constraint(rng), compilers["guidance"]) for rng in rngs) > 500
+
+
+def test_answers_that_differ_share_masks_once_a_grammar_is_in_heavy_use(compilers):
+    grammar = compilers["guidance"].grammar({"type": "array", "items": UNION})
+    first, second = (
+        VOCABULARY.encode(text) for text in ('[{"b":"漢字","c":1},{"a":"no', '[{"a":"on"},{"a":"字')
+    )
+    assert all(takes(grammar.matcher(), VOCABULARY, '[{"a":"on"}]') for _ in range(20))
+    assert grammar._masks.cache.cold_masks
+    grammar._masks.cache.cold_masks = 0
+    matchers = [after(grammar, tokens) for tokens in (first, second)]
+    for matcher in matchers * 50:
+        mask(matcher)
+    assert matchers[0].shared_mask() is matchers[1].shared_mask() is not None
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_masks_that_are_filled_together_equal_those_filled_alone_and_fail_alone(compilers, threads):
+    texts = {json.dumps(UNION): '{"b": "x", "c": 1', '{"type": "object"}': '{"a": 1, "a', "true": "[1, [true"}
+    grammars = [compilers["guidance"].grammar(JsonSchema(schema)) for schema in texts]
+    places = [
+        (grammar, VOCABULARY.encode(text[:size]))
+        for grammar, text in zip(grammars, texts.values(), strict=True)
+        for size in range(len(text) + 1)
+    ]
+    matchers = [after(*place) for place in places]
+    matchers[3]._inner = LLMatcher(compilers["guidance"].guidance.tokenizer, "start: missing", log_level=0)
+    matchers[3]._renewed = True
+    table, rows = np.tile(new_row(VOCABULARY), (len(places), 1)), range(len(places))[::-1]
+    errors = MaskFiller(threads).fill(matchers, table, rows)
+    assert list(errors) == [3] and isinstance(errors[3], MatcherError)
+    for position, (row, place) in enumerate(zip(rows, places, strict=True)):
+        allowed = [token for token in range(len(VOCABULARY)) if allows(table[row], token)]
+        assert position == 3 or allowed == mask(after(*place))
 
 
 def test_both_libraries_give_the_same_masks(compilers):
@@ -142,7 +204,8 @@ def test_slow_masks_spend_a_budget_that_comes_back_with_time():
 @pytest.mark.parametrize("backend", ["guidance", "xgrammar"])
 def test_all_matchers_of_a_grammar_share_one_budget_from_its_first_mask(compilers, backend, monkeypatch):
     grammar = compilers[backend].grammar(STRING)
-    monkeypatch.setattr(time, "thread_time", itertools.count(0, 3).__next__)
+    for clock in ("thread_time", "perf_counter"):
+        monkeypatch.setattr(time, clock, itertools.count(0, 3).__next__)
     mask(grammar.matcher())
     with pytest.raises(MatcherError, match="too slow"):
         mask(grammar.matcher())

@@ -4,11 +4,12 @@ import contextlib
 import copy
 import json
 
-from tests.support.walks import Walker, oracle, strict_parse
-from thinkgate.grammar.constraints import ConstraintError, JsonSchema, StructuralTag
+from tests.support.walks import Walker, new_row, oracle, strict_parse
+from thinkgate.grammar.constraints import ConstraintError, JsonSchema, StructuralTag, Tool, ToolUse
 from thinkgate.grammar.json_schema.document import Document
 from thinkgate.grammar.json_schema.normal_form import Array, Object, admits, conjunction
 from thinkgate.grammar.json_schema.normaliser import Normaliser
+from thinkgate.grammar.tools import CALL_FORMATS
 
 KEYS = ("a", "b", "ab", "c", 'é"')
 SCALARS = (None, True, False, 0, 1, 2, -3, 6, 1.5, 0.25, -0.5, 100, "", "a", "b", "ab", "ba1", 'é"', "12")
@@ -221,6 +222,51 @@ def check_masks(rng, schema, compiler):
         assert valid or grammar.checked_afterwards, (schema, answer)
         assert valid == (grammar.violation(answer) is None), (schema, answer, grammar.violation(answer))
     return len(answers)
+
+
+def check_cached_masks(rng, constraint, compiler, answers=4):
+    """Through drafts and rollbacks, cached masks equal those of a matcher that has neither. Counts the hits."""
+    try:
+        cached, plain = compiler.grammar(constraint, cached=True), compiler.grammar(constraint)
+    except ConstraintError:
+        return 0
+    plain._masks.cache, vocabulary, hits = None, compiler.vocabulary, 0
+    walker, row, expected = Walker(vocabulary, rng), new_row(vocabulary), new_row(vocabulary)
+    for _ in range(answers):
+        matcher, reference, written = cached.matcher(), plain.matcher(), b""
+        for _ in range(60):
+            drafts = []
+            while len(drafts) < 3 and rng.random() < 0.4 and set(drafts).isdisjoint(vocabulary.end_of_turn):
+                matcher.fill_mask(row)
+                drafts.append(walker.pick(row, 0.3))
+                assert matcher.accept(drafts[-1])
+            matcher.rollback(len(drafts))
+            hits += matcher.shared_mask() is not None
+            matcher.fill_mask(row)
+            reference.fill_mask(expected)
+            assert (row == expected).all(), (constraint, written)
+            if rng.random() < 0.3:
+                assert matcher.forced_tokens() == reference.forced_tokens(), (constraint, written)
+            token = walker.pick(row, 0.25)
+            assert matcher.accept(token) and reference.accept(token), (constraint, written)
+            matcher.commit()
+            written += vocabulary.pieces[token]
+            if token in vocabulary.end_of_turn:
+                break
+    return hits
+
+
+def random_constraint(rng):
+    """A schema as an answer or as a tool's arguments, or a structural tag."""
+    kind = rng.randrange(5)
+    if kind == 0:
+        return StructuralTag(json.dumps({"type": "structural_tag", "format": random_tag(rng)}))
+    if kind < 3:
+        return JsonSchema(json.dumps(random_schema(rng)))
+    properties = {key: _subschema(rng, 1) for key in rng.sample(KEYS, 3)}
+    schema = {"type": "object", "properties": properties, "required": rng.sample(list(properties), 1)}
+    tool = Tool("f", json.dumps(schema))
+    return ToolUse(rng.choice(CALL_FORMATS).name, (tool,), rng.choice(["auto", "required", "required"]))
 
 
 def check_tag(rng, tag, compiler):

@@ -24,10 +24,13 @@ class LocalCompiler:
         self.guidance = Guidance(tokenizer_info, vocabulary.encode)
         self._keys = KeyTokens(tokenizer_info.pieces)
 
-    def grammar(self, constraint, slow=False):
-        """A dict or a bool is taken as a schema."""
+    def grammar(self, constraint, slow=False, cached=False):
+        """A dict or a bool is taken as a schema. `cached` starts the cache of masks at once."""
         constraint = JsonSchema(json.dumps(constraint)) if isinstance(constraint, dict | bool) else constraint
-        return _Grammar(self, constraint, self.jobs.compile(constraint), slow)
+        grammar = _Grammar(self, constraint, self.jobs.compile(constraint), slow)
+        if cached and grammar._masks.cache:
+            grammar._masks.cache.cold_masks = 0
+        return grammar
 
 
 class _Grammar:
@@ -35,7 +38,7 @@ class _Grammar:
         self._compiler, self._constraint, self._compiled = compiler, constraint, compiled
         self.backend, self.checked_afterwards = compiled.backend, compiled.checked_afterwards
         self._masks = (compiler.guidance if self.backend == "guidance" else compiler.jobs.xgrammar).load(
-            compiled.source, slow
+            compiled.source, slow, compiled.rules
         )
 
     def matcher(self):
@@ -88,7 +91,7 @@ class Walker:
         for step in range(max_tokens):
             matcher.fill_mask(self._row)
             assert self._row.any(), f"the mask is empty after {answer!r}"
-            token = self._pick(eagerness=min(0.15 + step / 300, 0.8))
+            token = self.pick(self._row, eagerness=min(0.15 + step / 300, 0.8))
             assert matcher.accept(token), f"{self._vocabulary.pieces[token]!r} is refused after {answer!r}"
             matcher.commit()
             if token in self._vocabulary.end_of_turn:
@@ -96,8 +99,8 @@ class Walker:
             answer += self._vocabulary.pieces[token]
         return None
 
-    def _pick(self, eagerness):
-        row, rng = self._row, self._chance
+    def pick(self, row, eagerness):
+        rng = self._chance
         if rng.random() < eagerness:
             terminators = [
                 token for token in (*self._vocabulary.end_of_turn, *self._terminators) if allows(row, token)
