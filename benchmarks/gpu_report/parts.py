@@ -18,7 +18,7 @@ from unittest.mock import patch
 ROOT = Path(__file__).parents[2]
 GPU_TESTS = [
     "tests/engine/kernels",
-    "tests/engine/rehearsal/test_self_check.py",
+    "tests/engine/cuda_simulation/test_self_check.py",
     "tests/engine/startup/test_load.py",
 ]
 GPU_TESTS += ["--ignore=tests/engine/kernels/cpu", "--ignore=tests/engine/kernels/gpu/test_compilation.py"]

@@ -89,13 +89,13 @@ class Footprint:
 
     def _by_transformers(self) -> list[_Loaded]:
         # Importing transformers' model code takes seconds.
-        from thinkgate.engine.models.hf.loader import needs_takeover, preview_takeover, reporting
+        from thinkgate.engine.models.hf.loader import needs_replacement, preview_replacement, reporting
 
         weights, ranks = self._weights, self._options.shard.size
-        if not needs_takeover(weights):
+        if not needs_replacement(weights):
             return [_Loaded(tensor, False, False, 1) for tensor in weights.files.headers.values()]
         with reporting(f"the model {self._checkpoint.name!r}"):
-            plan = preview_takeover(self._checkpoint.config, weights)
+            plan = preview_replacement(self._checkpoint.config, weights)
         taken = plan.parameters
         parameters = {name: parameter for parameter, source in plan.sources.items() for name in source.names}
         return [

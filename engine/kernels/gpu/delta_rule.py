@@ -143,7 +143,8 @@ def _convolved(
     """[chunk, channels], after SiLU."""
     projected, log, conv, positions, start, end = source
     total = tl.zeros((_CHUNK, channels.shape[0]), tl.float32)
-    for tap in tl.static_range(TAPS):
+    # With all the taps' loads under way at once, Triton 3.8 spills registers.
+    for tap in tl.range(TAPS, loop_unroll_factor=2):
         earlier = positions - (TAPS - 1 - tap)
         rows = _inputs(projected, log, earlier, start, WIDTH, LOG_ROWS, LOG_WIDTH)
         if WIDTH % 8 == 0:  # The choice between two tensors hides that every row is aligned.

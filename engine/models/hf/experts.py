@@ -16,7 +16,7 @@ from thinkgate.engine.layers.linear import linear
 from thinkgate.engine.layers.moe import stack_experts
 from thinkgate.engine.modeling.tensor_files import module_of
 from thinkgate.engine.modeling.weights import Weights
-from thinkgate.engine.models.hf.takeover import Source
+from thinkgate.engine.models.hf.replacement import Source
 
 Projection = Callable[[Tensor, Tensor], Tensor]
 """`expert_gemm`, of inputs and expert ids."""

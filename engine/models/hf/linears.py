@@ -21,7 +21,7 @@ from thinkgate.engine.layers.linear import Linear, linear
 from thinkgate.engine.modeling.base import LoadOptions
 from thinkgate.engine.modeling.shard import Shard
 from thinkgate.engine.modeling.weights import Weights
-from thinkgate.engine.models.hf.takeover import Split
+from thinkgate.engine.models.hf.replacement import Split
 
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -49,7 +49,7 @@ class Linears:
         module.forward = partial(self._multiply, stand_in.number, module, split)
 
     def adopt(self, hf_model: Any) -> None:
-        """Take over the layers that still have the weights which transformers loaded."""
+        """Replace the layers that still have the weights which transformers loaded."""
         stand_ins: dict[int, _Weight] = {}
         head = hf_model.get_output_embeddings()
         for module in filter(_is_replaceable, hf_model.modules()):
@@ -138,7 +138,7 @@ class _Weight(Tensor):
 
 @contextmanager
 def narrow_weights(weights: Weights) -> Iterator[None]:
-    """Within this, transformers leaves the 16-bit weights that `Linears` will take over as they are stored.
+    """Within this, transformers leaves the 16-bit weights that `Linears` will replace as they are stored.
 
     It loads each tensor in the dtype of the empty parameter. Names change on the way, so shapes decide.
     """

@@ -23,7 +23,7 @@ from thinkgate.engine.modeling.tensor_files import module_of
 from thinkgate.engine.modeling.weights import Weights
 from thinkgate.engine.models.hf.experts import RankExperts
 from thinkgate.engine.models.hf.linears import Linears
-from thinkgate.engine.models.hf.takeover import Takeover, plan_takeover
+from thinkgate.engine.models.hf.replacement import ReplacementPlan, plan_replacement
 
 
 def text_model_class(config: Any) -> tuple[Any, Any]:
@@ -42,16 +42,16 @@ def text_model_class(config: Any) -> tuple[Any, Any]:
     raise ValueError(f"{config.model_type} is not a causal language model")
 
 
-def needs_takeover(weights: Weights) -> bool:
+def needs_replacement(weights: Weights) -> bool:
     return weights.format is not None or weights.options.shard.size > 1
 
 
-def preview_takeover(config: Any, weights: Weights) -> Takeover:
+def preview_replacement(config: Any, weights: Weights) -> ReplacementPlan:
     """What `read_pretrained` will do, with no tensor read. Call it under `reporting`."""
     model_class, config = text_model_class(config)
     with torch.device("meta"):
         hf_model = model_class(_unquantized(config))
-    return plan_takeover(hf_model, weights)
+    return plan_replacement(hf_model, weights)
 
 
 def read_pretrained(
@@ -62,11 +62,11 @@ def read_pretrained(
     extra: Mapping[str, Tensor] | None = None,
 ) -> Any:
     """`from_pretrained`, on `weights` and `extra`. Call it under `reporting`."""
-    plan = Takeover({})
+    plan = ReplacementPlan({})
 
-    def take_over(hf_model: Any) -> None:
+    def replace_modules(hf_model: Any) -> None:
         nonlocal plan
-        plan = plan_takeover(hf_model, weights)
+        plan = plan_replacement(hf_model, weights)
         for name in plan.parameters:
             _withhold(hf_model, name)
 
@@ -79,7 +79,7 @@ def read_pretrained(
         None,
         state_dict=tensors | dict(extra or {}),
         config=_unquantized(config),
-        quantization_config=_Hook(take_over) if needs_takeover(weights) else None,
+        quantization_config=_Hook(replace_modules) if needs_replacement(weights) else None,
         dtype=weights.options.dtype,
         device_map=weights.options.device,
         use_kernels=False,

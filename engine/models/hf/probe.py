@@ -76,8 +76,8 @@ def choose_executor(backbone: Backbone, sample: Tensor, options: LoadOptions) ->
         logger.warning(
             "This model's own cache does not work, so each step reads the whole sequence. %s", reason
         )
-        if not trial.error(lambda: PerRequestExecutor(backbone, rules)) < max_error:
-            raise ValueError("its output for a token depends on later tokens, or is not finite in this dtype")
+        if not (error := trial.error(lambda: PerRequestExecutor(backbone, rules))) < max_error:
+            raise ValueError(_refusal(error, trial.failure, options.dtype))
     if rules.rollback is Rollback.RECOMPUTE:
         return _per_request(backbone, sample[: options.max_model_len], rules)
     tolerance = max(3 * rounding, 4 * torch.finfo(options.dtype).eps, 1e-3)
@@ -100,18 +100,29 @@ def choose_executor(backbone: Backbone, sample: Tensor, options: LoadOptions) ->
     return _per_request(backbone, sample[: options.max_model_len], rules)
 
 
+def _refusal(error: float, failure: str, dtype: torch.dtype) -> str:
+    if failure:
+        return f"it fails on a short text ({failure})"
+    if math.isfinite(error):
+        return "its output for a token depends on later tokens"
+    name = str(dtype).removeprefix("torch.")
+    advice = "try --dtype bfloat16" if dtype == torch.float16 else "check its weights"
+    return f"its output is not finite in {name}; {advice}"
+
+
 class _Trial:
     """Two short texts, cut into batches as a server would cut them."""
 
     def __init__(self, backbone: Backbone, sample: Tensor, options: LoadOptions) -> None:
         self.failure = ""
-        """Why the last way that could not run did not."""
+        """The error that the last way raised, if it raised one."""
         self._texts = sample[: 2 * _TRIAL_LENGTH].chunk(2)
         positions = torch.arange(_TRIAL_LENGTH, device=options.device)
         self._expected = [backbone(text, positions, use_cache=False)[0].float() for text in self._texts]
 
     def error(self, build: Callable[[], Executor]) -> float:
         """Relative, and of the median token, as rounding may send a few to another expert."""
+        self.failure = ""
         try:
             executor = build()
             executor.allocate_cache(1 + len(self._texts), _TRIAL_LENGTH)
@@ -129,7 +140,8 @@ class _Trial:
         inputs = torch.cat([self._texts[req_index][start:end] for req_index, start, end in requests])
         expected = torch.cat([self._expected[req_index][start:end] for req_index, start, end in requests])
         found = executor.run(_trial_batch(requests, inputs.device), inputs)
-        return (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+        # A checkpoint of zeros, as is made for timing, gives states of zero, and 0 / 0 would read as a fault.
+        return (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
 
 
 def _stepwise_rules(backbone: Backbone, inputs: Tensor) -> tuple[CacheRules, Any]:

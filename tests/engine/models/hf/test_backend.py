@@ -15,6 +15,7 @@ from tests.support.families import (
     tiny_model,
     unsettle,
 )
+from tests.support.published import V4_TINY, gpt_oss_tensors, save_holes, v4_tensors
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.kernels.cpu.abi import Format
 from thinkgate.engine.models.hf.caches import weigh
@@ -173,6 +174,22 @@ def test_a_checkpoint_that_cannot_be_served_is_refused_with_the_reason(tmp_path,
 def test_a_model_that_looks_ahead_is_refused(tmp_path):
     with pytest.raises(StartupError, match="depends on later tokens"):
         load_transformers(save(tiny_model("bert"), tmp_path))
+
+
+def test_a_model_whose_output_is_not_finite_is_refused_for_that(tmp_path):
+    hf_model = tiny_model("granite")
+    hf_model.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(StartupError, match="not finite in float32; check its weights"):
+        load_transformers(save(hf_model, tmp_path))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4"])
+def test_a_checkpoint_of_zeros_takes_the_path_that_real_weights_take(tmp_path, family):
+    config, tensors = V4_TINY, v4_tensors(V4_TINY)
+    if family == "gpt_oss":
+        config = tiny_config(family, intermediate_size=64, quantization_config={"quant_method": "mxfp4"})
+        config, tensors = config.to_dict(), gpt_oss_tensors(config)
+    assert PATHS[family] in load_transformers(save_holes(tmp_path, config, tensors)).traits.description
 
 
 def test_code_in_a_checkpoint_is_never_run(tmp_path):

@@ -1,4 +1,4 @@
-"""Decides which of a transformers model's matrices we load ourselves, before transformers loads the rest.
+"""Module replacement: decides which matrices of a transformers model we load, before transformers loads the rest.
 
 Those are the ones that are stored quantized, which stay so, and the ones that are split over ranks. Linear layers
 are split as the family's tensor-parallel plan says, and each rank holds some of the experts, whole.
@@ -63,7 +63,7 @@ class Source:
 
 
 @dataclass
-class Takeover:
+class ReplacementPlan:
     sources: dict[str, Source]
     """By parameter, for all that the checkpoint holds."""
     linears: dict[str, Split] = field(default_factory=dict)
@@ -80,9 +80,9 @@ class Takeover:
         }
 
 
-def plan_takeover(hf_model: Any, weights: Weights) -> Takeover:
+def plan_replacement(hf_model: Any, weights: Weights) -> ReplacementPlan:
     """For a model on the meta device, from the checkpoint's headers. ValueError if it cannot be split."""
-    plan, ranks = Takeover(_find_sources(hf_model, weights)), weights.options.shard.size
+    plan, ranks = ReplacementPlan(_find_sources(hf_model, weights)), weights.options.shard.size
     tied = {name for pair in hf_model.all_tied_weights_keys.items() for name in pair}
     readable = {}
     for name, module in hf_model.named_modules():
@@ -125,7 +125,7 @@ def _find_sources(hf_model: Any, weights: Weights) -> dict[str, Source]:
     return sources
 
 
-def _expert_matrices(name: str, module: Any, plan: Takeover, weights: Weights) -> list[str]:
+def _expert_matrices(name: str, module: Any, plan: ReplacementPlan, weights: Weights) -> list[str]:
     """Empty unless these are experts of transformers' standard kind that we have cause to load."""
     if not hasattr(module, "is_transposed") or getattr(module, "has_post_expert_norm", False):
         return []
