@@ -12,6 +12,13 @@ from safetensors import SafetensorError, safe_open
 from thinkgate.engine.config import StartupError, first_line
 
 INDEX = "model.safetensors.index.json"
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+# transformers cannot load a draft head, so the tensors are copied as they are. Tied ones must not share memory.
+_CONVERSION = (
+    "import glob, torch, safetensors.torch as st; st.save_file({name: tensor.contiguous().clone() "
+    "for file in glob.glob('%s') for name, tensor in torch.load(file, 'cpu', weights_only=True).items()}, "
+    "'model.safetensors')"
+)
 
 
 @dataclass(frozen=True)
@@ -59,8 +66,13 @@ def refuse_other_kinds(model: str, files: Collection[str]) -> None:
             f"The model {model!r} is in GGUF, llama.cpp's format, which is not read; serve a safetensors copy of "
             "it, such as one with AWQ, GPTQ or W4A16 in its name, or the original with --quantization int4."
         )
-    if suffixes & {".bin", ".pt", ".pth", ".ckpt"}:
+    if pickled := next((suffix for suffix in _PICKLES if suffix in suffixes), None):
+        pattern = (
+            "pytorch_model*.bin" if any(file.startswith("pytorch_model") for file in files) else f"*{pickled}"
+        )
+        download = "" if Path(model).expanduser().exists() else "get it with `hf download --local-dir`, "
         raise StartupError(
             f"The model {model!r} has no .safetensors files, only pickles, which can run code and are never "
-            "opened; if you trust it, load it with transformers and serve what save_pretrained() writes."
+            f'opened; if you trust it, {download}run this in its folder, and name that folder: python -c "'
+            f'{_CONVERSION % pattern}"'
         )

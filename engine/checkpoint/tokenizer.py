@@ -12,24 +12,31 @@ if TYPE_CHECKING:
     from thinkgate.engine.checkpoint import Checkpoint
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tekken.json")
+_READ_AS_STORED = ("PreTrainedTokenizer", "TokenizersBackend")
 _PROBE = 'Two words,\n\n  then {"Key": [10, true]}.'
 
 
 def load_tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
     """`config` is needed where the checkpoint's own names a model type that transformers lacks."""
+    from tokenizers import Tokenizer, decoders
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    folder = checkpoint.folder
-    if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
-        return _from_tekken(folder / "tekken.json")
-    # Before 5.22, transformers rebuilds such a tokenizer as SentencePiece's, which then drops every space.
-    declared = checkpoint.document("tokenizer_config.json").get("tokenizer_class")
-    if declared in ("LlamaTokenizer", "LlamaTokenizerFast") and (folder / "tokenizer.json").exists():
-        from tokenizers import Tokenizer, decoders
-
-        if isinstance(Tokenizer.from_file(str(folder / "tokenizer.json")).decoder, decoders.ByteLevel):
-            return PreTrainedTokenizerFast.from_pretrained(folder)
-    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    folder, path = checkpoint.folder, checkpoint.file("tokenizer.json")
+    if not path and (tekken := checkpoint.file("tekken.json")):
+        return _from_tekken(tekken)
+    declared = str(checkpoint.document("tokenizer_config.json").get("tokenizer_class")).removesuffix("Fast")
+    stored = Tokenizer.from_file(str(path)) if path and declared not in _READ_AS_STORED else None
+    byte_level = stored if stored and isinstance(stored.decoder, decoders.ByteLevel) else None
+    if byte_level and declared == "LlamaTokenizer":
+        # Before 5.22, transformers rebuilds such a tokenizer as SentencePiece's, which then drops every space.
+        return PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    if byte_level and type(tokenizer).__name__ == declared:
+        # A class splits text by its own first model's rules, which later models that name it have changed. Where
+        # transformers chose another class, it is correcting a family whose files are known to be wrong.
+        tokenizer.backend_tokenizer.normalizer = byte_level.normalizer
+        tokenizer.backend_tokenizer.pre_tokenizer = byte_level.pre_tokenizer
+    return tokenizer
 
 
 def check_round_trip(model: str, vocabulary: Vocabulary) -> None:

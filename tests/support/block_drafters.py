@@ -42,7 +42,8 @@ class TinyBlockDrafter:
             pytest.skip("this transformers has no DFlash")
         torch.manual_seed(1)
         self.target, self.kind, self.read, self.window, self.keys = target, kind, read, window, keys
-        self.first_row = int(kind != "dspark" and layout != "deepspec")
+        from_anchor = layout == "deepspec" or (kind, layout) == ("dspark", "z-lab")
+        self.first_row = int(not keys.get("sample_from_anchor", from_anchor))
         self.layer_types = ["sliding_attention" if window else "full_attention", "full_attention"]
         config = transformers.MuseGlimmerAssistantConfig(
             **LAYERS, layer_types=self.layer_types, target_layer_ids=list(read), initializer_range=0.2

@@ -114,7 +114,7 @@ class TinyEagle3:
             projection = getattr(self.layer.self_attn, f"{name}_proj")
             projection.weight.data = 0.2 * torch.randn(projection.out_features, 2 * HIDDEN_SIZE)
         self.embedding = (self.llama if own_embedding else target).get_input_embeddings()
-        first = "layers.0." if style == "speculators" else "midlayer."
+        first = "layers.0." if style in ("speculators", "deepspec") else "midlayer."
         self.tensors = {first + name: tensor for name, tensor in self.layer.state_dict().items()}
         self.state_norm = f"{first}hidden_norm"
         multiples = {self.state_norm: 1, "norm": 1, "input_norm": 3} | {
@@ -122,7 +122,7 @@ class TinyEagle3:
         }
         self.tensors |= {f"{name}.weight": 0.5 + torch.rand(n * HIDDEN_SIZE) for name, n in multiples.items()}
         self.tensors |= {
-            "fc.weight": 0.1 * torch.randn(HIDDEN_SIZE, 3 * HIDDEN_SIZE),
+            "fc.weight": 0.1 * torch.randn(HIDDEN_SIZE, len(aux_layers) * HIDDEN_SIZE),
             "lm_head.weight": 0.2 * torch.randn(len(self.ids), HIDDEN_SIZE),
             "d2t": self.ids - torch.arange(len(self.ids)),
         }
@@ -137,6 +137,8 @@ class TinyEagle3:
         if style == "speculators":
             aux_layers = {"eagle_aux_hidden_state_layer_ids": self.aux_layers}
             return own | aux_layers | {"speculators_model_type": "eagle3", "transformer_layer_config": layers}
+        if style == "deepspec":
+            own["target_layer_ids"] = [layer - 1 for layer in self.aux_layers]
         if style == "specforge":
             own["eagle_config"] = {
                 "eagle_aux_hidden_state_layer_ids": [layer - 1 for layer in self.aux_layers]

@@ -117,6 +117,7 @@ def compressed(*schemes):
 
 INT4, NVFP4 = ("int", 4, "group", 32), ("float", 4, "tensor_group", 16)
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+AUTO_ROUND = GPTQ | {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
 V4_EXPERTS = partial(mxfp4, keys=("weight", "scale"), dtypes=(torch.int8, torch.float8_e8m0fnu))
 # The config's settings, and a packer for the modules whose names hold each word. The first that fits counts.
 SCHEMES = {
@@ -133,6 +134,10 @@ SCHEMES = {
     "GPTQ, mixed": (
         GPTQ,
         {"k_proj": partial(gptq, bits=8), "up_proj": partial(gptq, shuffled=2), "v_proj": None, "": gptq},
+    ),
+    "AutoRound": (
+        AUTO_ROUND | {"extra_config": {"k_proj": {"bits": 8}, "v_proj": {"bits": 16, "data_type": "fp"}}},
+        {"k_proj": partial(gptq, bits=8), "v_proj": None, "": gptq},
     ),
     "NVFP4": (compressed(NVFP4), {"": nvfp4}),
     "NVFP4 by ModelOpt": (

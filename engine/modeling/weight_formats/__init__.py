@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.checkpoint.quantization import quantization_config
 from thinkgate.engine.config import StartupError
+from thinkgate.engine.modeling.weight_formats.auto_round import auto_round
 from thinkgate.engine.modeling.weight_formats.awq import Awq
 from thinkgate.engine.modeling.weight_formats.base import WeightFormat
 from thinkgate.engine.modeling.weight_formats.compressed_tensors import CompressedTensors
@@ -13,7 +17,8 @@ from thinkgate.engine.modeling.weight_formats.gptq import Gptq
 from thinkgate.engine.modeling.weight_formats.modelopt import ModelOpt
 from thinkgate.engine.modeling.weight_formats.mxfp4 import Mxfp4
 
-FORMATS: dict[str, type[WeightFormat]] = {
+FORMATS: dict[str, Callable[[dict[str, Any]], WeightFormat]] = {
+    "auto-round": auto_round,
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fbgemm_fp8": Fp8,
@@ -40,5 +45,5 @@ def weight_format(checkpoint: Checkpoint) -> WeightFormat | None:
             method = f"{method} ({error})"
     raise StartupError(
         f"The model {checkpoint.name!r} is quantized with {method}, which is not supported; use a checkpoint in "
-        "FP8, AWQ, GPTQ, W4A16, MXFP4 or NVFP4, or the original with --quantization int4."
+        "FP8, AWQ, GPTQ, AutoRound, W4A16, MXFP4 or NVFP4, or the original with --quantization int4."
     )

@@ -157,7 +157,8 @@ def _stated(document: dict[str, Any]) -> dict[str, Any]:
     """The keys of every layout, side by side, over that layout's defaults."""
     defaults = _DEFAULTS | {"sample_from_anchor": "dspark" in _architectures(document)}
     if kind := document.get("speculators_model_type"):
-        defaults |= {"block_size": 8, "sample_from_anchor": kind == "dspark"} | _SPECULATORS_DEFAULTS[kind]
+        # speculators writes the key since it can train that way, so a DSpark without it was not.
+        defaults |= {"block_size": 8, "sample_from_anchor": False} | _SPECULATORS_DEFAULTS[kind]
     parts = document.get("transformer_layer_config") or {}, document, document.get("dflash_config") or {}
     return defaults | {key: value for part in parts for key, value in part.items() if value is not None}
 

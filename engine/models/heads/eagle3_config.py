@@ -1,4 +1,4 @@
-"""Reads an EAGLE-3 head's config, as EAGLE, SpecForge or speculators write it, and checks it against a target."""
+"""Reads an EAGLE-3 head's config, as EAGLE, SpecForge, DeepSpec or speculators write it, and checks it."""
 
 from __future__ import annotations
 
@@ -80,17 +80,19 @@ def layer_config(layers: dict[str, Any]) -> Any:
         # Often copied whole from the target's config.
         settings["layer_types"] = kinds[: settings["num_hidden_layers"]]
     config = AutoConfig.for_model(family, **settings)
+    if config.rope_parameters.get("rope_type", "default") == "default":
+        # Also copied from the target. These layers are trained on a RoPE that ignores it and rotates the whole head.
+        config.partial_rotary_factor = config.rope_parameters["partial_rotary_factor"] = 1.0
     if obstacle := unsupported(config):
         raise ValueError(f"it has {obstacle}, which is not supported")
     return config
 
 
 def _aux_layers(document: dict[str, Any], nested: dict[str, Any], depth: int) -> tuple[int, ...]:
-    """At the top of the config a number names the layer that a stream enters; nested, the one it leaves."""
+    """`key` at the top of the config names the layers that streams enter. The others name those that they leave."""
     key = "eagle_aux_hidden_state_layer_ids"
-    aux_layers = (
-        document.get(key) or [layer + 1 for layer in nested.get(key) or ()] or [2, depth // 2, depth - 3]
-    )
+    left = nested.get(key) or document.get("target_layer_ids") or ()
+    aux_layers = document.get(key) or [layer + 1 for layer in left] or [2, depth // 2, depth - 3]
     if not all(isinstance(layer, int) and 0 <= layer <= depth for layer in aux_layers):
         raise ValueError(f"it reads the layers {aux_layers}, and the target has {depth}")
     return tuple(sorted(aux_layers))

@@ -6,7 +6,7 @@ from thinkgate.engine.config import StartupError
 KINDS = [
     (["tiny-Q4_K_M.gguf"], "is in GGUF.* serve a safetensors copy"),
     (["adapter_config.json", "adapter_model.safetensors"], "is a LoRA adapter.* merge it"),
-    (["pytorch_model.bin"], "only pickles.* save_pretrained"),
+    (["pytorch_model.bin"], "only pickles.* python -c"),
 ]
 
 

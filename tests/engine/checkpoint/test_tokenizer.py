@@ -2,7 +2,7 @@ import base64
 import json
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from tests.support.checkpoints import save_tokenizer
 from tests.support.tokenizer import build_tokenizer
@@ -22,6 +22,21 @@ def test_a_byte_level_tokenizer_that_is_declared_as_llamas_keeps_its_spaces(tmp_
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     vocabulary, text = find(tmp_path, model_type=family).vocabulary(), "Step  the\nname é"
     assert vocabulary.encode(text) == build_tokenizer().encode(text).ids
+
+
+@pytest.mark.parametrize(
+    ("family", "declared"), [("qwen3_5_text", "Qwen2Tokenizer"), ("llama", "GPT2TokenizerFast")]
+)
+def test_the_files_own_rules_split_the_text_and_not_those_of_the_class_that_it_names(
+    tmp_path, family, declared
+):
+    stored, text = build_tokenizer(), "हिन्दी 2024"
+    words = pre_tokenizers.Split(Regex(r"[\p{L}\p{M}]+|\p{N}"), "isolated")
+    stored.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    save_tokenizer(tmp_path, stored)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": declared}))
+    loaded = find(tmp_path, model_type=family).tokenizer.backend_tokenizer
+    assert loaded.pre_tokenizer.pre_tokenize_str(text) == stored.pre_tokenizer.pre_tokenize_str(text)
 
 
 def test_a_sentencepiece_tokenizer_may_put_a_space_in_front(tmp_path):

@@ -10,7 +10,7 @@ from tests.support.decoders import MIXTURE, load, make_batch, random_texts, refe
 from tests.support.families import edit_config, edit_tensors
 from tests.support.kernels import DEVICE, TRITON, relative_error
 from tests.support.ranks import on_ranks
-from tests.support.weight_formats import GPTQ, INT4, SCHEMES, compressed, quantized_copy
+from tests.support.weight_formats import AUTO_ROUND, GPTQ, INT4, SCHEMES, compressed, quantized_copy
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.modeling.shard import Shard
 
@@ -73,6 +73,21 @@ def test_rounding_on_request_leaves_4_bit_weights_as_they_are(packed):
     assert 1e-4 < errors[0] < errors[1] < 0.05
 
 
+@pytest.mark.parametrize(
+    ("packing", "scheme"),
+    [
+        (None, "GPTQ"),
+        ("auto_round", "GPTQ v2"),
+        ("auto_round:gptqmodel", "GPTQ v2"),
+        ("auto_round:auto_awq", "AWQ"),
+    ],
+)
+def test_auto_round_is_read_as_its_packing_format_says(packed, packing, scheme):
+    folder, expected = packed(scheme)
+    overrides = {"quantization_config": AUTO_ROUND | {"packing_format": packing}}
+    assert_close(logits(folder, hf_overrides=overrides), expected)
+
+
 def test_a_quantized_embedding_may_be_tied(tmp_path):
     save_tiny(tmp_path / "plain", "llama", tie_word_embeddings=True)
     folder = quantized_copy(tmp_path / "plain", "W4A16 with zero points", ("embed_tokens",))
@@ -105,6 +120,9 @@ def test_the_settings_may_stand_in_a_file_of_their_own(tmp_path, scheme, file, s
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "awq", "version": "gemv"}, r"awq \(the layout 'gemv'\)"),
+        (AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "auto_round:llm_compressor"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 2}}}, "2 bits of int"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "with rotations"),
         (GPTQ | {"bits": 3}, r"gptq \(3 bits\)"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "fp8", "weight_block_size": [0]}, r"fp8 \(blocks of \[0\]\)"),

@@ -27,7 +27,7 @@ def resolved(folder, method=AUTO, length=OWN_LENGTH, target=None):
         ("dflash", "deepspec", ("dflash", ROWS)),
         ("dflash2", "speculators", ("dflash", ROWS - 1)),
         ("dspark", "deepspec", ("dspark", ROWS)),
-        ("dspark", "speculators", ("dspark", ROWS)),
+        ("dspark", "speculators", ("dspark", ROWS - 1)),
     ],
 )
 def test_a_block_drafter_drafts_as_far_as_it_was_trained(tmp_path, hf_model, kind, layout, expected):

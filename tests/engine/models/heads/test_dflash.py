@@ -50,6 +50,7 @@ def assert_drafts_match(target, model, reference, tolerance=1e-3):
         ("dspark", "z-lab", {}),
         ("dspark", "deepspec", {"markov_head_type": "gated"}),
         ("dspark", "speculators", {}),
+        ("dspark", "speculators", {"sample_from_anchor": True}),
     ],
     ids=str,
 )
@@ -62,6 +63,13 @@ def test_it_reads_the_layers_of_a_target_on_the_transformers_backend(tmp_path):
     hf_model = tiny_model("gpt_oss")
     reference = TinyBlockDrafter(tmp_path / "drafter", hf_model)
     assert_drafts_match(*load_pair(save(hf_model, tmp_path), tmp_path / "drafter"), reference)
+
+
+def test_a_partial_rope_that_was_copied_from_the_target_rotates_the_whole_head(tmp_path, qwen3):
+    reference = TinyBlockDrafter(tmp_path, qwen3[0])
+    inherited = {"partial_rotary_factor": 0.25, "mrope_section": [1, 0, 0], "mrope_interleaved": True}
+    edit_config(tmp_path, rope_parameters=reference.backbone.config.rope_parameters | inherited)
+    assert_drafts_match(*load_pair(qwen3[1], tmp_path), reference)
 
 
 def test_its_matrices_can_be_rounded(tmp_path, qwen3):

@@ -1,5 +1,8 @@
+import shlex
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.support.decoders import random_texts
 from tests.support.families import edit_config, edit_tensors, save, tiny_model
@@ -21,6 +24,8 @@ def qwen3(tmp_path_factory):
         {"aux_layers": (2, 4, 5)},
         {"aux_layers": (0, 3, 7), "style": "specforge", "own_embedding": True},
         {"aux_layers": (1, 2, 6), "style": "speculators", "norm_before_residual": True},
+        {"aux_layers": (1, 2, 4, 6, 7), "style": "deepspec", "own_embedding": True},
+        {"aux_layers": (2, 4, 5), "partial_rotary_factor": 0.25},
         {"aux_layers": (2, 4, 5), "norm_before_fc": True},
         {"aux_layers": (2, 4, 5), "fc_norm": True, "norm_output": True},
     ],
@@ -69,3 +74,15 @@ def test_ids_outside_the_targets_vocabulary_are_refused(tmp_path, qwen3):
 def test_an_ordinary_model_is_not_taken_for_a_head(qwen3):
     with pytest.raises(StartupError, match="some other kind of model"):
         load_pair("eagle3", qwen3[1])
+
+
+def test_the_advice_for_a_pickled_head_makes_it_load(tmp_path, qwen3, monkeypatch):
+    reference = TinyEagle3(tmp_path, qwen3[0], (2, 4, 5))
+    monkeypatch.chdir(tmp_path)
+    torch.save(load_file("model.safetensors"), "pytorch_model.bin")
+    (tmp_path / "training_args.bin").write_text("not weights")
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match="only pickles") as refusal:
+        load_pair("eagle3", qwen3[1], tmp_path)
+    exec(shlex.split(str(refusal.value).partition("python -c")[2])[0], {})
+    assert_drafts_match(*load_pair("eagle3", qwen3[1], tmp_path), reference, TEXT)
