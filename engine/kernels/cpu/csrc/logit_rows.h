@@ -3,31 +3,42 @@
 static const int IN_REPLY = 2; // As in reference/penalties.py.
 
 typedef struct {
-    const void *logits;
-    Format format;
+    const float *logits;
     int vocab_size;
     const uint32_t *mask; // Or NULL.
     int mask_words;
 } LogitRow;
 
-INLINE LogitRow open_row(const Logits *logits, const SamplingRows *rows, int64_t row) {
+// A row of a narrower format is widened into `scratch`.
+static LogitRow open_row(const Logits *logits, const SamplingRows *rows, int64_t row, float *scratch) {
+    const void *data = (const char *)logits->data + row * logits->stride * element_bytes(logits->format);
+    for (int at = 0; logits->format != FLOAT32 && at < logits->vocab_size; at += LANES)
+        store(scratch + at, load_within(logits->format, data, at, logits->vocab_size));
     int64_t mask = rows->mask_indices[row];
-    return (LogitRow){(const char *)logits->data + row * logits->stride * element_bytes(logits->format),
-                      logits->format, logits->vocab_size,
+    return (LogitRow){logits->format == FLOAT32 ? data : scratch, logits->vocab_size,
                       mask < 0 ? NULL : rows->masks + mask * rows->mask_words, rows->mask_words};
 }
 
 // The logits from token `at` on, with -inf past the vocabulary.
 INLINE Floats read_logits(const LogitRow *row, int at) {
-    Floats values = load_within(row->format, row->logits, at, row->vocab_size);
-    return at + LANES <= row->vocab_size
-               ? values
-               : where(at + lane_numbers() < row->vocab_size, values, splat(-INFINITY));
+    if (__builtin_expect(at + LANES <= row->vocab_size, 1))
+        return load(row->logits + at);
+    Floats values = load_within(FLOAT32, row->logits, at, row->vocab_size);
+    return where(at + lane_numbers() < row->vocab_size, values, splat(-INFINITY));
 }
 
 INLINE Ints allowed_lanes(const LogitRow *row, int at) {
     uint32_t word = !row->mask ? ~0u : at / 32 < row->mask_words ? row->mask[at / 32] : 0;
     return ((word >> at % 32) & ((Words){0} + 1) << (Words)lane_numbers()) != 0;
+}
+
+// e^x for x <= 0, to 1e-5, in half the instructions of `exponential`. It is never quite 0.
+INLINE Floats rough_exponential(Floats x) {
+    Floats power = maximum(splat(-100), x * 1.44269504f), shifted = power + 0x1.8p23f;
+    Floats rest = power - (shifted - 0x1.8p23f), sum = splat(0.00958285f);
+    static const float terms[] = {0.0559064f, 0.240241f, 0.693124f, 1};
+    UNROLLED for (int term = 0; term < 4; term++) sum = multiply_add(sum, rest, splat(terms[term]));
+    return (Floats)((Words)sum + ((Words)shifted << 23));
 }
 
 static void report_mask(LogitRow row, float *allowed_logprob, int32_t *unmasked_id) {
@@ -54,11 +65,11 @@ static void report_mask(LogitRow row, float *allowed_logprob, int32_t *unmasked_
     for (int at = 0; at < row.vocab_size; at += LANES) {
         Ints allowed = allowed_lanes(&row, at);
         Floats weights =
-            exponential(read_logits(&row, at) - where(allowed, splat(allowed_best), splat(best)));
+            rough_exponential(read_logits(&row, at) - where(allowed, splat(allowed_best), splat(best)));
         allowed_sums += where(allowed, weights, splat(0));
         forbidden_sums += where(allowed, splat(0), weights);
     }
-    double allowed = log(sum_lanes(allowed_sums)) + allowed_best - best;
+    double allowed = allowed_best > -FLT_MAX ? log(sum_lanes(allowed_sums)) + allowed_best - best : -INFINITY;
     *allowed_logprob = fmin(allowed - log(exp(allowed) + sum_lanes(forbidden_sums)), 0);
 }
 
@@ -88,6 +99,5 @@ static LogitRow apply_penalties(LogitRow source, const Penalties *all, int64_t r
         store(scratch + at, values + load_within(FLOAT32, all->biases + table * width, at, width));
     }
     source.logits = scratch;
-    source.format = FLOAT32;
     return source;
 }

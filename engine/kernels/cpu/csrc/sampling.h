@@ -215,7 +215,7 @@ static void sample_row(void *context, int64_t row) {
     memset(results->ids + row * width, 0, width * sizeof(int32_t));
     if (results->chances)
         memset(results->chances + row * width, 0, width * sizeof(float));
-    LogitRow source = open_row(job->logits, job->rows, row);
+    LogitRow source = open_row(job->logits, job->rows, row, memory);
     if (results->allowed_logprobs)
         report_mask(source, results->allowed_logprobs + row, results->unmasked_ids + row);
     if (job->penalties)
