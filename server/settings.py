@@ -69,7 +69,7 @@ class Settings:
     reasoning_budget_message: str | None = None
     """Written before an end marker that the server forces. None is the default message, and "" is none."""
     tool_stream: bool = False
-    show_schema: bool = False
+    show_schema: bool = True
     second_thoughts: bool = True
     """Think again when the mask overrules the model inside a value."""
     thinking_token_budget: int | None = None

@@ -149,9 +149,7 @@ class ChatTemplate:
         variables.pop("self", None)
         effort = conversation.effort
         switches = [
-            *(conversation.variables.get(name) for name in THINKING_SWITCHES),
-            conversation.thinking,
-            None if effort is None else effort != "none",
+            _own_switch(conversation),
             *(self._defaults.get(name) for name in THINKING_SWITCHES),
             conversation.thinking_by_default,
         ]
@@ -192,6 +190,20 @@ class ChatTemplate:
             message = f"The model's chat template refused this conversation: {unescape(first_line(error))}"
             raise ApiError(message, code="template_error") from None
         return text
+
+
+def asks_to_think(conversation: Conversation) -> bool:
+    """Whether the request itself, and not a default, switches thinking on."""
+    return _own_switch(conversation) is True
+
+
+def _own_switch(conversation: Conversation) -> bool | None:
+    switches = [
+        *(conversation.variables.get(name) for name in THINKING_SWITCHES),
+        conversation.thinking,
+        None if conversation.effort is None else conversation.effort != "none",
+    ]
+    return next((switch for switch in switches if switch is not None), None)
 
 
 def _check_continued(messages: list[Json]) -> None:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import TypeVar
 
 from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
-from thinkgate.grammar.constraints import Constraint, JsonSchema, ToolUse
+from thinkgate.grammar.constraints import Constraint, ToolUse
 from thinkgate.reasoning.budget import DEFAULT_BUDGET_MESSAGE, EFFORT_BUDGETS, answer_reserve, needs_reserve
 from thinkgate.reasoning.formats import Phase
-from thinkgate.server.errors import ApiError, Json, too_long
-from thinkgate.server.inputs.chat_template import RenderedPrompt
-from thinkgate.server.inputs.request import AnswerFormat, Conversation, RequestOptions
+from thinkgate.server.errors import ApiError, too_long
+from thinkgate.server.inputs.chat_template import RenderedPrompt, asks_to_think
+from thinkgate.server.inputs.request import Conversation, RequestOptions
+from thinkgate.server.inputs.schema_prompt import showings
 from thinkgate.server.inputs.served_model import ServedModel
 from thinkgate.server.outputs.processor import ProcessedRequest
 
@@ -31,9 +33,10 @@ class Prompt:
     continues_text: bool
     param: str
     is_conversation: bool = False
-    default_budget: int | None = None
-    """The thinking budget of the conversation's effort."""
+    effort: str | None = None
     thinking_off: bool = False
+    thinking_on: bool = False
+    """The request's own switch or effort asked for thinking."""
 
 
 def check_options(model: ServedModel, options: RequestOptions, num_prompts: int = 1) -> None:
@@ -69,7 +72,7 @@ def process_conversation(
 ) -> ProcessedRequest:
     check_options(model, options)
     use = _tool_use(model, conversation, options)
-    rendered = render_conversation(model, conversation, options)
+    rendered, token_ids = _fitting_prompt(model, conversation, options)
     must_call = use is not None and use.choice == "required"
     if (
         (options.answer.constraint or must_call)
@@ -82,13 +85,14 @@ def process_conversation(
         )
         raise ApiError(message, "continue_final_message")
     prompt = Prompt(
-        model.encode_rendered(rendered, conversation.param),
+        token_ids or model.encode_rendered(rendered, conversation.param),
         rendered.phase,
         rendered.continues_text,
         conversation.param,
         is_conversation=True,
-        default_budget=EFFORT_BUDGETS[conversation.effort] or None if conversation.effort else None,
+        effort=conversation.effort,
         thinking_off=rendered.thinking_off,
+        thinking_on=asks_to_think(conversation),
     )
     return process_prompts(model, [prompt], options, use or options.answer.constraint)
 
@@ -96,9 +100,31 @@ def process_conversation(
 def render_conversation(
     model: ServedModel, conversation: Conversation, options: RequestOptions
 ) -> RenderedPrompt:
+    return _fitting_prompt(model, conversation, options)[0]
+
+
+def _fitting_prompt(
+    model: ServedModel, conversation: Conversation, options: RequestOptions
+) -> tuple[RenderedPrompt, list[int] | None]:
+    """The prompt with as much of the answer's format as leaves room for the reply, and its ids if they are known."""
     if _or_default(options.show_schema, model.settings.show_schema):
-        conversation = replace(conversation, messages=_with_schema(conversation.messages, options.answer))
-    return model.render(conversation)
+        for text, messages in showings(conversation.messages, options.answer):
+            # Whatever is wrong without the schema too is reported below.
+            with suppress(ApiError):
+                rendered = model.render(replace(conversation, messages=messages))
+                token_ids = model.encode_rendered(rendered, conversation.param)
+                if _leaves_room(model, model.max_model_len - len(token_ids), text, options):
+                    return rendered, token_ids
+    return model.render(conversation), None
+
+
+def _leaves_room(model: ServedModel, room: int, shown: str, options: RequestOptions) -> bool:
+    """A limit that the client set must still fit. Without one, the reply keeps half of the room that it had."""
+    if room < max(options.min_tokens, 1):
+        return False
+    if options.max_tokens and (room >= options.max_tokens or not options.clamp_max_tokens):
+        return room >= options.max_tokens
+    return room >= len(shown.encode()) or room >= len(model.encode(shown, "", add_special_tokens=False))
 
 
 def _tool_use(model: ServedModel, conversation: Conversation, options: RequestOptions) -> ToolUse | None:
@@ -112,28 +138,10 @@ def _tool_use(model: ServedModel, conversation: Conversation, options: RequestOp
             message = f"tool_choice names {name!r}, which is not one of the tools ({', '.join(tools)})."
             raise ApiError(message, "tool_choice")
     allowed = tuple(tools[name] for name in dict.fromkeys(choice.names or tools))
-    return ToolUse(model.call_format, allowed, choice.mode, choice.parallel, options.answer.constraint)
-
-
-def _with_schema(messages: list[Json], answer: AnswerFormat) -> list[Json]:
-    """In the last user turn: a system message would replace the template's own, which may make the model think."""
-    if not isinstance(answer.constraint, JsonSchema):
-        return messages
-    lines = [
-        "Write your final answer as JSON that fits this schema.",
-        answer.description,
-        answer.constraint.schema,
-    ]
-    text = "\n".join(filter(None, lines))
-    for at, message in reversed(list(enumerate(messages))):
-        if message["role"] == "user":
-            return [
-                *messages[:at],
-                message | {"content": f"{message['content']}\n\n{text}"},
-                *messages[at + 1 :],
-            ]
-    at = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    return [*messages[:at], {"role": "user", "content": text}, *messages[at:]]
+    if options.max_tool_calls == 0 and choice.mode == "required":
+        raise ApiError("tool_choice asks for a call, but max_tool_calls is 0.", "max_tool_calls")
+    mode = "none" if options.max_tool_calls == 0 else choice.mode
+    return ToolUse(model.call_format, allowed, mode, choice.parallel, options.answer.constraint)
 
 
 def process_prompts(
@@ -148,7 +156,8 @@ def process_prompts(
             choice_id = f"{request_id}-{len(requests)}"
             requests.append(replace(first, id=choice_id, sampling=replace(sampling, choice=choice)))
     constraint_param = options.answer.param or ("tools" if constraint else None)
-    return ProcessedRequest(request_id, requests, options.output, constraint_param)
+    output = replace(options.output, stops=options.output.stops or model.settings.token_rules.stops)
+    return ProcessedRequest(request_id, requests, output, constraint_param)
 
 
 def _engine_request(
@@ -157,7 +166,9 @@ def _engine_request(
     settings, limit = model.settings, _token_limit(model, prompt, options)
     explicit = limit if options.thinking_budget == -1 else options.thinking_budget
     # A template with no switch still opens its block. A budget of nothing closes it again.
-    budget = 0 if prompt.thinking_off else prompt.default_budget if explicit is None else explicit
+    budget = 0 if prompt.thinking_off else _or_default(explicit, _default_budget(model, prompt))
+    asked = prompt.thinking_on or (prompt.is_conversation and options.thinking_budget not in (None, -1))
+    may_think = budget != 0 and settings.engine.reasoning is not None
     reserved = constraint is not None and needs_reserve(limit, explicit, settings.answer_reserve)
     default_message = _or_default(settings.reasoning_budget_message, DEFAULT_BUDGET_MESSAGE)
     return EngineCoreRequest(
@@ -173,12 +184,34 @@ def _engine_request(
         marker_padding=model.markup.marker_padding,
         conversation=prompt.is_conversation,
         turn_start_token_ids=model.markup.turn_start_token_ids if prompt.is_conversation else (),
-        min_tokens=options.min_tokens,
+        min_tokens=options.min_tokens or min(settings.token_rules.min_tokens, limit),
         stop_token_ids=options.stop_token_ids,
         ignore_eos=options.ignore_eos,
         streamed=options.stream,
         cache_salt=options.cache_salt,
+        must_think=asked and may_think and not prompt.continues_text,
+        second_thoughts=may_think and _or_default(options.second_thoughts, settings.second_thoughts),
+        early_exit=_exits_early(model, options, constraint) and may_think,
+        max_tool_calls=options.max_tool_calls,
+        streams_calls=options.output.stream_calls,
     )
+
+
+def _default_budget(model: ServedModel, prompt: Prompt) -> int | None:
+    """An effort of "none" that a switch has overridden counts as no effort."""
+    if prompt.effort in (None, "none"):
+        return model.settings.thinking_token_budget
+    return EFFORT_BUDGETS[prompt.effort]
+
+
+def _exits_early(model: ServedModel, options: RequestOptions, constraint: Constraint | None) -> bool:
+    if options.early_exit and constraint is None:
+        message = "thinking_early_exit compares trial answers, so it needs a response format or tools."
+        raise ApiError(message, "thinking_early_exit")
+    has_trial_answer = options.answer.constraint is not None or (
+        isinstance(constraint, ToolUse) and constraint.choice != "none"
+    )
+    return has_trial_answer and _or_default(options.early_exit, model.settings.thinking_early_exit)
 
 
 def _token_limit(model: ServedModel, prompt: Prompt, options: RequestOptions) -> int:
@@ -211,10 +244,21 @@ def _sampling_params(model: ServedModel, options: RequestOptions) -> SamplingPar
     seed = model.seeds.getrandbits(_SEED_BITS) if options.seed is None else options.seed % (1 << _SEED_BITS)
     return SamplingParams(
         seed=seed,
-        logit_bias=options.logit_bias,
+        logit_bias=_logit_bias(model, options),
         logprobs=options.logprobs,
         prompt_logprobs=options.prompt_logprobs,
         **values,
+    )
+
+
+def _logit_bias(model: ServedModel, options: RequestOptions) -> tuple[tuple[int, float], ...]:
+    """The request's own biases, added to the generation config's."""
+    size = len(model.vocabulary)
+    biases = {token: bias for token, bias in model.settings.token_rules.logit_bias if token < size}
+    if not biases:
+        return options.logit_bias
+    return tuple(
+        (biases | {token: biases.get(token, 0) + bias for token, bias in options.logit_bias}).items()
     )
 
 

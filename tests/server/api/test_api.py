@@ -94,20 +94,6 @@ def test_a_tool_choice_narrows_the_grammar_but_not_the_prompt(model):
         assert use.answer == JsonSchema(json.dumps(HERO)) and "weather clock" in prompt_of(model, body)
 
 
-def test_the_schema_is_shown_only_on_request(model):
-    body = chat(
-        [{"role": "system", "content": "Be brief."}, *chat()["messages"]], response_format=HERO_FORMAT
-    )
-    assert "age" not in prompt_of(model, body)
-    shown = prompt_of(model, body | {"show_schema": True})
-    assert "system\nBe brief.<|im_end|>" in shown and "user\nCount.\n\nWrite your final" in shown
-    assert f"{json.dumps(HERO)}<|im_end|><|im_start|>assistant" in shown
-
-
-def test_a_shown_schema_leaves_the_templates_own_system_prompt_in_force(model):
-    assert "system" not in prompt_of(model, chat(response_format=HERO_FORMAT, show_schema=True))
-
-
 @pytest.mark.parametrize(("route", "body"), CONVERSATIONS)
 def test_how_a_thought_ends_follows_the_request_and_then_the_settings(model, route, body):
     def ending(model, **fields):
