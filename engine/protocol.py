@@ -142,6 +142,8 @@ class EngineCoreOutput:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     reasoning_end: ReasoningEnd | None = None
+    held_tokens: int = 0
+    """Tokens that are generated and not yet sent. This one is a gauge."""
     second_thoughts: int = 0
     trial_tokens: int = 0
     """Tokens of the early exit's trial answers that were dropped."""
