@@ -64,23 +64,3 @@ class _CannedCore:
         send(outputs, Stats(running=len(self.running)))
         time.sleep(self.canned.step_seconds)
         return bool(outputs)
-
-
-def endless_thinker(config):
-    """The real engine, on a model that opens a thinking block and never closes it, at a fixed cost a token."""
-    import torch
-
-    from tests.support.scripted import CHOICES, ScriptedModel, assemble_scripted
-    from thinkgate.grammar.compiler import Compiler
-
-    vocabulary = build_vocabulary()
-    (word,), (newline,), (opener,) = (vocabulary.encode(text) for text in ("Step", "\n", "<think>"))
-
-    class Thinker(ScriptedModel):
-        def forward(self, batch):
-            hidden = torch.full((len(batch.tokens), CHOICES), -1.0)
-            hidden[:, 0] = torch.where(batch.tokens == newline, opener, word)
-            return hidden
-
-    target, draft = Thinker(vocabulary, None), Thinker(vocabulary, None)
-    return assemble_scripted(config, vocabulary, target, draft, Compiler(vocabulary, config.grammar))

@@ -1,31 +1,14 @@
-"""Trains a small DFlash drafter on a small dense model's own replies, then a DSpark drafter from it, on one CPU core.
+"""DFlash on transformers' own backbone, and DSpark's heads on top of it."""
 
-    python -m benchmarks.train_block_drafters MODEL OUTPUT
-
-OUTPUT/dflash and OUTPUT/dspark are as speculators saves them. The backbone is transformers' DFlash and shares no
-code with the engine, so the acceptance that `benchmarks.block_acceptance` then measures shows that the engine wires
-them as they were trained.
-"""
-
-import argparse
 import json
-import random
-import time
-from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
-from transformers import (
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    MuseGlimmerAssistantConfig,
-    MuseGlimmerAssistantModel,
-)
+from transformers import MuseGlimmerAssistantConfig, MuseGlimmerAssistantModel
 
-from benchmarks.train_heads import TEMPERATURE, aux_layers, gather_texts
-from thinkgate.engine.checkpoint import Checkpoint
+from benchmarks.train_drafters.texts import TEMPERATURE, aux_layers
 
 BLOCK_SIZE, DEPTH, ANCHORS, MARKOV_RANK = 8, 2, 32, 64
 DECAY = 4.0
@@ -33,7 +16,25 @@ DECAY = 4.0
 SHAPES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 
 
-class DFlash(nn.Module):
+class BlockDrafter(nn.Module):
+    def loss(self, text):
+        """Against the target's distribution after the true tokens, for blocks at random anchors."""
+        length, places = text.tokens.shape[1], torch.arange(BLOCK_SIZE - 1)
+        anchors = text.reply_start + torch.randperm(length - text.reply_start)[:ANCHORS]
+        before = anchors[:, None] + places
+        weights = (-places / DECAY).exp() * (before < length - 1)
+        before = before.clamp(max=length - 1)
+        wanted = (text.final[0, before] @ self.matrix.T / TEMPERATURE).softmax(-1)
+        losses = self.losses(self.states(text, anchors), text.tokens[0, before], wanted)
+        return (losses * weights).sum() / weights.sum().clamp(min=1)
+
+    def save(self, source, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file(self.tensors(), folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(self.document(), indent=2))
+
+
+class DFlash(BlockDrafter):
     def __init__(self, hf_model, ids):
         super().__init__()
         config = hf_model.config
@@ -85,7 +86,7 @@ class DFlash(nn.Module):
         }
 
 
-class DSpark(nn.Module):
+class DSpark(BlockDrafter):
     """It goes on training the backbone that it is given."""
 
     def __init__(self, dflash):
@@ -121,73 +122,3 @@ class DSpark(nn.Module):
 
 def cross_entropy(logits, wanted):
     return -(wanted * (logits / TEMPERATURE).log_softmax(-1)).sum(-1)
-
-
-def loss_on(drafter, text):
-    """Against the target's distribution after the true tokens, for blocks at random anchors."""
-    length, places = text.tokens.shape[1], torch.arange(BLOCK_SIZE - 1)
-    anchors = text.reply_start + torch.randperm(length - text.reply_start)[:ANCHORS]
-    before = anchors[:, None] + places
-    weights = (-places / DECAY).exp() * (before < length - 1)
-    before = before.clamp(max=length - 1)
-    wanted = (text.final[0, before] @ drafter.matrix.T / TEMPERATURE).softmax(-1)
-    losses = drafter.losses(drafter.states(text, anchors), text.tokens[0, before], wanted)
-    return (losses * weights).sum() / weights.sum().clamp(min=1)
-
-
-def train(drafter, texts, steps):
-    optimizer = torch.optim.AdamW(drafter.parameters(), betas=(0.9, 0.95), fused=True)
-    rate = 0.4 / drafter.matrix.shape[1]
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, rate, steps, pct_start=0.05, anneal_strategy="linear", cycle_momentum=False
-    )
-    rng, recent = random.Random(0), []
-    for step in range(1, steps + 1):
-        loss = loss_on(drafter, rng.choice(texts))
-        loss.backward()
-        nn.utils.clip_grad_norm_(drafter.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-        recent.append(loss.item())
-        if step % 250 == 0:
-            print(f"{type(drafter).__name__}, step {step}: loss {sum(recent[-250:]) / 250:.3f}", flush=True)
-
-
-def save(drafter, folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(drafter.tensors(), folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(drafter.document(), indent=2))
-    print(f"Wrote {folder} after {time.process_time():.0f} s of CPU.", flush=True)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", help="a small Qwen3 with a chat template")
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--replies", type=int, default=256)
-    parser.add_argument("--steps", type=int, default=2000, help="of one reply each; DSpark gets a third more")
-    parser.add_argument("--device", default="cpu")
-    arguments = parser.parse_args()
-    if arguments.device != "cpu":
-        torch.set_default_device(arguments.device)
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
-    torch.manual_seed(0)
-
-    source = Checkpoint.find(arguments.model).folder
-    hf_model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
-    texts, ids = gather_texts(hf_model, AutoTokenizer.from_pretrained(source), arguments.replies)
-    print(
-        f"{len(texts)} replies over {len(ids)} tokens, after {time.process_time():.0f} s of CPU", flush=True
-    )
-    dflash = DFlash(hf_model, ids)
-    train(dflash, texts, arguments.steps)
-    save(dflash, arguments.output / "dflash")
-    dspark = DSpark(dflash)
-    train(dspark, texts, arguments.steps // 3)
-    save(dspark, arguments.output / "dspark")
-
-
-if __name__ == "__main__":
-    main()
