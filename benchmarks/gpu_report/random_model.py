@@ -20,7 +20,7 @@ from tests.support.tokenizer import WORDS, build_tokenizer
 AGREEMENT = 0.75
 """The mean overlap of the two distributions, at temperature 0.6 with the best 20 tokens."""
 LOGIT_SPREAD = 5.0
-"""Their standard deviation. With it the best token has about two thirds of the probability."""
+"""Their standard deviation. With it the best token has about 0.6 of the probability."""
 SMALL = {
     "vocab_size": 1024,
     "hidden_size": 64,
