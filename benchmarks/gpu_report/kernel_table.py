@@ -30,7 +30,7 @@ def row(result, index, bytes_per_second):
     microseconds = chosen.microseconds[index]
     read = result.bytes_read and 1e6 * result.bytes_read[index] / bytes_per_second
     return {
-        "Operation": f"`{result.operation}`",
+        "Operation": f"{result.name}: {result.operation}",
         "Tokens": f"{case.tokens}" + f", in {case.requests} of context {case.context:,}" * bool(case.context),
         "Chosen": chosen.candidate,
         "us": f"{microseconds:.1f}",

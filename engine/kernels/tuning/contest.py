@@ -35,6 +35,17 @@ class Contest:
         self.operation, self.band, self.candidates, self.cases = operation, band, candidates, cases
         self._device = device
 
+    def __str__(self) -> str:
+        return f"{self.operation.name} ({self.operation}), up to {self.band} tokens"
+
+    @property
+    def fewest_entrants(self) -> int:
+        """How many candidates are tried however short time is, so that no lack of it makes a user slower.
+
+        Those are the default and the library's kernel. A whole layer comes last and gains most, so it has all.
+        """
+        return len(self.candidates) if self.operation.stage else 2
+
     def operands(self, case: Case) -> Any:
         """The same values each time."""
         torch.manual_seed(0)
@@ -44,7 +55,7 @@ class Contest:
         """Among the first `entrants` candidates, or among them all if none of those is right."""
         operation = self.operation
         timings = [Timing(str(candidate)) for candidate in self.candidates]
-        result = Result(operation.name, repr(operation), self.band, timings)
+        result = Result(operation.name, str(operation), self.band, timings)
         field = list(zip(self.candidates, timings, strict=True))[:entrants]
         checked = []
         for case in (self._smallest_case(), *self.cases):
@@ -103,7 +114,7 @@ class Contest:
         try:
             yield
         except torch.OutOfMemoryError:
-            logger.info("There is too little free memory to tune %r on %r.", self.operation, case)
+            logger.info("There is too little free memory to tune %s, on %r.", self, case)
 
     @contextmanager
     def _dropping_on_error(self, timing: Timing, stopwatch: Stopwatch) -> Iterator[None]:
@@ -118,19 +129,13 @@ class Contest:
         except RuntimeError as error:
             # After a fault such as an illegal address, CUDA refuses every call of this process.
             raise StartupError(
-                f"The GPU faulted while {timing.candidate} was tried for {self.operation!r} ({first_line(error)}); "
+                f"The GPU faulted while {timing.candidate} was tried for {self} ({first_line(error)}); "
                 "start with --no-autotune, and report this."
             ) from error
 
     def _drop(self, timing: Timing, problem: str) -> None:
         timing.problem, timing.microseconds = problem, []
-        logger.warning(
-            "The candidate %s is dropped for %r, up to %d tokens: it %s.",
-            timing.candidate,
-            self.operation,
-            self.band,
-            problem,
-        )
+        logger.warning("The candidate %s is dropped for %s: it %s.", timing.candidate, self, problem)
 
 
 def reference_results(operation: Operation[Any, Any], operands: Any) -> Sequence[Tensor]:

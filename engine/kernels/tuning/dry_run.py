@@ -14,7 +14,7 @@ import triton
 from torch.overrides import TorchFunctionMode
 from triton.runtime.jit import KernelInterface
 
-_MOST_THREADS = 16  # A part of each compilation is Python, so more would only wait for the interpreter.
+_MOST_THREADS = 8  # About a fifth of a compilation holds the GIL, so more would only wait for it.
 _UNINITIALIZED = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty"})
 
 

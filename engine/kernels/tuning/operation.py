@@ -29,6 +29,7 @@ class Case:
 
 class Operation(ABC, Generic[Candidate, Operands]):
     """A subclass is a frozen dataclass of shapes, dtypes and flags, with no tensors. Equal ones share their choices.
+    Its `str` gives those in a few words, for logs.
 
     A candidate is any hashable value, such as a frozen dataclass of a tile. Its `repr` names it in the cache, so
     that must be the same in every process. Its `str` is shown to people, and starts with its kind, such as "cuBLAS".

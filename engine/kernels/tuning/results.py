@@ -67,7 +67,7 @@ class Result:
             return f"{timing.candidate}: {words}{' (chosen)' if index == self.winner else ''}"
 
         outcomes = "; ".join(outcome(*each) for each in enumerate(self.timings))
-        return f"{self.operation}, up to {self.band} tokens. {outcomes}"
+        return f"{self.name} ({self.operation}), up to {self.band} tokens. {outcomes}"
 
 
 def winners(results: Iterable[Result]) -> str:

@@ -19,7 +19,6 @@ from thinkgate.engine.kernels.tuning.results import Result, ResultCache, Timing,
 from thinkgate.engine.kernels.tuning.stopwatch import Stopwatch
 
 logger = logging.getLogger(__name__)
-_ALWAYS_TRIED = 2  # The default and the library's kernel, so that no lack of time makes a user slower.
 _COMPILING_SHARE = 0.7  # Of a stage's time. The rest is for checking and timing.
 
 
@@ -69,7 +68,7 @@ class Tuner:
             graphs = [self._stopwatch.capture(partial(launch, size)) for launch in launches.values()]
             for timing, microseconds in zip(timings, self._stopwatch.microseconds(graphs), strict=True):
                 timing.microseconds.append(microseconds)
-        result = Result(name, name, max(sizes), timings, [Case(size) for size in sizes])
+        result = Result(name, "a forward pass", max(sizes), timings, [Case(size) for size in sizes])
         logger.info("Timed %s", result)
         self._cache.add(digest(name, subject, labels), result)
         self._cache.save()
@@ -103,11 +102,11 @@ class Tuner:
         entrants = _compile(contests, started + _COMPILING_SHARE * seconds)
         for contest in tqdm(contests, "Tuning kernels"):
             late = time.monotonic() > self._deadline
-            result = contest.run(_ALWAYS_TRIED if late else entrants[contest], self._stopwatch)
+            result = contest.run(contest.fewest_entrants if late else entrants[contest], self._stopwatch)
             self.contests += 1
             if result.winner is None:
                 # The self-check still holds the default to its reference.
-                logger.warning("No candidate was timed for %r, so it keeps its default.", contest.operation)
+                logger.warning("No candidate was timed for %s, so it keeps its default.", contest)
                 continue
             if not all(timing.microseconds or timing.problem for timing in result.timings):
                 result.time_limit = self._seconds
@@ -145,10 +144,9 @@ def _compile(contests: Sequence[Contest], deadline: float) -> dict[Contest, int]
     jobs = [(index, contest) for contest in contests for index in range(len(contest.candidates))]
     with compiling_kernels():
         for index, contest in tqdm(sorted(jobs, key=lambda job: job[0]), "Compiling kernels"):
-            if index >= _ALWAYS_TRIED and time.monotonic() > deadline:
-                break
-            _run_quietly(contest, index)
-            entrants[contest] = index + 1
+            if index < contest.fewest_entrants or time.monotonic() < deadline:
+                _run_quietly(contest, index)
+                entrants[contest] = index + 1
     return entrants
 
 
