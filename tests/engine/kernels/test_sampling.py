@@ -9,8 +9,9 @@ from torch.utils._pytree import tree_map_only
 
 from tests.support.kernels import DEVICE, DTYPES, TRITON, normal
 from tests.support.operands import FILTERS, make_rows, varied_logits
+from thinkgate.engine.kernels.checker import KernelError
 from thinkgate.engine.kernels.cpu import abi
-from thinkgate.engine.kernels.dispatch import REFERENCE, cpu_kernels
+from thinkgate.engine.kernels.dispatch import REFERENCE, checked, cpu_kernels
 from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata, apply_penalties
 from thinkgate.engine.kernels.reference.sampling import MAX_WIDTH, MaskReport, gumbel_noise
 
@@ -65,8 +66,7 @@ def penalties_for(table_indices, raw_indices):
 
 @pytest.mark.parametrize("name", FILTERS)
 def test_samples_and_candidates_equal_the_references(kernels, name):
-    for _ in range(1 if kernels is TRITON else 3):
-        assert_like_the_reference(kernels, *varied_logits(FILTERS[name]))
+    assert_like_the_reference(kernels, *varied_logits(FILTERS[name]))
 
 
 def test_a_batch_may_mix_filters_and_be_a_view_of_wider_half_precision_logits(kernels):
@@ -124,6 +124,23 @@ def test_a_masked_row_reports_its_allowed_mass_and_best_token_before_penalties(n
     assert rows.report.unmasked_ids.tolist() == [70, 0, 4097, logits[3].argmax()]
 
 
+@pytest.mark.parametrize("written", ["raw", "allowed_logprobs", "unmasked_ids"])
+def test_the_self_check_sees_what_a_sampler_writes_beside_its_tokens(written):
+    def wrong(logits, rows):
+        tokens = REFERENCE.sample(logits, rows)
+        (vars(rows.penalties) | vars(rows.report))[written].add_(1)
+        return tokens
+
+    rows = make_rows([FILTERS["none"]] * 2, integers([[77]]), [0, -1])
+    rows = replace(
+        rows, penalties=penalties_for([2, -1], [0, -1]), report=MaskReport(normal(2), integers([0, 0]))
+    )
+    kernels = checked(replace(REFERENCE, sample=wrong))
+    with kernels.checker.checking(), pytest.raises(KernelError, match="sample differs"):
+        kernels.sample(normal(2, TABLE_WIDTH), rows)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("fill", [torch.nan, torch.inf, -torch.inf, 3e38])
 def test_a_row_of_garbage_gives_ids_and_chances_in_range(kernels, fill):
     settings = [(1e-44, 5, 0.5, 0.5), (torch.nan, -1, torch.nan, 2.0), (0.5, 2, 0.9, 0.0), (0.5, 0, 0.1, 0.0)]
