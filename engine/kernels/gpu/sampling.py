@@ -71,7 +71,7 @@ def _launch(
     _search[(count,)](
         *shared, rows.top_p, rows.min_p, tokens.new_empty(count, groups), tokens, chances, width,
         report.allowed_logprobs if report else None, report.unmasked_ids if report else None,
-        groups, num_warps=8, num_stages=1,
+        groups, num_warps=8, num_stages=1, maxnreg=255,  # Left to choose, some compilers spill at 128.
     )  # fmt: skip
 
 
