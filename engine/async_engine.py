@@ -23,10 +23,10 @@ from thinkgate.engine import ipc
 from thinkgate.engine.checkpoint.pinning import folder_digest, pinned
 from thinkgate.engine.children import child_command, child_environment
 from thinkgate.engine.config import EngineConfig, StartupError
+from thinkgate.engine.outputs import Outputs
 from thinkgate.engine.process.main import default_build
 from thinkgate.engine.process.output_stream import OutputStream
 from thinkgate.engine.protocol import (
-    EngineCoreOutput,
     EngineCoreRequest,
     EngineInfo,
     ErrorCode,
@@ -207,7 +207,7 @@ class AsyncEngine:
         try:
             while True:
                 async with asyncio.timeout(self._config.stall_seconds):
-                    outputs, stats = await ipc.receive_report(child.reader)
+                    outputs, stats = await ipc.receive(child.reader)
                 self._deliver(outputs)
                 self._on_stats(stats)
         except TimeoutError:
@@ -218,7 +218,7 @@ class AsyncEngine:
             logger.exception("A report from the engine could not be handled.")
             return "sent a malformed report"
 
-    def _deliver(self, outputs: list[EngineCoreOutput]) -> None:
+    def _deliver(self, outputs: Outputs) -> None:
         for output in outputs:
             over = output.finish is not None or output.error is not None
             take = self._streams.pop if over else self._streams.get

@@ -8,33 +8,14 @@ from __future__ import annotations
 import asyncio
 import pickle
 import struct
-from dataclasses import fields
-from operator import attrgetter
 from typing import Any, BinaryIO
 
-from thinkgate.engine.protocol import EngineCoreOutput, Stats, Token
-
 _LENGTH = struct.Struct("!I")
-_other_fields = attrgetter(*(field.name for field in fields(EngineCoreOutput)[2:]))
 
 
 def encode(message: object) -> bytes:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(body)) + body
-
-
-def encode_report(outputs: list[EngineCoreOutput], stats: Stats) -> bytes:
-    """Tokens and outputs cross as plain tuples, which pickle several times faster than classes."""
-    plain = [(o.request_id, list(map(tuple, o.tokens)), _other_fields(o)) for o in outputs]
-    return encode((plain, stats))
-
-
-async def receive_report(stream: asyncio.StreamReader) -> tuple[list[EngineCoreOutput], Stats]:
-    plain, stats = await receive(stream)
-    return [
-        EngineCoreOutput(request_id, list(map(Token._make, tokens)), *rest)
-        for request_id, tokens, rest in plain
-    ], stats
 
 
 def read(stream: BinaryIO) -> Any:

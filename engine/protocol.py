@@ -32,6 +32,14 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     """The same for the prompt's tokens. Such a prompt is computed in full, whatever the prefix cache holds."""
 
+    @property
+    def penalties(self) -> tuple[float, float, float]:
+        return self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.penalties != (1, 0, 0)
+
 
 @dataclass(frozen=True)
 class EngineCoreRequest:

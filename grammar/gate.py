@@ -85,6 +85,15 @@ class Gate:
         return self._tracker.constrained and self.last.stage not in (CLOSING, DONE) and self.needs_mask
 
     @property
+    def plain_matcher(self) -> Matcher | None:
+        """The matcher, if the next mask is exactly its own and is quick to fill."""
+        last, grammar = self.last, self._grammar
+        is_plain = (
+            last.stage is ANSWERING and last.length >= self._min_tokens and grammar and not grammar.slow
+        )
+        return self._matcher if is_plain else None
+
+    @property
     def lacks_mask(self) -> bool:
         """And it has not been filled ahead."""
         return self.needs_grammar and (self._prefetched is None or self._prefetched[0] is not self.last)

@@ -7,14 +7,15 @@ An evictable block keeps its content and its hash until it is the least recently
 from __future__ import annotations
 
 import hashlib
-from array import array
 from collections import OrderedDict
-from itertools import takewhile
+
+import numpy as np
+from numpy.typing import NDArray
 
 
-def hash_block(parent: bytes, token_ids: list[int]) -> bytes:
+def hash_block(parent: bytes, token_ids: NDArray[np.int32]) -> bytes:
     """Names a block by every token up to its end. Cryptographic, so that no prompt can reach another's KV."""
-    return hashlib.blake2b(parent + array("i", token_ids).tobytes(), digest_size=16).digest()
+    return hashlib.blake2b(parent + token_ids.tobytes(), digest_size=16).digest()
 
 
 def hash_salt(salt: str) -> bytes:
@@ -30,7 +31,7 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
-        self._drafted: set[int] = set()
+        self._drafted = np.zeros(num_blocks, np.bool_)
 
     @property
     def num_free(self) -> int:
@@ -67,13 +68,13 @@ class BlockPool:
     def count_evictable(self, block_ids: list[int]) -> int:
         return sum(block_id in self._evictable for block_id in block_ids)
 
-    def mark_drafted(self, block_ids: list[int]) -> None:
+    def mark_drafted(self, block_ids: NDArray[np.int32]) -> None:
         """These full blocks hold the draft model's KV too."""
-        self._drafted.update(block_ids)
+        self._drafted[block_ids] = True
 
     def count_drafted(self, block_ids: list[int]) -> int:
-        """From the first on."""
-        return len(list(takewhile(self._drafted.__contains__, block_ids)))
+        """Returns how many of these blocks, from the first on, hold the draft model's KV."""
+        return int(self._drafted[block_ids].cumprod().sum())
 
     def _take(self) -> int:
         if self._blank:
@@ -82,5 +83,5 @@ class BlockPool:
             block_id, _ = self._evictable.popitem(last=False)
             del self._by_hash[self._hashes.pop(block_id)]
         self._ref_counts[block_id] = 1
-        self._drafted.discard(block_id)
+        self._drafted[block_id] = False
         return block_id

@@ -1,34 +1,35 @@
 """The speculative step. Only the target's own samples are ever committed, so drafts change nothing but speed.
 
-Whenever the host waits for the device, a forward pass is already queued behind what it waits for.
+The host does its slow work, such as sending, filling masks and committing, while a forward pass is running.
 """
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 
+from thinkgate.engine.core.committer import Committer
 from thinkgate.engine.core.prefill_pacer import PrefillPacer
 from thinkgate.engine.core.request_manager import RequestManager
-from thinkgate.engine.core.scheduler import ScheduledRequest, Scheduler
-from thinkgate.engine.core.sequence import Sequence
-from thinkgate.engine.execution.buffers import DeviceBuffers
-from thinkgate.engine.execution.model_runner import ForwardRequest, ModelRunner
-from thinkgate.engine.execution.sampler import Sampler, SampleRequest, Samples
+from thinkgate.engine.core.scheduler import Scheduler
+from thinkgate.engine.execution.buffers import Buffers
+from thinkgate.engine.execution.model_runner import ModelRunner
+from thinkgate.engine.execution.sample_inputs import SamplePoints
+from thinkgate.engine.execution.sampler import Sampler, Samples
 from thinkgate.engine.modeling.progress import Progress
-from thinkgate.engine.protocol import EngineCoreOutput, EngineInfo, Stats
-from thinkgate.engine.spec_decode.base import Drafter, TargetOutput
-from thinkgate.engine.spec_decode.lookup import Lookup
-from thinkgate.engine.spec_decode.policy import DraftPolicy
-from thinkgate.engine.spec_decode.step_cost import StepShape
-from thinkgate.reasoning.formats import Phase
+from thinkgate.engine.outputs import Outputs
+from thinkgate.engine.protocol import EngineInfo, Stats
+from thinkgate.engine.spec_decode.base import Drafter
+from thinkgate.engine.spec_decode.policy import DraftPlan, DraftPolicy
+from thinkgate.engine.spec_decode.window_builder import WindowBuilder
+from thinkgate.engine.state.batch import Ints, RowBatch
+from thinkgate.engine.state.windows import Paths
 
-Send = Callable[[list[EngineCoreOutput], Stats], None]
-LaunchedBatch = list[tuple[ScheduledRequest, int]]
-"""Each request, with the index of its first hidden state in the target's output."""
+Send = Callable[[Outputs, Stats], None]
 
 
 @dataclass(eq=False)
@@ -36,139 +37,145 @@ class EngineCore:
     info: EngineInfo
     requests: RequestManager
     scheduler: Scheduler
-    buffers: DeviceBuffers
+    committer: Committer
+    buffers: Buffers
     target: ModelRunner
     sampler: Sampler
     drafter: Drafter
-    lookup: Lookup
+    builder: WindowBuilder
     policy: DraftPolicy
     pacer: PrefillPacer
     progress: Progress
     async_scheduling: bool
-    _launched_ahead: LaunchedBatch = field(default_factory=list)
+    _launched_ahead: tuple[RowBatch, Ints] | None = None
     _drafting_seconds: float | None = None
-    """What the last step took after its commit. None if its drafter had a backlog."""
+    """What the last step took after its commit. It is None if the drafter had a backlog."""
 
     @torch.inference_mode()
     def step(self, send: Send) -> bool:
-        """Verify, commit, draft. False if there was nothing to run."""
+        """Verifies, commits and drafts. Returns False if there was nothing to run."""
         started = time.perf_counter()
-        batch = self._launched_ahead or self._launch_target()
+        launched, epochs = self._launched_ahead or self._launch_target()
+        self._launched_ahead = None
 
-        # While the target runs: the last step's output, the last drafts, and their masks.
+        # While the target runs, the host sends the last output, takes in the last drafts and fills their masks.
         send(*self.requests.take_report())
-        self.drafter.collect()
-        outputs, windows = self._fill_masks(batch)
+        self.builder.collect()
+        batch, nodes = self._nodes_to_sample(launched, epochs)
+        if not len(batch):
+            return bool(len(launched))
+        epochs = self.buffers.requests.epochs[batch.rows]
+        self._score_prompts(batch)
+        samples = self._sample(batch, nodes)
+        plan = self.builder.plan(batch.rows[nodes.counts > 0])
+        self.drafter.read_target(batch)
+        if not plan.rounds:
+            self._launched_ahead = self._launch_ahead(batch, nodes)
 
-        self._score_prompts(outputs)
-        samples = self.sampler.sample(windows)
-        draft_length = self.policy.choose(len(windows))
-        caught_up = self.drafter.catch_up(outputs, draft_length)
-        self._launched_ahead = self._launch_ahead(windows) if not draft_length else []
-
-        committed = self._commit(windows, samples)
+        paths = self._accept(nodes, samples, epochs)
+        caught_up = self.drafter.catch_up(batch, paths, plan.rounds)
+        self._straighten_kv(paths)
+        shape = self.builder.observe(paths, samples.tokens)
+        rows = self.committer.commit(paths, samples, epochs, caught_up)
         verified = time.perf_counter()
-        self._record_step(outputs, windows, verified - started, draft_length, caught_up)
+        ordinary = self._pace(batch, caught_up, verified - started)
+        if shape:
+            self.requests.stats.draft_lengths.append(plan.rounds)
+            seconds = verified - started + (self._drafting_seconds or 0)
+            self.policy.record_step(shape, seconds, ordinary=ordinary and self._drafting_seconds is not None)
         if not self.async_scheduling:
             send(*self.requests.take_report())
 
-        self._propose(committed, draft_length)
-        self._drafting_seconds = time.perf_counter() - verified if caught_up else None
-        return bool(batch)
+        self._draft(rows, plan)
+        self._drafting_seconds = time.perf_counter() - verified if ordinary else None
+        return True
 
-    def _launch_target(self) -> LaunchedBatch:
-        streaming = any(sequence.num_output_tokens for sequence in self.scheduler.running)
-        scheduled = self.scheduler.schedule(self.requests.stats, self.pacer.budget(streaming))
-        inputs = [ForwardRequest(s.req_index, start, ids, pending) for s, start, ids, pending in scheduled]
-        return list(zip(scheduled, self.target.forward(inputs), strict=True))
+    def _launch_target(self) -> tuple[RowBatch, Ints]:
+        """Returns the batch, and the epoch of each of its rows."""
+        running, table = self.scheduler.running.values(), self.buffers.requests
+        streaming = any(each.length > len(each.request.prompt_token_ids) for each in running)
+        batch = self.scheduler.schedule(self.requests.stats, self.pacer.budget(streaming))
+        if len(batch):
+            self.target.forward(batch, table.gather(batch))
+        return batch, table.epochs[batch.rows]
 
-    def _fill_masks(self, batch: LaunchedBatch) -> tuple[list[TargetOutput], list[SampleRequest]]:
-        """Fill the masks that are still missing. Returns the target's outputs, and the windows to sample."""
-        outputs, windows = [], []
-        for (sequence, start, token_ids, pending), hidden_index in batch:
-            if not self.scheduler.still_runs(sequence, start):
-                continue
-            window, count = sequence.window, len(token_ids) + len(pending)
-            last_committed = len(sequence.tokens) - 1 - start
-            if last_committed < count:  # Else this is a chunk in mid-prompt.
-                window.fill_next_mask(self.buffers.masks)
-                windows.append(
-                    SampleRequest(sequence, window, hidden_index + last_committed, 0, window.mask_indices)
-                )
-            outputs.append(TargetOutput(sequence, start, count, hidden_index, len(window.mask_indices)))
-        return outputs, windows
+    def _nodes_to_sample(self, batch: RowBatch, epochs: Ints) -> tuple[RowBatch, RowBatch]:
+        """Fills the masks that are missing. Returns the rows that still run, and their nodes that can be sampled."""
+        table = self.buffers.requests
+        # A batch that was launched ahead may hold a row that has since ended, or that committed nothing.
+        alive = (table.epochs[batch.rows] == epochs) & table.is_running[batch.rows]
+        batch = batch.select(alive & (batch.starts <= table.computed[batch.rows]))
+        counts, ends_prompt = np.zeros(len(batch), np.intp), batch.ends >= table.lengths[batch.rows]
+        counts[ends_prompt] = self.buffers.gates.fill_masks(batch.rows[ends_prompt])
+        if self.committer.fail_broken_gates():
+            alive = table.is_running[batch.rows]
+            batch, counts = batch.select(alive), counts[alive]
+        return batch, RowBatch.of(batch.rows, np.zeros_like(counts), counts)
 
-    def _score_prompts(self, outputs: list[TargetOutput]) -> None:
+    def _score_prompts(self, batch: RowBatch) -> None:
         """For the few requests that want their prompt's log-probabilities. This waits for the device."""
-        for sequence, start, num_tokens, hidden_index, _ in outputs:
-            if sequence.prompt_logprobs is not None:
-                request, scored = sequence.request, len(sequence.prompt_logprobs)
-                token_ids = request.prompt_token_ids[scored + 1 : start + num_tokens + 1]
-                alternatives = request.sampling.prompt_logprobs or 0
-                scores = self.sampler.score(hidden_index + scored - start, token_ids, alternatives)
+        for sequence in list(self.requests.scoring_prompts):
+            for index in (batch.rows == sequence.row).nonzero()[0]:
+                request, scored = sequence.request, len(sequence.prompt_logprobs or ())
+                token_ids = request.prompt_token_ids[scored + 1 : batch.ends[index] + 1]
+                first = batch.offsets[index] + scored - batch.starts[index]
+                scores = self.sampler.score(first, token_ids, request.sampling.prompt_logprobs or 0)
                 self.requests.add_prompt_logprobs(sequence, scores)
 
-    def _launch_ahead(self, windows: list[SampleRequest]) -> LaunchedBatch:
-        """With no drafts each sample is sure to stand, so the next forward can be launched before it arrives."""
-        if not self.async_scheduling or any(each.window.size or not each.mask_indices for each in windows):
-            return []
-        if self.lookup.is_promising([each.sequence for each in windows]):
-            return []
-        for each in windows:
-            self.scheduler.expect_sample(each.sequence)
-        return self._launch_target() if windows else []
+    def _sample(self, batch: RowBatch, sampled: RowBatch) -> Samples:
+        """Only a root's sample is ever fed onward from the device, so the others all go to the row's second entry."""
+        windows, (rows, nodes) = self.buffers.windows, sampled.flat
+        roots = batch.offsets + self.buffers.requests.lengths[batch.rows] - 1 - batch.starts
+        points = SamplePoints(
+            rows=rows,
+            nodes=nodes,
+            depths=windows.depths[rows, nodes],
+            hidden=roots.repeat(sampled.counts) + nodes,
+            masks=windows.masks[rows, nodes],
+            entries=self.buffers.drafts.chain_entries(rows, nodes > 0),
+        )
+        return self.sampler.sample(points)
 
-    def _commit(self, windows: list[SampleRequest], samples: Samples) -> dict[Sequence, int]:
-        """Wait for the target's samples and commit them. Returns the sequences that go on, with their counts."""
-        token_ids, logprobs = samples.wait(), samples.wait_logprobs()
+    def _launch_ahead(self, batch: RowBatch, nodes: RowBatch) -> tuple[RowBatch, Ints] | None:
+        """With no drafts each sample is sure to be committed, so the next forward can start before it arrives."""
+        rows, lengths = batch.rows[nodes.counts > 0], self.buffers.requests.lengths[batch.rows]
+        is_plain = np.where(nodes.counts > 0, batch.ends == lengths, batch.ends < lengths).all()
+        if not self.async_scheduling or not rows.size or not is_plain or self.builder.is_promising(rows):
+            return None
+        self.scheduler.expect_samples(rows, self.buffers.drafts.chain_entries(rows, 0))
+        return self._launch_target()
+
+    def _accept(self, nodes: RowBatch, samples: Samples, epochs: Ints) -> Paths:
+        """Waits for the target's samples, and puts those on each window's path after the row's tokens."""
+        table = self.buffers.requests
+        is_void = table.epochs[nodes.rows] != epochs  # Launching ahead may have preempted some.
+        paths = self.buffers.windows.walk(nodes, samples.tokens, is_void)
         self.buffers.masks.clear()
-        committed, outcomes, end = {}, [], 0
-        for sequence, window, _, _, mask_indices in windows:
-            first, end = end, end + len(mask_indices)
-            if sequence.window is not window:  # Launching ahead preempted it.
-                continue
-            phase = Phase.ANSWER if sequence.gate.answering else Phase.REASONING
-            own = (
-                [logprobs[index] for index in range(first, end)] if first < end and first in logprobs else []
-            )
-            count = self.requests.commit(sequence, token_ids[first:end], own)
-            if window.num_drafts:
-                self.requests.stats.windows[phase, window.num_drafts, len(window.origins)] += 1
-            if window.num_requested:
-                outcomes.append((window.num_requested, len(window.origins)))
-            if count and sequence.is_running:
-                committed[sequence] = count
-        self.policy.record_windows(outcomes)
-        return committed
+        if (moving := paths.counts > 0).any():
+            table.write_after(paths.rows[moving], 0, samples.fed_tokens.take(paths.samples[moving]))
+        return paths
 
-    def _propose(self, committed: dict[Sequence, int], draft_length: int) -> None:
-        """Fill the next windows: by a lookup where that is worth more, else by the drafter and then a lookup."""
-        self.drafter.observe(committed)
-        self.lookup.observe(committed)
-        for sequence in self.requests.slow_masks.start(self.scheduler.running):
-            committed.pop(sequence, None)
-        if draft_length:
-            committed = self.lookup.draft_instead(committed, draft_length)
-            self.drafter.propose(committed, draft_length)
-            if not self.async_scheduling:
-                self.drafter.collect()
-        if not self._launched_ahead:
-            self.lookup.draft_after(committed, self.drafter.chance)
+    def _straighten_kv(self, paths: Paths) -> None:
+        """Moves the KV of a tree's accepted nodes into line, so that rollback stays a length."""
+        depths = np.arange(paths.nodes.shape[1])
+        if self.buffers.limits.tree_rows and (paths.nodes > depths).any():
+            lines, depths = ((paths.nodes > depths) & (depths < paths.counts[:, None])).nonzero()
+            rows = paths.rows[lines]
+            roots = self.buffers.requests.lengths[rows] - 1
+            for runner in (self.target, *self.drafter.written_by_target) if rows.size else ():
+                runner.move_kv(rows, roots + paths.nodes[lines, depths], roots + depths)
 
-    def _record_step(
-        self,
-        outputs: list[TargetOutput],
-        windows: list[SampleRequest],
-        seconds: float,
-        length: int,
-        caught_up: bool,
-    ) -> None:
-        prefilled = any(output.num_tokens > self.buffers.limits.window_size for output in outputs)
-        if prefilled:
-            self.pacer.record(sum(output.num_tokens for output in outputs), seconds)
-        if verified := [each.window for each in windows if each.mask_indices]:
-            self.requests.stats.draft_lengths.append(length)
-            ordinary = caught_up and not prefilled and self._drafting_seconds is not None
-            seconds += self._drafting_seconds or 0
-            tokens = 1 + sum([len(window.origins) for window in verified]) / len(verified)
-            self.policy.record_step(StepShape.of_windows(verified), tokens, seconds, ordinary=ordinary)
+    def _pace(self, batch: RowBatch, caught_up: RowBatch, seconds: float) -> bool:
+        """Returns whether the step was an ordinary one, with no prompt and no backlog of the drafter's."""
+        longest = self.buffers.limits.max_nodes + 1
+        if prefilled := batch.counts.max() > longest:
+            self.pacer.record(int(batch.counts.sum()), seconds)
+        return not prefilled and caught_up.counts.max(initial=0) <= longest
+
+    def _draft(self, rows: Ints, plan: DraftPlan) -> None:
+        if slow := self.requests.slow_masks.start(self.scheduler.running.values()):
+            rows = rows[~np.isin(rows, slow)]
+        if plan.nodes:
+            self.scheduler.reserve(rows[~self.buffers.gates.is_guided[rows]], plan.places)
+        self.builder.build(rows, plan, can_grow=self._launched_ahead is None)
+        self.committer.fail_broken_gates()

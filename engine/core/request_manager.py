@@ -12,13 +12,18 @@ from concurrent.futures import Future
 from functools import partial
 from itertools import repeat
 from queue import SimpleQueue
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from thinkgate.engine.config import EngineConfig
 from thinkgate.engine.core.scheduler import Scheduler
 from thinkgate.engine.core.sequence import Sequence, SequenceStatus
 from thinkgate.engine.core.sequence_factory import SequenceFactory
 from thinkgate.engine.core.slow_masks import SlowMasks
+from thinkgate.engine.execution.buffers import Buffers
+from thinkgate.engine.outputs import Outputs, header_of
 from thinkgate.engine.protocol import (
     EngineCoreOutput,
     EngineCoreRequest,
@@ -29,24 +34,37 @@ from thinkgate.engine.protocol import (
     Stats,
     Token,
 )
+from thinkgate.engine.state.batch import Ints
 from thinkgate.grammar.compiler import Compiler
 from thinkgate.grammar.constraints import Constraint, ConstraintError, Violation
 from thinkgate.grammar.matcher import Grammar, MatcherError
 from thinkgate.reasoning.formats import Phase
-from thinkgate.reasoning.loops import ANSWER_LOOP, CHECK_EVERY
 from thinkgate.reasoning.tracker import DONE, GAP, TokenState
 
 logger = logging.getLogger(__name__)
-_TARGET = Origin.TARGET
 _FinishReason = Literal["stop", "length"]
+
+
+class MaskEffects(NamedTuple):
+    """How far the masks overruled the model at each token of a commit."""
+
+    allowed_logprobs: list[float]
+    unmasked_tokens: list[int]
 
 
 class RequestManager:
     def __init__(
-        self, config: EngineConfig, factory: SequenceFactory, compiler: Compiler, scheduler: Scheduler
+        self,
+        config: EngineConfig,
+        factory: SequenceFactory,
+        compiler: Compiler,
+        scheduler: Scheduler,
+        buffers: Buffers,
     ) -> None:
         self.sequences: dict[str, Sequence] = {}
         """Those whose last output has not been released."""
+        self.scoring_prompts: set[Sequence] = set()
+        """The sequences whose prompt's log-probabilities are still to be worked out."""
         self.stats = Stats()
         self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         """Work from other threads, which the engine's own thread does between steps."""
@@ -56,7 +74,12 @@ class RequestManager:
         self._compiler = compiler
         self._scheduler = scheduler
         self._compile_seconds: SimpleQueue[float] = SimpleQueue()
+        self._table, self._gates = buffers.requests, buffers.gates
         self._outputs: dict[str, EngineCoreOutput] = {}
+        self._spans: tuple[list[Any], ...] = ()
+        self._headers = np.empty(config.max_num_seqs, object)
+        """What each quiet row's spans are sent with."""
+        self._texts = np.array(factory.visible_texts, object)
 
     def add(self, request: EngineCoreRequest) -> None:
         try:
@@ -67,6 +90,8 @@ class RequestManager:
             self._outputs[request.id] = EngineCoreOutput(request.id, error=_as_request_error(error))
             return
         self.sequences[request.id] = sequence
+        if sequence.prompt_logprobs is not None:
+            self.scoring_prompts.add(sequence)
         if (compiling := sequence.compiling) is None:
             self._scheduler.add(sequence)
             self._output(sequence)
@@ -78,6 +103,7 @@ class RequestManager:
     def abort(self, request_id: str) -> None:
         if sequence := self.sequences.pop(request_id, None):
             sequence.held_output = None
+            self.scoring_prompts.discard(sequence)
             self._scheduler.finish(sequence)
             if sequence.compiling is not None:
                 sequence.compiling.cancel()
@@ -86,9 +112,13 @@ class RequestManager:
         while not self.inbox.empty():
             self.inbox.get()()
 
-    def take_report(self) -> tuple[list[EngineCoreOutput], Stats]:
-        outputs, stats, scheduler = list(self._outputs.values()), self.stats, self._scheduler
-        self._outputs, self.stats = {}, Stats()
+    def take_report(self) -> tuple[Outputs, Stats]:
+        outputs, stats, scheduler = (
+            Outputs(list(self._outputs.values()), self._spans),
+            self.stats,
+            self._scheduler,
+        )
+        self._outputs, self._spans, self.stats = {}, (), Stats()
         stats.running, stats.waiting = (
             len(scheduler.running),
             len(scheduler.waiting) + len(scheduler.deferred),
@@ -97,27 +127,36 @@ class RequestManager:
         stats.compile_seconds = [self._compile_seconds.get() for _ in range(self._compile_seconds.qsize())]
         return outputs, stats
 
-    def commit(self, sequence: Sequence, samples: list[int], logprobs: list[Logprobs]) -> int:
-        """Commit the window against the target's samples, up to the first stop or limit. Says how many."""
-        window = sequence.window
-        loop_end = _find_loop(sequence, samples) if self._config.stop_loops else None
-        states = window.commit(samples[:loop_end])
-        if window.error is not None:
-            self._fail(sequence, window.error)
-            return 0
-        sequence.append([state.token for state in states])
-        self._scheduler.update_after_commit(sequence)
-        if not states:
-            return 0
-        # A window never reaches past the limit, so only its last token can meet it.
-        done = states[-1].stage is DONE
-        cut = not done and (len(states) == loop_end or len(sequence.tokens) >= sequence.max_length)
-        if cut:
-            states[-1] = sequence.gate.flush(states[-1])
-        self._release(sequence, states, _tokens(states, window.origins, logprobs, sequence.logprobs))
-        if cut or done:
-            self._validate(sequence, "length" if cut else "stop")
-        return len(states)
+    def send_spans(self, rows: Ints, tokens: NDArray[np.integer], counts: Ints, accepted: Ints) -> None:
+        """Sends the first `counts` of [rows, count] tokens, which quiet rows have committed."""
+        drafts = self._table.draft_totals[rows].T
+        columns = self._headers[rows], counts, tokens, self._texts.take(tokens), accepted, *drafts
+        self._spans = tuple(column.tolist() for column in columns)
+
+    def commit(
+        self,
+        sequence: Sequence,
+        states: list[TokenState],
+        origins: list[Origin],
+        logprobs: list[Logprobs],
+        effects: MaskEffects,
+    ) -> None:
+        """Goes on from tokens that the sequence and its gate have just committed. There may be none."""
+        if states:
+            # A path never reaches past the limit, so only its last token can meet it.
+            done = states[-1].stage is DONE
+            cut = not done and sequence.length >= sequence.max_length
+            if cut:
+                states[-1] = sequence.gate.flush(states[-1])
+            self._release(sequence, states, _tokens(states, origins, logprobs, sequence.logprobs))
+            if cut or done:
+                self._validate(sequence, "length" if cut else "stop")
+        if sequence.is_running:
+            self._classify(sequence)
+
+    def fail(self, sequence: Sequence, error: Exception) -> None:
+        self.abort(sequence.request.id)
+        self._output(sequence).error = _as_request_error(error)
 
     def add_prompt_logprobs(self, sequence: Sequence, logprobs: list[Logprobs]) -> None:
         """The next of those that it asked for."""
@@ -125,10 +164,18 @@ class RequestManager:
         sequence.prompt_logprobs += logprobs
         if len(sequence.prompt_logprobs) == len(sequence.request.prompt_token_ids) - 1:
             self._output(sequence).prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+            self.scoring_prompts.remove(sequence)
 
     def close(self) -> None:
         self.slow_masks.close()
         self._compiler.close()
+
+    def _classify(self, sequence: Sequence) -> None:
+        """A row may turn quiet only if its tokens can be sent as they come, with nothing beside their text."""
+        is_plain = sequence.held_output is None and sequence.logprobs is None
+        if self._gates.classify(sequence.row, (sequence.max_length - sequence.length - 1) * is_plain):
+            blank = _with_totals(EngineCoreOutput(sequence.request.id), sequence)
+            self._headers[sequence.row] = header_of(blank, sequence.gate.answering)
 
     def _release(self, sequence: Sequence, states: list[TokenState], tokens: list[Token]) -> None:
         """Send what may be sent. A constrained answer's stop token always waits for final validation."""
@@ -157,16 +204,19 @@ class RequestManager:
             verdict = sequence.grammar.check(bytes(sequence.answer), cut=reason == "length")
             self._when_done(sequence, verdict, partial(self._on_validated, reason=reason))
         except Exception as error:
-            self._fail(sequence, error)
+            self.fail(sequence, error)
 
     def _on_validated(self, sequence: Sequence, problem: Violation | None, reason: _FinishReason) -> None:
         if problem is None:
             self._finish(sequence, reason)
         elif self._withholds(sequence) and sequence.attempt < self._config.max_redraws:
             self.stats.resamples += 1
-            del sequence.withheld[-sequence.restart_answer() :]
+            dropped = sequence.gate.restart_answer()
+            del sequence.withheld[-dropped:]
             sequence.answer = bytearray(sequence.gate.last.answer)
-            self._scheduler.resume_truncated(sequence)
+            sequence.num_discarded_tokens += dropped
+            sequence.attempt += 1
+            self._scheduler.rewind(sequence, sequence.length - dropped)
         else:
             tries = f" in {sequence.attempt + 1} attempts" if sequence.attempt else ""
             message = f"The model gave no valid answer{tries}: {problem}"
@@ -198,7 +248,7 @@ class RequestManager:
                 try:
                     then(sequence, work.result())
                 except Exception as error:
-                    self._fail(sequence, error)
+                    self.fail(sequence, error)
 
         work.add_done_callback(lambda _: self.inbox.put(resume))
 
@@ -210,57 +260,33 @@ class RequestManager:
         if sequence.held_output is None:
             del self.sequences[sequence.request.id]
 
-    def _fail(self, sequence: Sequence, error: Exception) -> None:
-        self.abort(sequence.request.id)
-        self._output(sequence).error = _as_request_error(error)
-
     def _output(self, sequence: Sequence) -> EngineCoreOutput:
         key = sequence.request.id
         output = sequence.held_output or self._outputs.get(key)
         if output is None:
             output = self._outputs[key] = EngineCoreOutput(key)
-        output.cached_tokens, output.discarded_tokens = (
-            sequence.num_cached_tokens,
-            sequence.num_discarded_tokens,
-        )
-        output.drafted_tokens, output.accepted_tokens = (
-            sequence.num_drafted_tokens,
-            sequence.num_accepted_tokens,
-        )
-        output.reasoning_end = sequence.gate.ending
-        return output
+        return _with_totals(output, sequence)
+
+
+def _with_totals(output: EngineCoreOutput, sequence: Sequence) -> EngineCoreOutput:
+    output.cached_tokens, output.discarded_tokens = sequence.num_cached_tokens, sequence.num_discarded_tokens
+    output.drafted_tokens, output.accepted_tokens = sequence.draft_totals
+    output.reasoning_end = sequence.gate.ending
+    return output
 
 
 def _tokens(
-    states: list[TokenState],
-    origins: list[Origin],
-    logprobs: list[Logprobs],
-    alternatives: int | None,
+    states: list[TokenState], origins: list[Origin], logprobs: list[Logprobs], alternatives: int | None
 ) -> list[Token]:
-    """`origins` are those of the accepted drafts. Any token after them is the target's own."""
     reports = [Logprobs(chosen, top[:alternatives]) for chosen, top in logprobs] if logprobs else repeat(None)
     return [
         Token(state.token, state.phase, state.reasoning, state.answer, origin, report)
-        for state, origin, report in zip(states, [*origins, _TARGET], reports, strict=False)
+        for state, origin, report in zip(states, origins, reports, strict=False)
     ]
 
 
 def _only_ends_reasoning(state: TokenState) -> bool:
     return state.phase is Phase.REASONING and not state.answer
-
-
-def _find_loop(sequence: Sequence, samples: list[int]) -> int | None:
-    """After how many of `samples`, if they are all committed, a constrained answer is first seen to loop."""
-    written = sequence.num_output_tokens - sequence.gate.answer_start
-    for count in range(1, len(samples) + 1) if sequence.answer else ():
-        length = written + count
-        if (
-            length >= ANSWER_LOOP.reach
-            and not length % CHECK_EVERY
-            and ANSWER_LOOP.matches(sequence.tokens[-ANSWER_LOOP.reach :] + samples[:count])
-        ):
-            return count
-    return None
 
 
 def _as_request_error(error: Exception) -> RequestError:

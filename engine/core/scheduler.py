@@ -1,8 +1,8 @@
 """Decides which tokens run in each step: first come, first served, with chunked prefill and preemption.
 
-It alone writes a sequence's status, blocks and computed lengths, and those lengths are exact. A running sequence
-owns blocks for this window and for the drafts of the next. A block is offered to the prefix cache only when all
-of its tokens are committed and their KV is computed, or is computed by the batch now being scheduled.
+It alone writes a sequence's status, blocks and lengths, and those lengths are exact. A running sequence owns blocks
+for this window and for the chain of the next. A block is offered to the prefix cache only when all of its tokens are
+committed and their KV is computed, or is computed by the batch now being scheduled.
 """
 
 from __future__ import annotations
@@ -10,53 +10,46 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
-from thinkgate.engine.core.block_pool import BlockPool, hash_block, hash_salt
-from thinkgate.engine.core.sequence import NO_INDEX, Sequence, SequenceStatus
+import numpy as np
+
+from thinkgate.engine.core.kv_blocks import KvBlocks
+from thinkgate.engine.core.sequence import NO_ROW, Sequence, SequenceStatus
 from thinkgate.engine.core.state_cache import SequenceStates
-from thinkgate.engine.execution.buffers import NONE_PENDING, DeviceBuffers
+from thinkgate.engine.execution.buffers import Buffers
+from thinkgate.engine.execution.penalties import Penalties
 from thinkgate.engine.protocol import Stats
-
-
-class ScheduledRequest(NamedTuple):
-    sequence: Sequence
-    start: int
-    """The position of its first token."""
-    token_ids: list[int]
-    pending: range
-    """After those come its window's samples at these draft indices, which only the device has."""
+from thinkgate.engine.state.batch import NO_ROWS, Ints, RowBatch
 
 
 class Scheduler:
     def __init__(
         self,
-        pool: BlockPool,
+        blocks: KvBlocks,
         states: SequenceStates,
-        buffers: DeviceBuffers,
+        buffers: Buffers,
+        penalties: Penalties,
         max_num_seqs: int,
         on_free: Callable[[int], None],
-        prefix_caching: bool,
     ) -> None:
-        """`on_free` hears of each request index that is given up."""
-        self.pool, self.states = pool, states
-        self.running: list[Sequence] = []
-        """Those that hold a request index, oldest first."""
+        """`on_free` hears of each row that is given up."""
+        self.blocks, self.pool, self.states = blocks, blocks.pool, states
+        self.running: dict[int, Sequence] = {}
+        """The sequences that hold a row, by that row, oldest first."""
         self.waiting: deque[Sequence] = deque()
         self.deferred: set[Sequence] = set()
-        """Those that wait for their grammar before they queue."""
+        """The sequences that wait for their grammar before they queue."""
         self._compiling: set[Sequence] = set()
         self._max_compiling = max_num_seqs // 4
-        self._block_table = buffers.blocks
-        self._block_size = buffers.limits.block_size
-        self._max_prefill_tokens = buffers.limits.prefill_tokens
+        self._table, self._windows, self._gates = buffers.requests, buffers.windows, buffers.gates
+        self._limits, self._penalties, self._on_free = buffers.limits, penalties, on_free
         self._lookahead = buffers.limits.window_size if buffers.limits.max_drafts else 0
-        self._on_free = on_free
-        self._prefix_caching = prefix_caching
-        self._free_indices = list(reversed(range(max_num_seqs)))
+        self._free_rows = list(reversed(range(max_num_seqs)))
+        self._rows: Ints | None = NO_ROWS
+        """The rows that are running, oldest first, unless they have just changed."""
 
     def add(self, sequence: Sequence, *, compiling: bool = False) -> None:
-        """A prompt may run while its grammar compiles, but such sequences never take all request indices."""
+        """A prompt may run while its grammar compiles, but such sequences never take all rows."""
         if not compiling:
             self.waiting.append(sequence)
         elif len(self._compiling) < self._max_compiling:
@@ -73,188 +66,192 @@ class Scheduler:
             self.waiting.append(sequence)
             sequence.status = SequenceStatus.WAITING
 
-    def schedule(self, stats: Stats, max_tokens: int) -> list[ScheduledRequest]:
+    def schedule(self, stats: Stats, max_tokens: int) -> RowBatch:
         """Every decoding sequence runs. Prompts share what is left of the token budget, up to `max_tokens`."""
         self.states.save_due()
-        scheduled: list[ScheduledRequest] = []
-        budget = max(min(max_tokens, self._max_prefill_tokens - len(self.running)), 1)
-        preemptions = stats.preemptions
-        # Preemption shortens the list from its end, so it never takes a sequence that is already scheduled.
-        for sequence in self.running:
-            request = self._next_chunk(sequence, budget + 1)
-            if request and self._make_room(request, stats):
-                scheduled.append(self._mark_computed(request))
-                budget -= max(sequence.num_computed_tokens - request.start - 1, 0)
-        while budget > 0 and self.waiting and stats.preemptions == preemptions and self._admit(stats):
-            if request := self._next_chunk(self.running[-1], budget):
-                scheduled.append(self._mark_computed(request))
-                budget -= len(request.token_ids)
-        return scheduled
+        table, rows, preemptions = self._table, self._running_rows(), stats.preemptions
+        budget = max(min(max_tokens, self._limits.prefill_tokens - len(self.running)), 1)
+        starts, lengths, sizes = table.computed[rows], table.lengths[rows], self._windows.sizes[rows]
+        ends = lengths + sizes
+        wanted = lengths + np.minimum(sizes, self._limits.window_size) + self._lookahead
+        wanted = np.minimum(wanted, table.max_lengths[rows])
+        # Most rows decode into blocks that they own, and need no more than the arrays above.
+        unusual = (
+            (lengths - starts > 1) | (self._gates.is_guided[rows] & (sizes == 0)) | self.states.recurrent
+        )
+        for index in (unusual | (wanted > table.capacities[rows])).nonzero()[0].tolist():
+            # Preemption takes the youngest, so it never takes a sequence that is already scheduled.
+            sequence = self.running.get(rows.item(index))
+            if sequence and self._make_room(sequence, wanted.item(index), stats) and unusual[index]:
+                ends[index] = self._run_chunk(sequence, budget + 1)
+                budget -= max(sequence.num_computed_tokens - starts.item(index) - 1, 0)
+        alive = table.is_running[rows]
+        self._mark_computed(rows[alive & ~unusual])
+        admitted = []
+        while (
+            budget > 0
+            and self.waiting
+            and stats.preemptions == preemptions
+            and (sequence := self._admit(stats))
+        ):
+            start = sequence.num_computed_tokens
+            admitted.append((sequence.row, start, self._run_chunk(sequence, budget)))
+            budget -= admitted[-1][2] - start
+        if admitted or not (alive := alive & (ends > starts)).all():
+            columns = np.hstack(
+                [np.array([rows, starts, ends])[:, alive], np.array(admitted, np.intp).reshape(-1, 3).T]
+            )
+            rows, starts, ends = columns[:, columns[2] > columns[1]]
+        return RowBatch.of(rows, starts, ends - starts)
 
-    def expect_sample(self, sequence: Sequence) -> None:
-        """Schedule it next on the token that the device is sampling, before that is committed."""
-        sequence.num_computed_tokens = len(sequence.tokens)
-        sequence.window.add_pending()
+    def expect_samples(self, rows: Ints, entries: Ints) -> None:
+        """Schedules these rows next on tokens that the device is still sampling, before they are committed."""
+        self._table.computed[rows] = self._table.lengths[rows]
+        self._windows.add_pending(rows, entries[:, None], 1)
 
-    def still_runs(self, sequence: Sequence, start: int) -> bool:
-        """False if it ended, or was cut back, after it had been scheduled from `start`."""
-        return sequence.is_running and start <= sequence.num_computed_tokens
+    def reserve(self, rows: Ints, places: int) -> None:
+        """Gives each row so many places after its tokens, where that is possible without preempting."""
+        wanted = self._table.lengths[rows] + places
+        short = (wanted > self._table.capacities[rows]) & (wanted <= self._limits.max_model_len)
+        for row, length in zip(rows[short].tolist(), wanted[short].tolist(), strict=True):
+            self.blocks.grow(self.running[row], length)
 
-    def update_after_commit(self, sequence: Sequence) -> None:
-        """Accepted drafts have their KV, and the token after them does not. Rollback is no more than this."""
-        sequence.num_computed_tokens = len(sequence.tokens) - 1
-        self.states.save_due()
-        self.states.advance(sequence)
+    def advance(self, rows: Ints, counts: Ints, accepted: Ints, drafted: Ints) -> None:
+        """Commits tokens that already lie after the rows' own.
 
-    def advance_draft(self, sequence: Sequence, num_tokens: int) -> None:
-        """The draft model has the KV of this many committed tokens."""
-        first, end = sequence.num_draft_computed_tokens // self._block_size, num_tokens // self._block_size
-        self.pool.mark_drafted(sequence.block_ids[first:end])
-        sequence.num_draft_computed_tokens = num_tokens
+        Accepted drafts have their KV, and the token after them does not. Rollback is no more than this.
+        """
+        table = self._table
+        table.lengths[rows] = lengths = table.lengths[rows] + counts
+        table.computed[rows] = lengths - 1
+        table.draft_totals[rows, 0] += drafted
+        table.draft_totals[rows, 1] += accepted
+        for row in rows.tolist() if self.states.recurrent else ():
+            self.states.save_due()
+            self.states.advance(self.running[row])
 
     def pause_for_validation(self, sequence: Sequence) -> None:
-        sequence.status = SequenceStatus.VALIDATING
+        if sequence.is_running:
+            sequence.status, self._table.is_running[sequence.row], self._rows = (
+                SequenceStatus.VALIDATING,
+                False,
+                None,
+            )
 
-    def resume_truncated(self, sequence: Sequence) -> None:
-        """Its answer was dropped. The block at the cut may be shared by now, so it is computed afresh."""
-        if sequence.status is SequenceStatus.VALIDATING and self.states.recurrent:
-            sequence.num_computed_tokens = 0  # Its state has passed the cut, so it resumes from a saved one.
-            self.running.remove(sequence)
+    def rewind(self, sequence: Sequence, length: int) -> None:
+        """Goes on from the sequence's first `length` tokens, where its gate has gone back to, with its new settings."""
+        row, computed = sequence.row, sequence.num_computed_tokens
+        if row != NO_ROW and self.states.recurrent:
+            self._table.computed[row] = 0  # Its state has passed the cut, so it resumes from a saved one.
             self._free(sequence)
-        if sequence.req_index == NO_INDEX:
+        if sequence.row == NO_ROW:
+            sequence.leave_row(length)
             self._requeue(sequence)
             return
-        kept = len(sequence.tokens) // self._block_size
-        self.pool.free_blocks(sequence.block_ids[kept:])
-        del sequence.block_ids[kept:], sequence.block_hashes[kept:]
-        sequence.num_computed_tokens = min(kept * self._block_size, len(sequence.tokens) - 1)
-        sequence.num_draft_computed_tokens = min(
-            sequence.num_draft_computed_tokens, sequence.num_computed_tokens
-        )
-        sequence.status = SequenceStatus.RUNNING
+        # The block at the cut may be shared by now, so it is computed afresh.
+        self._end_epoch(row)
+        sequence.leave_row(length)
+        self._begin_epoch(sequence, row)
+        self._table.computed[row] = computed = min(self.blocks.shrink(sequence, length), computed, length - 1)
+        self._table.draft_computed[row] = min(self._table.draft_computed[row], computed)
 
     def finish(self, sequence: Sequence) -> None:
         self._compiling.discard(sequence)
         self.deferred.discard(sequence)
         if sequence.status in (SequenceStatus.WAITING, SequenceStatus.PREEMPTED):
             self.waiting.remove(sequence)
-        elif sequence.status in (SequenceStatus.RUNNING, SequenceStatus.VALIDATING):
-            self.running.remove(sequence)
+        elif sequence.row != NO_ROW:
             self._free(sequence)
         sequence.status = SequenceStatus.FINISHED
 
-    def _next_chunk(self, sequence: Sequence, budget: int) -> ScheduledRequest | None:
-        start, tokens, window = sequence.num_computed_tokens, sequence.tokens, sequence.window
-        if not sequence.is_running:
-            return None
-        budget = self.states.max_chunk(sequence, budget)
-        if start + budget < len(tokens):
-            return ScheduledRequest(sequence, start, tokens[start : start + budget], NONE_PENDING)
-        if window.size or sequence.gate.ready:
-            return ScheduledRequest(sequence, start, tokens[start:] + window.input_ids, window.pending)
-        # Its grammar is still compiling: run all but the token that would have to be sampled from.
-        return ScheduledRequest(sequence, start, tokens[start:-1], NONE_PENDING) if tokens[start:-1] else None
+    def _running_rows(self) -> Ints:
+        if self._rows is None:
+            rows = np.fromiter(self.running, np.intp)
+            self._rows = rows[self._table.is_running[rows]]
+        return self._rows
 
-    def _mark_computed(self, request: ScheduledRequest) -> ScheduledRequest:
-        sequence = request.sequence
-        sequence.num_computed_tokens = min(request.start + len(request.token_ids), len(sequence.tokens))
-        self._cache_full_blocks(sequence)
+    def _run_chunk(self, sequence: Sequence, budget: int) -> int:
+        """Schedules the sequence's next tokens, and returns the place after the last."""
+        row, start, length = sequence.row, sequence.num_computed_tokens, sequence.length
+        end = start + self.states.max_chunk(sequence, budget)
+        if end >= length:
+            size = self._windows.sizes.item(row)
+            # While its grammar compiles, all runs but the token that would have to be sampled from.
+            end = length + size if size or sequence.gate.ready else max(length - 1, start)
+        self._table.computed[row] = min(end, length)
+        self.blocks.cache_full(sequence)
         self.states.advance(sequence)
-        return request
+        return end
 
-    def _cache_full_blocks(self, sequence: Sequence) -> None:
-        hashes = sequence.block_hashes
-        while self._prefix_caching and (len(hashes) + 1) * self._block_size <= sequence.num_computed_tokens:
-            block_hash = self._next_hash(sequence, hashes)
-            self.pool.cache_block(sequence.block_ids[len(hashes)], block_hash)
-            hashes.append(block_hash)
+    def _mark_computed(self, rows: Ints) -> None:
+        self._table.computed[rows] = lengths = self._table.lengths[rows]
+        for row in rows[lengths >= self.blocks.next_full[rows]].tolist():
+            self.blocks.cache_full(self.running[row])
 
-    def _next_hash(self, sequence: Sequence, hashes: list[bytes]) -> bytes:
-        start = len(hashes) * self._block_size
-        parent = hashes[-1] if hashes else hash_salt(sequence.request.cache_salt)
-        return hash_block(parent, sequence.tokens[start : start + self._block_size])
-
-    def _blocks_for(self, sequence: Sequence, length: int) -> int:
-        return -(-min(length + self._lookahead, sequence.max_length) // self._block_size)
-
-    def _make_room(self, request: ScheduledRequest, stats: Stats) -> bool:
-        """Preempt the youngest until the request fits. False if that was its own sequence."""
-        sequence, start, token_ids, pending = request
-        missing = self._blocks_for(sequence, start + len(token_ids) + len(pending)) - len(sequence.block_ids)
-        if missing <= 0:
-            return True
-        while self.pool.num_free < missing:
+    def _make_room(self, sequence: Sequence, length: int, stats: Stats) -> bool:
+        """Preempts the youngest until the sequence has `length` places. Returns False if it was that one itself."""
+        while not self.blocks.grow(sequence, length):
             stats.preemptions += 1
-            if self._preempt_youngest() is sequence:
+            youngest = next(reversed(self.running.values()))
+            self._free(youngest)
+            if youngest.is_running:
+                self._requeue(youngest)
+            else:
+                youngest.status = SequenceStatus.VALIDATING_PREEMPTED
+            if youngest is sequence:
                 return False
-        self._append_blocks(sequence, self.pool.allocate(missing))
         return True
-
-    def _preempt_youngest(self) -> Sequence:
-        sequence = self.running.pop()
-        self._free(sequence)
-        if sequence.is_running:
-            self._requeue(sequence)
-        else:
-            sequence.status = SequenceStatus.VALIDATING_PREEMPTED
-        return sequence
 
     def _requeue(self, sequence: Sequence) -> None:
         sequence.status = SequenceStatus.PREEMPTED
         self.waiting.appendleft(sequence)
 
-    def _admit(self, stats: Stats) -> bool:
-        """Take the first that waits, if all of its tokens fit, so that it is not preempted in mid-prompt."""
-        if not self._free_indices:
-            return False
+    def _admit(self, stats: Stats) -> Sequence | None:
+        """Takes the first that waits, if all of its tokens fit, so that it is not preempted in mid-prompt."""
+        if not self._free_rows:
+            return None
         sequence = self.waiting[0]
-        matched, hashes = self._cached_prefix(sequence)
+        matched, hashes = self.blocks.find_prefix(sequence)
         if (count := self.states.count_resumable(hashes)) is None:
-            return False
-        cached, hashes = matched[:count], hashes[:count]
-        missing = self._blocks_for(sequence, len(sequence.tokens)) - len(cached)
-        if missing + self.pool.count_evictable(cached) > self.pool.num_free:
-            return False
-        self.running.append(self.waiting.popleft())
-        self.pool.touch(cached)
-        sequence.req_index, sequence.block_hashes = self._free_indices.pop(), hashes
-        sequence.num_computed_tokens = len(cached) * self._block_size
+            return None
+        cached, wanted = matched[:count], min(sequence.length + self._lookahead, sequence.max_length)
+        if not self.blocks.fits(cached, wanted):
+            return None
+        is_new, row = self.waiting.popleft().status is SequenceStatus.WAITING, self._free_rows.pop()
+        self.running[row] = sequence
+        self._begin_epoch(sequence, row)
+        self.blocks.assign(sequence, cached, hashes[:count], wanted)
         drafted = 0 if self.states.recurrent_draft else self.pool.count_drafted(cached)
-        sequence.num_draft_computed_tokens = drafted * self._block_size
-        self._append_blocks(sequence, cached + self.pool.allocate(missing))
+        self._table.computed[row] = count * self._limits.block_size
+        self._table.draft_computed[row] = drafted * self._limits.block_size
         self.states.admit(sequence, len(matched))
-        if sequence.status is SequenceStatus.WAITING:
+        if is_new:
             sequence.num_cached_tokens = sequence.num_computed_tokens
             stats.queue_seconds.append(time.monotonic() - sequence.arrival_time)
-            stats.prefix_cache_queries += len(sequence.tokens)
+            stats.prefix_cache_queries += sequence.length
             stats.prefix_cache_hits += sequence.num_cached_tokens
-        sequence.status = SequenceStatus.RUNNING
-        return True
-
-    def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], list[bytes]]:
-        block_ids: list[int] = []
-        hashes: list[bytes] = []
-        # The last token must run, for its logits, and so must all of a prompt whose log-probabilities are wanted.
-        reads_cache = self._prefix_caching and sequence.prompt_logprobs is None
-        while reads_cache and (len(hashes) + 1) * self._block_size < len(sequence.tokens):
-            block_hash = self._next_hash(sequence, hashes)
-            if (block_id := self.pool.get_cached(block_hash)) is None:
-                break
-            block_ids.append(block_id)
-            hashes.append(block_hash)
-        return block_ids, hashes
-
-    def _append_blocks(self, sequence: Sequence, block_ids: list[int]) -> None:
-        self._block_table.write(sequence.req_index, len(sequence.block_ids), block_ids)
-        sequence.block_ids += block_ids
+        return sequence
 
     def _free(self, sequence: Sequence) -> None:
-        """Drop its drafts and its KV. Its tokens and its gate stay."""
-        self._cache_full_blocks(sequence)
+        """Drops its drafts and its KV. Its tokens and its gate stay."""
+        row = sequence.row
+        self.blocks.cache_full(sequence)
         self.states.release(sequence)
-        self.pool.free_blocks(sequence.block_ids)
-        self._on_free(sequence.req_index)
-        self._free_indices.append(sequence.req_index)
-        sequence.discard_window()
-        sequence.req_index, sequence.block_ids, sequence.block_hashes = NO_INDEX, [], []
-        sequence.num_computed_tokens = sequence.num_draft_computed_tokens = 0
+        self.blocks.shrink(sequence, 0)
+        self._end_epoch(row)
+        self._on_free(row)
+        sequence.leave_row()
+        del self.running[row]
+        self._free_rows.append(row)
+
+    def _begin_epoch(self, sequence: Sequence, row: int) -> None:
+        sequence.take_row(self._table, row)
+        sequence.status, self._table.is_running[row], self._rows = SequenceStatus.RUNNING, True, None
+        self._gates.admit(row, sequence.gate)
+        if sequence.adjusts_logits:
+            self._penalties.admit(row, sequence.request, sequence.banned)
+
+    def _end_epoch(self, row: int) -> None:
+        self._gates.release(row)
+        self._table.epochs[row] += 1
+        self._table.is_running[row], self._rows = False, None

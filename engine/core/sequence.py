@@ -1,23 +1,22 @@
-"""One reply in progress. Its fields are grouped by the one class that writes them."""
+"""One reply in progress. While it has a row, its tokens and lengths are in the request table."""
 
 from __future__ import annotations
 
-import hashlib
-import struct
 import time
 from concurrent.futures import Future
+from dataclasses import replace
 from enum import Enum, auto
 
-from thinkgate.engine.core.draft_window import DraftWindow
+import numpy as np
+from numpy.typing import NDArray
+
 from thinkgate.engine.protocol import EngineCoreOutput, EngineCoreRequest, Logprobs, Token
+from thinkgate.engine.state.requests import NO_LOGPROBS, RequestTable, pack_params
 from thinkgate.grammar.gate import Gate
 from thinkgate.grammar.matcher import Grammar
 
-PACKED_PARAMS = struct.Struct("=8s2i6f")
-"""What the sampler reads: the noise key, top_k, the reasoning end token, temperature, top_p, min_p and penalties."""
 RESAMPLE_TEMPERATURE = 0.7
-_GREEDY_BELOW = 1e-5
-NO_INDEX = -1
+NO_ROW = -1
 
 
 class SequenceStatus(Enum):
@@ -40,90 +39,77 @@ class Sequence:
         banned: tuple[int, ...] = (),
     ) -> None:
         """`reasoning_end_token_id` is fed in place of an end of turn, and `banned` tokens are never sampled."""
-        params = request.sampling
         self.request = request
         self.arrival_time = time.monotonic()
-        self.max_length = len(request.prompt_token_ids) + request.max_tokens
         self.gate = gate
-        self.logprobs = params.logprobs
+        """It may lag behind the tokens while the row is quiet. `RequestManager.commit` brings it up to date."""
         self.banned = banned
-        self._penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-        self.has_penalties = self._penalties != (1, 0, 0)
-        self.adjusts_logits = self.has_penalties or bool(params.logit_bias or banned)
         self._reasoning_end_token_id = reasoning_end_token_id
 
-        # Written by the methods below.
-        self.tokens = list(request.prompt_token_ids)
-        """The prompt and every committed token."""
-        self.window = DraftWindow(gate)
-        self.attempt = 0
-        self.num_drafted_tokens = self.num_accepted_tokens = self.num_discarded_tokens = 0
-        self.packed_params = self._pack_params()
-
-        # Written by the scheduler.
+        # The scheduler writes these.
         self.status = SequenceStatus.WAITING
-        self.req_index = NO_INDEX
-        """Its row of the block table, and of every other table by request, while it holds blocks."""
+        self.row = NO_ROW
         self.block_ids: list[int] = []
         self.block_hashes: list[bytes] = []
-        """Of the blocks that have been offered to the prefix cache."""
-        self.num_computed_tokens = 0
-        """Committed tokens whose KV the target has, or has been launched to compute."""
-        self.num_draft_computed_tokens = 0
-        """The same for a draft model, which may rest and catch up later."""
+        """The hashes of the blocks that have been offered to the prefix cache."""
         self.num_cached_tokens = 0
+        self._table: RequestTable | None = None
+        self._tokens = np.array(request.prompt_token_ids, np.int32)
+        self._draft_totals = [0, 0]
 
-        # Written by the request manager.
+        # The request manager writes these. A change to the first three takes effect at `Scheduler.rewind`.
+        self.max_length = len(request.prompt_token_ids) + request.max_tokens
+        self.logprobs = request.sampling.logprobs
+        self.attempt = 0
+        self.num_discarded_tokens = 0
         self.compiling: Future[Grammar] | None = None
         self.grammar: Grammar | None = None
         self.held_output: EngineCoreOutput | None = None
         """All of its output so far, while its constraint is compiling and may still be refused."""
         self.answer = bytearray()
         self.withheld: list[Token] = []
-        """Committed, and not sent before final validation."""
-        self.prompt_logprobs: list[Logprobs] | None = None if params.prompt_logprobs is None else []
-        """Those gathered so far, until all are sent."""
+        """The tokens that are committed, and are not sent before final validation."""
+        self.prompt_logprobs: list[Logprobs] | None = None if request.sampling.prompt_logprobs is None else []
+        """Those that have been gathered so far, until all are sent."""
 
     @property
     def is_running(self) -> bool:
         return self.status is SequenceStatus.RUNNING
 
     @property
-    def num_output_tokens(self) -> int:
-        return len(self.tokens) - len(self.request.prompt_token_ids)
+    def length(self) -> int:
+        return self._table.lengths.item(self.row) if self._table else len(self._tokens)
 
     @property
-    def max_drafts(self) -> int:
-        """How many could still be committed, beside the target's own token."""
-        return self.max_length - len(self.tokens) - 1
+    def tokens(self) -> NDArray[np.int32]:
+        """The prompt and every committed token."""
+        return self._table.tokens[self.row, : self.length] if self._table else self._tokens
 
-    def append(self, token_ids: list[int]) -> None:
-        """These are what its window committed."""
-        self.tokens += token_ids
-        self.num_drafted_tokens += self.window.num_drafts
-        self.num_accepted_tokens += len(self.window.origins)
-        self.window = DraftWindow(self.gate)
+    @property
+    def num_computed_tokens(self) -> int:
+        return self._table.computed.item(self.row) if self._table else 0
 
-    def discard_window(self) -> None:
-        self.window.discard()
-        self.window = DraftWindow(self.gate, self.window.error)
+    @property
+    def draft_totals(self) -> list[int]:
+        """How many drafts were verified, and how many of them were accepted."""
+        return self._table.draft_totals[self.row].tolist() if self._table else self._draft_totals
 
-    def restart_answer(self) -> int:
-        """Go back to the end of reasoning, with fresh noise. Says how many tokens that drops."""
-        dropped = self.gate.restart_answer()
-        del self.tokens[-dropped:]
-        self.num_discarded_tokens += dropped
-        self.attempt += 1
-        self.packed_params = self._pack_params()
-        return dropped
+    @property
+    def adjusts_logits(self) -> bool:
+        sampling = self.request.sampling
+        return sampling.has_penalties or bool(sampling.logit_bias or self.banned)
 
-    def _pack_params(self) -> bytes:
-        params = self.request.sampling
-        key = hashlib.blake2b(
-            repr((params.seed, params.choice, self.attempt)).encode(), digest_size=8
-        ).digest()
-        temperature = max(params.temperature, RESAMPLE_TEMPERATURE if self.attempt else 0)
-        temperature = 0 if temperature < _GREEDY_BELOW else temperature
-        top_k = min(max(params.top_k, 0), 2**31 - 1)
-        filters = temperature, params.top_p, params.min_p
-        return PACKED_PARAMS.pack(key, top_k, self._reasoning_end_token_id, *filters, *self._penalties)
+    def take_row(self, table: RequestTable, row: int) -> None:
+        self._table, self.row, sampling = table, row, self.request.sampling
+        table.tokens[row, : len(self._tokens)], table.lengths[row] = self._tokens, len(self._tokens)
+        table.max_lengths[row], table.draft_totals[row] = self.max_length, self._draft_totals
+        if self.attempt:
+            sampling = replace(sampling, temperature=max(sampling.temperature, RESAMPLE_TEMPERATURE))
+        table.params[row] = pack_params(sampling, self.attempt, self._reasoning_end_token_id)
+        table.adjusts_logits[row] = self.adjusts_logits
+        table.logprobs[row] = NO_LOGPROBS if self.logprobs is None else self.logprobs
+
+    def leave_row(self, length: int | None = None) -> None:
+        """Keeps its tokens, or the first `length` of them."""
+        self._tokens, self._draft_totals = self.tokens[:length].copy(), self.draft_totals
+        self._table, self.row = None, NO_ROW

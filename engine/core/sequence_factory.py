@@ -24,6 +24,7 @@ class SequenceFactory:
     def __init__(self, vocabulary: Vocabulary, reasoning_format: ReasoningFormat | None) -> None:
         self._vocabulary = vocabulary
         self._symbol_table = symbol_table = SymbolTable(vocabulary)
+        self.visible_texts = symbol_table.visible
         self.boundary = BoundaryMasks(symbol_table)
         self._markers = cache(partial(Markers, symbol_table, reasoning_format))
         plain = self._markers("")

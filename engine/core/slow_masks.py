@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from thinkgate.engine.core.sequence import Sequence
@@ -30,8 +30,8 @@ class SlowMasks:
         self._call_soon = call_soon
         self._in_flight: dict[int, tuple[_Loans, Future[_Results]]] = {}
 
-    def start(self, running: list[Sequence]) -> list[Sequence]:
-        """Only just after a commit, when no window holds a draft. Returns those that should get none."""
+    def start(self, running: Iterable[Sequence]) -> list[int]:
+        """Call this just after a commit, when no window holds a draft. Returns the rows that should get none."""
         slow = [s for s in running if s.grammar is not None and s.grammar.slow and s.is_running]
         by_grammar: dict[int, list[Sequence]] = defaultdict(list)
         for sequence in slow:
@@ -44,7 +44,7 @@ class SlowMasks:
         if started:
             wait(started, GRACE_SECONDS)
             self._collect()
-        return [sequence for sequence in slow if sequence.gate.needs_grammar]
+        return [sequence.row for sequence in slow if sequence.gate.needs_grammar]
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from thinkgate.engine.core.sequence import Sequence
-from thinkgate.engine.execution.buffers import BufferLimits, DeviceBuffers
+from thinkgate.engine.execution.buffers import BufferLimits, Buffers
 from thinkgate.engine.kernels.types import DELTA_CHUNK
 
 _REACH = DELTA_CHUNK + 8
@@ -71,7 +71,7 @@ class StateCache(SequenceStates):
     def __init__(
         self,
         slots: int,
-        buffers: DeviceBuffers,
+        buffers: Buffers,
         copy: Callable[[int, int], None],
         prefix_caching: bool,
         recurrent_draft: bool,
@@ -105,20 +105,20 @@ class StateCache(SequenceStates):
             self._copy(source, slot)
         points = self._branch_points(sequence, num_matched_blocks) if self._prefix_caching else []
         self._running[sequence] = _Running(slot, points)
-        self._block_table.write_state(sequence.req_index, slot, 0)
+        self._block_table.write_state(sequence.row, slot, 0)
         self._settle(sequence, sequence.num_computed_tokens)
 
     def max_chunk(self, sequence: Sequence, budget: int) -> int:
         start = sequence.num_computed_tokens
         for point in self._running[sequence].branch_points:
-            if min(start + budget, len(sequence.tokens)) > _chunk_start(point) + _REACH:
+            if min(start + budget, sequence.length) > _chunk_start(point) + _REACH:
                 return min(budget, point - start)
         return budget
 
     def advance(self, sequence: Sequence) -> None:
         running, computed = self._running[sequence], sequence.num_computed_tokens
         # The last token may run again: its sample can be put off, and a self draft writes there.
-        settled = min(computed, len(sequence.tokens) - 1)
+        settled = min(computed, sequence.length - 1)
         while running.branch_points and running.branch_points[0] <= computed:
             point = running.branch_points.pop(0)
             self._due.setdefault(sequence.block_hashes[point // self._block_size - 1], running.slot)
@@ -151,7 +151,7 @@ class StateCache(SequenceStates):
         running = self._running[sequence]
         if _chunk_start(position) > running.settled:
             running.settled = _chunk_start(position)
-            self._block_table.write_state(sequence.req_index, running.slot, running.settled)
+            self._block_table.write_state(sequence.row, running.slot, running.settled)
 
     def _branch_points(self, sequence: Sequence, num_matched_blocks: int) -> list[int]:
         """After the system prompt, where its KV parted from another's, and before the last assistant header."""
@@ -160,9 +160,9 @@ class StateCache(SequenceStates):
         turns = [at for at, token in enumerate(prompt, 1) if token in openers] if openers else []
         shared = [at // size * size for at in (*turns[1:2], num_matched_blocks * size)]
         # Plain text may be continued or repeated, and an answer that failed once may fail again.
-        last = turns[-1] if turns and not sequence.attempt else len(sequence.tokens)
+        last = turns[-1] if turns and not sequence.attempt else sequence.length
         points = [at for at in shared if at >= start + _MIN_SHARED_TOKENS] + [last]
-        whole_blocks = {min(at, len(sequence.tokens) - 1) // size * size for at in points}
+        whole_blocks = {min(at, sequence.length - 1) // size * size for at in points}
         return sorted(at for at in whole_blocks if at > start)
 
 

@@ -6,7 +6,7 @@ never waits for its GPU in command to send them, and a CUDA graph can hold the b
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -40,9 +40,9 @@ class Configure:
 
 @dataclass(frozen=True)
 class Apply:
-    """A call that takes one tensor."""
+    """A call that takes one tensor, or for `move_kv` the two rows of one."""
 
-    method: Literal["embed", "logits"]
+    method: Literal["embed", "logits", "move_kv"]
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -52,6 +52,7 @@ class Forward:
     tokens: int
     num_reqs: int
     table_shape: tuple[int, ...]
+    has_trees: bool
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,10 @@ class Choose:
 def send_batch(batch: Batch) -> None:
     """One broadcast, with only the block table's rows of the requests in the batch."""
     rows = batch.block_table.index_select(0, batch.req_indices).flatten()
+    # The 64-bit words go first, where they are aligned.
+    trees = () if batch.skips is None else (batch.skips.view(torch.int32), batch.true_positions)
     fields = (
+        *trees,
         batch.tokens,
         batch.positions,
         batch.slot_mapping,
@@ -96,14 +100,16 @@ def send_batch(batch: Batch) -> None:
 
 def receive_batch(command: Forward, block_table: Tensor) -> Batch:
     """Brings those requests' rows of this rank's `block_table` up to date."""
-    lengths = [command.tokens] * 3 + [
+    lengths = [2 * command.tokens, command.tokens] * command.has_trees
+    lengths += [command.tokens] * 3 + [
         command.num_reqs + 1,
         command.num_reqs,
         command.num_reqs * block_table.shape[1],
     ]
     packed = block_table.new_empty(sum(lengths))
     distributed.broadcast(packed, 0)
-    tokens, positions, slot_mapping, query_start_loc, req_indices, rows = packed.split(lengths)
+    *trees, tokens, positions, slot_mapping, query_start_loc, req_indices, rows = packed.split(lengths)
     # Padding repeats a request index, with the same row.
     block_table[req_indices] = rows.view(command.num_reqs, -1)
-    return Batch(tokens, positions, slot_mapping, query_start_loc, req_indices, block_table)
+    batch = Batch(tokens, positions, slot_mapping, query_start_loc, req_indices, block_table)
+    return replace(batch, skips=trees[0].view(torch.int64), rope_positions=trees[1]) if trees else batch

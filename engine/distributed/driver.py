@@ -74,9 +74,16 @@ class Driver:
         cast(RecurrentModel, self._model).copy_state(source, target)
 
     def forward(self, batch: Batch) -> Tensor:
-        self._call(Forward(len(batch.tokens), len(batch.req_indices), tuple(batch.block_table.shape)))
+        shapes = len(batch.tokens), len(batch.req_indices), tuple(batch.block_table.shape)
+        self._call(Forward(*shapes, has_trees=batch.skips is not None))
         send_batch(batch)
         return self._model.forward(batch)
+
+    def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
+        slots = torch.stack([sources, destinations])
+        self._call(Apply("move_kv", tuple(slots.shape), slots.dtype))
+        distributed.broadcast(slots, 0)
+        self._model.move_kv(sources, destinations)
 
     def logits(self, hidden: Tensor) -> Tensor:
         self._call(Apply("logits", tuple(hidden.shape), hidden.dtype))

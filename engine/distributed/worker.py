@@ -57,7 +57,7 @@ class Worker:
             case Apply(method, shape, dtype):
                 tensor = torch.empty(shape, dtype=dtype, device=self._device)
                 distributed.broadcast(tensor, 0)
-                getattr(self._model, method)(tensor)
+                getattr(self._model, method)(*(tensor if method == "move_kv" else [tensor]))
             case Configure(method, arguments):
                 getattr(self._model, method)(*arguments)
             case Capture(call):

@@ -1,4 +1,4 @@
-"""The static device buffers that the target, the drafter and the sampler share."""
+"""The tables that the target, the drafter and the sampler share, on the host and on the device."""
 
 from __future__ import annotations
 
@@ -10,10 +10,16 @@ import torch
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.execution.transfer import to_device
 from thinkgate.engine.modeling.base import STATE_COLUMNS
-from thinkgate.grammar.matcher import Mask
+from thinkgate.engine.state.batch import Ints
+from thinkgate.engine.state.gates import BatchGate
+from thinkgate.engine.state.masks import MaskTable
+from thinkgate.engine.state.requests import RequestTable
+from thinkgate.engine.state.windows import Windows
 
-NO_MASK = -1
-NONE_PENDING = range(0)
+MAX_TREE_NODES = 63
+"""A token names the nodes that it must not see in one signed 64-bit word."""
+NODES_PER_LEVEL = 16
+"""A growing tree keeps so many candidates at each depth."""
 
 
 @dataclass(frozen=True)
@@ -23,14 +29,22 @@ class BufferLimits:
     block_size: int
     prefill_tokens: int
     max_drafts: int
-    """In one window."""
+    """The most drafts in one chain."""
     batch_drafts: int
-    """In all the windows of a step."""
+    """The most drafts in all the windows of a step."""
+    tree_rows: int = 0
+    """The most trees in a step. With 0, the engine builds only chains."""
+    tree_depth: int = 0
 
     @property
     def window_size(self) -> int:
-        """Samples of one sequence in a step."""
+        """The most tokens that one sequence commits in a step."""
         return self.max_drafts + 1
+
+    @property
+    def max_nodes(self) -> int:
+        """The most drafts in one window."""
+        return max(self.max_drafts, MAX_TREE_NODES if self.tree_rows else 0)
 
     @property
     def batch_tokens(self) -> int:
@@ -38,22 +52,27 @@ class BufferLimits:
 
 
 class BlockTable:
-    """[request index, blocks + STATE_COLUMNS]. The host writes its copy, and `flush` uploads the changed rows."""
+    """[rows, blocks + STATE_COLUMNS]. The host writes its copy, and `flush` uploads the changed rows."""
 
     def __init__(self, limits: BufferLimits, platform: Platform) -> None:
-        self._platform = platform
+        self._platform, self._block_size = platform, limits.block_size
         blocks = -(-limits.max_model_len // limits.block_size)
         self.host = np.zeros((limits.max_num_seqs, blocks + len(STATE_COLUMNS)), np.int32)
         self.device = torch.zeros(self.host.shape, dtype=torch.int32, device=platform.device)
         self._changed: set[int] = set()
 
-    def write(self, req_index: int, start: int, block_ids: list[int]) -> None:
-        self.host[req_index, start : start + len(block_ids)] = block_ids
-        self._changed.add(req_index)
+    def write(self, row: int, start: int, block_ids: list[int]) -> None:
+        self.host[row, start : start + len(block_ids)] = block_ids
+        self._changed.add(row)
 
-    def write_state(self, req_index: int, slot: int, settled: int) -> None:
-        self.host[req_index, STATE_COLUMNS] = slot, settled
-        self._changed.add(req_index)
+    def write_state(self, row: int, slot: int, settled: int) -> None:
+        self.host[row, STATE_COLUMNS] = slot, settled
+        self._changed.add(row)
+
+    def slots(self, rows: Ints, places: Ints) -> Ints:
+        """Returns where in the KV cache each place of a row lies."""
+        blocks = places // self._block_size
+        return (self.host.take(rows * self.host.shape[1] + blocks) - blocks) * self._block_size + places
 
     def flush(self) -> None:
         if self._changed:
@@ -64,51 +83,46 @@ class BlockTable:
             self._changed.clear()
 
 
-class MaskTable:
-    """The masks of the current windows. One filled for a draft serves again when the target samples there."""
+class DraftTable:
+    """Tokens that the device has and the host may lack, so that a forward can be launched on them at once.
 
-    def __init__(self, limits: BufferLimits, words: int, platform: Platform) -> None:
-        # One extra mask for each request index: an index can be reassigned while its last mask is in flight.
-        shape = (2 * limits.max_num_seqs + limits.batch_drafts, words)
-        self._host = platform.pinned(shape, torch.int32)
-        self.device = torch.empty(shape, dtype=torch.int32, device=platform.device)
-        self._bitmasks: list[Mask] = list(self._host.numpy())
-        self._used = self._sent = 0
+    Entry 0 is never written. After it come a spare entry for padding, a chain for each row, and the nodes of trees.
+    Only a tree's entries have anything but zeros beside their tokens.
+    """
 
-    def allocate(self) -> tuple[int, Mask]:
-        """A mask index, and the bitmask to fill."""
-        self._used += 1
-        return self._used - 1, self._bitmasks[self._used - 1]
-
-    def allows(self, mask_index: int, token: int) -> bool:
-        return mask_index == NO_MASK or bool(int(self._bitmasks[mask_index][token >> 5]) >> (token & 31) & 1)
-
-    def flush(self) -> None:
-        if self._sent < self._used:
-            fresh = slice(self._sent, self._used)
-            self.device[fresh].copy_(self._host[fresh], non_blocking=True)
-        self._sent = self._used
-
-    def clear(self) -> None:
-        """Only once the samples that read these masks have arrived: then no upload is still in flight."""
-        self._used = self._sent = 0
-
-
-class SampleTable:
-    """The latest samples, by request and draft index, so that a forward can run on tokens that the host lacks."""
+    PADDING = 1
 
     def __init__(self, limits: BufferLimits, device: torch.device) -> None:
-        self._window_size = limits.window_size
-        self.padding_index = limits.max_num_seqs * limits.window_size
-        self.device = torch.zeros(self.padding_index + 1, dtype=torch.int32, device=device)
+        self._chain_size = limits.window_size
+        self.first_tree_entry = 2 + (limits.max_num_seqs + 1) * limits.window_size
+        self.num_levels = max(limits.tree_depth + 1, (MAX_TREE_NODES + 1) // NODES_PER_LEVEL)
+        tree_entries = self.num_levels * NODES_PER_LEVEL + MAX_TREE_NODES + 1
+        size = self.first_tree_entry + limits.tree_rows * tree_entries
+        self.tokens = torch.zeros(size, dtype=torch.int32, device=device)
+        self.skips = torch.zeros(size, dtype=torch.int64, device=device)
+        """The earlier places that a node does not attend to, as `Batch.skips` has them."""
+        self.num_skipped = torch.zeros(size, dtype=torch.int32, device=device)
+        self.parent_ranks = torch.zeros(size, dtype=torch.int32, device=device)
+        """In a growing tree, which node of the level before is the parent."""
 
-    def index_of(self, req_index: int, draft_index: int) -> int:
-        return req_index * self._window_size + draft_index
+    def chain_entries(self, rows: Ints, draft_indices: Ints | int) -> Ints:
+        return rows * self._chain_size + (draft_indices + 2)
 
 
-class DeviceBuffers:
-    def __init__(self, limits: BufferLimits, mask_words: int, platform: Platform) -> None:
+class Buffers:
+    def __init__(self, limits: BufferLimits, vocab_size: int, platform: Platform) -> None:
         self.limits = limits
+        self.requests = RequestTable(limits.max_num_seqs, limits.max_model_len + 2 * limits.max_nodes + 2)
+        self.windows = Windows(self.requests, limits.max_nodes)
         self.blocks = BlockTable(limits, platform)
-        self.masks = MaskTable(limits, mask_words, platform)
-        self.samples = SampleTable(limits, platform.device)
+        self.drafts = DraftTable(limits, platform.device)
+        # Each row has one spare mask, since a row can be given away while its last mask is in flight.
+        shape = (2 * limits.max_num_seqs + limits.batch_drafts, -(-vocab_size // 32))
+        self._pinned_masks = platform.pinned(shape, torch.int32)
+        self.masks = MaskTable(self._pinned_masks.numpy())
+        self.device_masks = torch.empty(shape, dtype=torch.int32, device=platform.device)
+        self.gates = BatchGate(self.requests, self.windows, self.masks, vocab_size)
+
+    def flush_masks(self) -> None:
+        if (unsent := self.masks.take_unsent()).start < unsent.stop:
+            self.device_masks[unsent].copy_(self._pinned_masks[unsent], non_blocking=True)

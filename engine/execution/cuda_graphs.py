@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ class GraphConfig:
     """How work is handed to the device."""
 
     platform: Platform
+    largest: int
+    """The largest batch that is ever launched."""
     sizes: tuple[int, ...] = ()
     """Batches are padded up to one of these. Larger ones run as they are."""
     graphs: bool = False
@@ -27,6 +29,12 @@ class GraphConfig:
     """False waits for the device after every launch."""
     announce: Callable[[Launch], Launch] | None = None
     """Wraps the replay of the graph just captured, so that other ranks replay theirs with it."""
+
+    def up_to(self, largest: int) -> GraphConfig:
+        """Returns the same for launches that are never larger than this."""
+        largest = min(largest, self.largest)
+        sizes = (*(size for size in self.sizes if size < largest), largest) if self.sizes else ()
+        return replace(self, largest=largest, sizes=sizes)
 
 
 def bucket_sizes(largest: int) -> tuple[int, ...]:

@@ -22,5 +22,5 @@ class LogprobBatch:
     def wait(self) -> list[Logprobs]:
         return [
             Logprobs(chosen, list(zip(ids, values, strict=True)))
-            for (chosen,), ids, values in zip(*(part.wait() for part in self._parts), strict=True)
+            for (chosen,), ids, values in zip(*(part.wait().tolist() for part in self._parts), strict=True)
         ]

@@ -33,6 +33,6 @@ class Download:
         self._copy.copy_(tensor, non_blocking=True)
         self._await_arrival = platform.record_event()
 
-    def wait(self) -> list[Any]:
+    def wait(self) -> NDArray[Any]:
         self._await_arrival()
-        return self._copy.tolist()
+        return self._copy.numpy()

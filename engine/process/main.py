@@ -22,7 +22,8 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from thinkgate.engine import ipc
 from thinkgate.engine.config import EngineConfig, StartupError
-from thinkgate.engine.protocol import EngineCoreOutput, EngineCoreRequest, Stats
+from thinkgate.engine.outputs import Outputs
+from thinkgate.engine.protocol import EngineCoreRequest, Stats
 
 if TYPE_CHECKING:
     from thinkgate.engine.core.engine_core import EngineCore
@@ -81,13 +82,13 @@ class EngineCoreProc:
         while not inbox.empty() and time.perf_counter() < deadline:
             inbox.get()()
 
-    def _send(self, outputs: list[EngineCoreOutput], stats: Stats) -> None:
+    def _send(self, outputs: Outputs, stats: Stats) -> None:
         now = time.monotonic()
         if outputs or stats != self._last_stats or now - self._last_sent >= self._heartbeat_seconds:
             with self._sending:
                 self._last_sent = now
                 self._last_stats = Stats(stats.running, stats.waiting, stats.kv_cache_usage)
-                self._channel.sendall(ipc.encode_report(outputs, stats))
+                self._channel.sendall(ipc.encode((outputs, stats)))
 
     def _report_progress(self) -> None:
         progress = self._core.progress
@@ -96,7 +97,7 @@ class EngineCoreProc:
             time.sleep(self._heartbeat_seconds)
             with self._sending, suppress(OSError):
                 if progress.count != before and time.monotonic() - self._last_sent >= self._heartbeat_seconds:
-                    self._channel.sendall(ipc.encode_report([], self._last_stats))
+                    self._channel.sendall(ipc.encode((Outputs(), self._last_stats)))
 
 
 def main() -> None:

@@ -1,41 +1,47 @@
-"""What start-up and the step need from a drafter. A new one is a subclass, and a row in `methods.py`."""
+"""What start-up and the step need from a drafter. A new one is a subclass, and a row in `methods.py`.
+
+A drafter reads the rows and returns candidates with their chances. It writes nothing but its own state and the draft
+table. Any tokens will do, since a wrong draft costs only time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig
-from thinkgate.engine.core.scheduler import Scheduler
-from thinkgate.engine.core.sequence import Sequence
-from thinkgate.engine.execution.buffers import DeviceBuffers
+from thinkgate.engine.execution.buffers import Buffers
 from thinkgate.engine.execution.model_runner import ModelRunner
-from thinkgate.engine.execution.model_worker import ModelWorker
+from thinkgate.engine.execution.sample_inputs import SampleInputs
+from thinkgate.engine.execution.warm_up import Launcher
 from thinkgate.engine.modeling.base import LoadOptions, Model
-from thinkgate.engine.protocol import Origin
-from thinkgate.engine.spec_decode.policy import DraftPolicy
+from thinkgate.engine.state.batch import EMPTY, Chances, Ints, RowBatch
+from thinkgate.engine.state.windows import Paths
 
-MAX_FORCED_TOKENS = 8
-"""How far forced tokens may take a window past the draft length."""
-SMALL_BATCH = 16
-"""Up to so many sequences get forced tokens, lookups and a length of their own. For more, the host has no time."""
+Drafts = tuple[NDArray[np.integer], Chances]
+"""[rows, count] tokens, and for each the probability that it is accepted if those before it are. 0 is no draft."""
 
 
-class TargetOutput(NamedTuple):
-    """One sequence's part of the target's forward pass."""
+class Candidates(NamedTuple):
+    """A drafter's next `count` tokens for each of some rows."""
 
-    sequence: Sequence
-    start: int
-    """The position of its first token."""
-    num_tokens: int
-    hidden_index: int
-    """Where it starts in the target's hidden states."""
-    num_samples: int
-    """They are in the sample table, and not yet on the host."""
+    count: int
+    wait: Callable[[], Drafts]
+    on_device: bool = False
+    """They are in the rows' chains of the draft table, so that the host need not wait for them."""
+
+
+class Ranking(NamedTuple):
+    """A drafter's static buffers of candidates for trees, each [lines, MAX_WIDTH], the best first."""
+
+    tokens: Tensor
+    chances: Tensor
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ class DraftSource:
     speculative: SpeculativeConfig
     target: Checkpoint
     options: LoadOptions
-    """The target's."""
+    """The target's options."""
 
 
 @dataclass(frozen=True)
@@ -62,82 +68,65 @@ class DraftLoader:
 @dataclass(frozen=True)
 class DraftContext:
     config: SpeculativeConfig
-    buffers: DeviceBuffers
-    scheduler: Scheduler
+    buffers: Buffers
+    inputs: SampleInputs
     target: ModelRunner
-    worker: ModelWorker
-    """The runner and the sampler of the drafter's model, or the target's if it has none."""
-    policy: DraftPolicy
+    runner: ModelRunner
+    """The runner of the drafter's model, or the target's if it has none."""
 
 
 class Drafter:
-    """On its own, the drafter that guesses nothing. One with no model overrides only `guess`."""
+    """On its own, the drafter that proposes nothing. One with no model overrides only `propose`."""
+
+    max_tree_depth = 0
+    """How deep a tree it can rank candidates for."""
+    is_autoregressive = False
+    """Each round costs a forward pass over the window's new tokens."""
+    has_confidence_head = False
+    """Its chances come from a trained head. They need no calibration, and are worth the host's wait."""
+    launchers: Sequence[Launcher] = ()
+    """Its graphs, for start-up to warm up, capture and check."""
+    written_by_target: Sequence[ModelRunner] = ()
+    """The runners whose KV the target's forward writes."""
+    ranking: Ranking
 
     def __init__(self, context: DraftContext) -> None:
-        self._config = context.config
-        self._buffers = context.buffers
-        self._policy = context.policy
+        self._config, self._buffers = context.config, context.buffers
+        self._table, self._windows = context.buffers.requests, context.buffers.windows
 
     @classmethod
     def prepare(cls, source: DraftSource) -> DraftLoader | None:
-        """Find its model, if it has one. Raises StartupError for what can be refused before the long load."""
+        """Finds its model, if it has one. Raises StartupError for what can be refused before the long load."""
         return None
 
     @classmethod
     def example_state(cls, model: Model, target: ModelRunner) -> Tensor | None:
-        """[1, state size], if its model reads the target's hidden states."""
+        """Returns [1, state size], if its model reads the target's hidden states."""
         return None
 
-    @classmethod
-    def max_rated(cls, config: SpeculativeConfig) -> int:
-        """Up to how many samples at once its sampler should report its confidence in."""
-        return 0
+    def read_target(self, batch: RowBatch) -> None:
+        """Takes what it needs of the target's hidden states, before the next forward overwrites them."""
 
-    @classmethod
-    def equip(
-        cls, config: SpeculativeConfig, worker: ModelWorker, target: ModelRunner, buffers: DeviceBuffers
-    ) -> ModelWorker:
-        """Its model's worker, with any launches of its own that start-up must warm up and capture."""
-        return worker
+    def catch_up(self, batch: RowBatch, paths: Paths, rounds: int) -> RowBatch:
+        """Launches its model on the tokens that are about to be committed. Returns those, if it is a draft model."""
+        return EMPTY
 
-    def catch_up(self, outputs: list[TargetOutput], draft_length: int) -> bool:
-        """Launch what can be done before the samples are known. False if a backlog made it cost more."""
-        return True
+    def begin(self, rows: Ints, rounds: int) -> Ints:
+        """These rows have committed, and want so many rounds. Returns those that it can draft for."""
+        return rows
 
-    def observe(self, committed: dict[Sequence, int]) -> None:
-        """These sequences have just committed so many tokens each. A lookup may draft for some of them."""
+    def feed(self, rows: Ints) -> None:
+        """Launches its model on the tokens of these windows that it has not seen."""
 
-    def guess(self, sequence: Sequence, count: int) -> list[int]:
-        """Up to `count` tokens to follow `sequence.tokens` and `sequence.window.input_ids`. Any will do."""
-        return []
+    def propose(self, rows: Ints, masks: NDArray[np.int32], count: int) -> Candidates:
+        """Returns up to `count` tokens to follow each window. `masks` has the mask of the first."""
+        return Candidates(
+            count, lambda: (np.zeros((len(rows), count), np.int32), np.zeros((len(rows), count)))
+        )
 
-    def propose(self, committed: dict[Sequence, int], draft_length: int) -> None:
-        """Fill the windows of these sequences, which have just committed so many tokens each.
+    def rank(self, rows: Ints, depth: int, width: int) -> Ints:
+        """Ranks what may follow the best `width` nodes at this depth. Returns [rows, width] lines of `ranking`."""
+        raise NotImplementedError
 
-        Each gets up to `draft_length` guesses, and before and after those the tokens that its grammar forces.
-        """
-        masks = self._buffers.masks
-        forcing = self._config.forced_tokens and len(committed) <= SMALL_BATCH
-        for sequence in committed:
-            window, max_size = sequence.window, self._max_size(sequence)
-            window.request(draft_length)
-            if forcing:
-                window.push_forced(max_size, masks)
-            for token in self.guess(sequence, min(draft_length, max_size - window.size)):
-                if not window.push(token, Origin.DRAFTED, masks):
-                    break
-            if forcing:
-                window.push_forced(max_size, masks)
-
-    def collect(self) -> None:
-        """Wait for drafts that are still on the device, and push them into their windows."""
-
-    def chance(self, sequence: Sequence) -> float:
-        """That all of its window is accepted."""
-        return self._policy.reach(sequence.window.num_requested)
-
-    def release(self, req_index: int) -> None:
-        """Forget the sequence that had this index."""
-
-    def _max_size(self, sequence: Sequence) -> int:
-        return min(self._buffers.limits.max_drafts, sequence.max_drafts)
+    def release(self, row: int) -> None:
+        """Forgets the sequence that had this row."""

@@ -8,21 +8,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.core.sequence import Sequence
-from thinkgate.engine.execution.model_runner import ForwardRequest
 from thinkgate.engine.models.footprint import Footprint
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.spec_decode.autoregressive import AutoregressiveDrafter
-from thinkgate.engine.spec_decode.base import DraftContext, DraftLoader, DraftSource, TargetOutput
+from thinkgate.engine.spec_decode.base import DraftLoader, DraftSource
+from thinkgate.engine.state.batch import EMPTY, RowBatch
+from thinkgate.engine.state.windows import Paths
 
 
 class ModelDrafter(AutoregressiveDrafter):
-    def __init__(self, context: DraftContext) -> None:
-        super().__init__(context)
-        self._scheduler = context.scheduler
-
     @classmethod
     def prepare(cls, source: DraftSource) -> DraftLoader:
         checkpoint = Checkpoint.find(
@@ -40,25 +38,22 @@ class ModelDrafter(AutoregressiveDrafter):
         sizes = footprint.weight_bytes(options.quantization), footprint.kv_bytes_per_token
         return DraftLoader(lambda target: load_model(checkpoint, options), *sizes)
 
-    def catch_up(self, outputs: list[TargetOutput], draft_length: int) -> bool:
-        budget = self._buffers.limits.prefill_tokens
-        requests: dict[Sequence, ForwardRequest] = {}
-        num_samples: dict[Sequence, int] = {}
-        for sequence, start, num_tokens, _, sampled in outputs if draft_length else ():
-            first = sequence.num_draft_computed_tokens
-            backlog = sequence.tokens[first : min(start + num_tokens, first + budget)]
-            if backlog:
-                budget -= len(backlog)
-                self._scheduler.advance_draft(sequence, first + len(backlog))
-            if sampled and sequence.num_draft_computed_tokens == len(sequence.tokens):
-                num_samples[sequence] = sampled
-                requests[sequence] = ForwardRequest(sequence.req_index, first, backlog, range(sampled))
-            elif backlog:
-                requests[sequence] = ForwardRequest(sequence.req_index, first, backlog)
-        self._launch_catch_up(requests, num_samples)
-        return budget == self._buffers.limits.prefill_tokens
-
-    def observe(self, committed: dict[Sequence, int]) -> None:
-        super().observe(committed)
-        for sequence in committed.keys() & self._caught_up:
-            self._scheduler.advance_draft(sequence, len(sequence.tokens))
+    def catch_up(self, batch: RowBatch, paths: Paths, rounds: int) -> RowBatch:
+        rows, lengths = batch.rows, self._table.lengths[batch.rows]
+        # It has already run those of a chain's accepted drafts that it was fed.
+        fed, self._fed_to[rows] = (
+            self._fed_to[rows] * (self._windows.rounds[rows] > 0) * ~self._windows.is_tree[rows],
+            0,
+        )
+        if not rounds:
+            return EMPTY
+        ends = np.minimum(batch.ends, lengths) + paths.counts
+        starts = np.maximum(self._table.draft_computed[rows], np.minimum(fed, ends - 1))
+        if (backlogs := np.maximum(np.minimum(ends, lengths) - starts, 0)).any():
+            room = np.maximum(self._buffers.limits.prefill_tokens - (backlogs.cumsum() - backlogs), 0)
+            ends = np.where(backlogs > room, starts + room, ends)
+        runs = ends > starts
+        caught_up = RowBatch.of(rows[runs], starts[runs], (ends - starts)[runs])
+        if len(caught_up):
+            self._forward(caught_up)
+        return caught_up

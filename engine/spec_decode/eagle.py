@@ -10,20 +10,22 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Literal, cast
 
+import numpy as np
 from torch import Tensor
 
 from thinkgate.engine.checkpoint import Checkpoint
-from thinkgate.engine.core.sequence import Sequence
-from thinkgate.engine.execution.model_runner import ForwardRequest, ModelRunner
+from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.modeling.base import DraftHead, Model
 from thinkgate.engine.models.footprint import MtpFootprint
 from thinkgate.engine.models.heads import load_head
 from thinkgate.engine.spec_decode.autoregressive import AutoregressiveDrafter
-from thinkgate.engine.spec_decode.base import DraftContext, DraftLoader, DraftSource, TargetOutput
+from thinkgate.engine.spec_decode.base import DraftContext, DraftLoader, DraftSource
+from thinkgate.engine.state.batch import EMPTY, RowBatch
+from thinkgate.engine.state.windows import Paths
 
 
 class EagleDrafter(AutoregressiveDrafter):
-    position_lag = 1
+    tokens_ahead = 1
 
     def __init__(self, context: DraftContext) -> None:
         super().__init__(context)
@@ -45,20 +47,20 @@ class EagleDrafter(AutoregressiveDrafter):
     def example_state(cls, model: Model, target: ModelRunner) -> Tensor:
         return cast(DraftHead, model).project(target.hidden[:1])
 
-    def catch_up(self, outputs: list[TargetOutput], draft_length: int) -> bool:
-        requests: dict[Sequence, ForwardRequest] = {}
-        for sequence, start, num_tokens, hidden_index, num_samples in outputs:
-            token_ids = sequence.tokens[start + 1 : start + num_tokens + 1]
-            if states := range(hidden_index, hidden_index + len(token_ids) + num_samples):
-                requests[sequence] = ForwardRequest(
-                    sequence.req_index, start, token_ids, range(num_samples), states
-                )
-        if requests:
-            used = outputs[-1].hidden_index + outputs[-1].num_tokens
-            self._runner.hidden[:used] = cast(DraftHead, self._runner.model).project(
-                self._target.hidden[:used]
-            )
-        self._launch_catch_up(
-            requests, {each.sequence: each.num_samples for each in outputs if each.num_samples}
-        )
-        return True
+    def read_target(self, batch: RowBatch) -> None:
+        used, head = batch.offsets[-1] + batch.counts[-1], cast(DraftHead, self._runner.model)
+        self._runner.hidden[:used] = head.project(self._target.hidden[:used])
+
+    def catch_up(self, batch: RowBatch, paths: Paths, rounds: int) -> RowBatch:
+        """Runs each of the target's places that is kept, and whose next token is known."""
+        self._fed_to[batch.rows], roots = 0, self._table.lengths[batch.rows] - 1
+        counts = (np.minimum(batch.ends, roots) + paths.counts - batch.starts) * ~paths.is_void
+        lines = (counts > 0).nonzero()[0]
+        if lines.size:
+            kept = RowBatch.of(batch.rows[lines], batch.starts[lines], counts[lines])
+            lines, places = lines.repeat(kept.counts), kept.flat[1]
+            # From its root on, a row's states are those of the nodes on its path.
+            depths = np.maximum(places - roots[lines], 0)
+            places = places - depths + paths.nodes[lines, depths] * (depths > 0)
+            self._forward(kept, (batch.offsets - batch.starts)[lines] + places)
+        return EMPTY

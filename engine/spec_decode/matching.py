@@ -1,67 +1,79 @@
-"""Finds where a sequence's latest tokens occurred before, in its prompt or its reply.
+"""Finds where a row's latest tokens occurred before, in its prompt or its reply, at a cost that no length changes.
 
-Tokens are kept as the characters of a string, which C searches quickly.
+Each row has a hash table of where its n-grams last ended. An entry may be stale or another n-gram's, so every find
+compares the tokens themselves.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from itertools import cycle, islice
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from thinkgate.engine.core.sequence import Sequence
+import numpy as np
+from numpy.typing import NDArray
 
-_REACH = 32_768  # Tokens to look back, so that a step's cost is bounded.
+from thinkgate.engine.state.batch import Ints, RowBatch
+from thinkgate.engine.state.requests import RequestTable
+
+LONGEST_MATCH = 32
+"""A longer match counts as one of this length."""
+_REACH = 0xFFFF  # A table keeps the low 16 bits of a place, so it looks back this far.
+_MAX_TABLE_BITS = 17
+_BACK = np.arange(1, LONGEST_MATCH + 2)
 
 
 class Match(NamedTuple):
-    sizes: tuple[int, ...]
-    """The lengths to search for, in rising order."""
-    text: str = ""
-    length: int = 0
-    """Of the text's longest end that occurred before, or 0."""
-    distance: int = 0
-    """How many tokens before."""
-
-    def continuation(self, count: int) -> list[int]:
-        """What followed then. A match close to the end is a repetition, which is likely to go on."""
-        start = len(self.text) - self.distance
-        return list(islice(cycle(map(ord, self.text[start : start + count])), count))
-
-    def extended(self, tokens: list[int]) -> Match:
-        if not tokens:
-            return self
-        text = (self.text + "".join(map(chr, tokens[-_REACH:])))[-_REACH:]
-        if self.length and tokens == self.continuation(len(tokens)):
-            return Match(self.sizes, text, self.length + len(tokens), self.distance)
-        length, end = 0, len(text) - 1
-        for size in self.sizes:
-            if (found := text.rfind(text[-size:], 0, end)) < 0:
-                break
-            length, end = size, found + size
-        return Match(self.sizes, text, length, len(text) - end if length else 0)
+    lengths: Ints
+    """The length of each text's longest end that was found before, or 0."""
+    distances: Ints
+    """How many tokens before, at least 1."""
 
 
 class Matches:
-    """Each running sequence's match, which is brought up to date when it is asked for."""
+    def __init__(self, table: RequestTable, sizes: Sequence[int]) -> None:
+        """`sizes` are the lengths of the n-grams, the longest first. A shorter match than the last does not count."""
+        self._table, self._shortest, self._back = table, sizes[-1], _BACK[: sizes[0]]
+        num_rows, num_places = table.tokens.shape
+        self._bits = min((4 * len(sizes) * num_places).bit_length(), _MAX_TABLE_BITS)
+        self._ends = np.zeros(num_rows << self._bits, np.uint16)
+        factors = np.random.default_rng(0).integers(1 << 63, size=(sizes[0], len(sizes)))
+        self._factors = factors * (self._back[:, None] <= np.array(sizes))
+        self._indexed, self._epochs = np.zeros(num_rows, np.intp), np.full(num_rows, -1)
+        self._distances = np.ones(num_rows, np.intp)
 
-    def __init__(self, sizes: Iterable[int]) -> None:
-        self._empty = Match(tuple(sizes))
-        self._known: dict[int, tuple[int, int, Match]] = {}
-        """By request index: the attempt, and how many of its tokens the match has seen."""
-
-    def last(self, sequence: Sequence) -> tuple[Match, list[int]]:
-        """As it was last asked for, and the tokens that have been committed since."""
-        attempt, seen, match = self._known.get(sequence.req_index, (-1, 0, self._empty))
-        return (
-            (match, sequence.tokens[seen:]) if attempt == sequence.attempt else (self._empty, sequence.tokens)
-        )
-
-    def current(self, sequence: Sequence) -> Match:
-        match, fresh = self.last(sequence)
-        match = match.extended(fresh)
-        self._known[sequence.req_index] = sequence.attempt, len(sequence.tokens), match
+    def update(self, rows: Ints) -> Match:
+        """Takes in the rows' new tokens, and returns the matches of their committed texts."""
+        lengths, epochs = self._table.lengths[rows], self._table.epochs[rows]
+        starts = np.maximum(self._indexed[rows] * (self._epochs[rows] == epochs), lengths - _REACH)
+        own_rows, ends = RowBatch.of(rows, starts, lengths - starts).flat
+        self._ends[self._slots(own_rows, ends)] = ends[:, None]
+        self._indexed[rows], self._epochs[rows] = lengths, epochs
+        match = self.find(rows, lengths)
+        self._distances[rows] = match.distances
         return match
 
-    def release(self, req_index: int) -> None:
-        self._known.pop(req_index, None)
+    def find(self, rows: Ints, ends: Ints) -> Match:
+        """Returns the matches of the rows' first `ends` tokens, which may reach into their windows."""
+        # The last match may simply go on. It comes first, and so wins a tie.
+        distances = np.empty((len(rows), 1 + self._factors.shape[1]), np.intp)
+        distances[:, 0] = self._distances[rows]
+        distances[:, 1:] = (ends[:, None] - self._ends.take(self._slots(rows, ends))) & _REACH
+        earlier = np.maximum(ends[:, None] - distances, 0) * (distances > 0)
+        own = self._table.read(rows, ends[:, None, None] - _BACK)
+        equal = self._table.read(rows, earlier[:, :, None] - _BACK) == own
+        equal[:, :, -1] = False
+        lengths = np.minimum(equal.argmin(2), earlier)
+        best = np.arange(len(rows)), lengths.argmax(1)
+        lengths = lengths[best]
+        lengths *= lengths >= self._shortest
+        return Match(lengths, np.where(lengths, distances[best], 1))
+
+    def continuation(self, rows: Ints, ends: Ints, distances: Ints, count: int) -> NDArray[np.int32]:
+        """Returns [rows, count]: what followed each match. One that is close to the end is likely to repeat."""
+        return self._table.read(rows, (ends - distances)[:, None] + np.arange(count) % distances[:, None])
+
+    def _slots(self, rows: Ints, ends: Ints) -> Ints:
+        """Returns [texts, sizes]: the table entries of the n-grams that end there."""
+        hashes = self._table.read(rows, ends[:, None] - self._back) @ self._factors
+        slots: Ints = (hashes >> 64 - self._bits) + (2 * rows[:, None] + 1 << self._bits - 1)
+        return slots

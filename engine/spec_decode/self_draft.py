@@ -2,18 +2,16 @@
 
 It never runs a prompt. It writes KV only from the last committed token on, and the target overwrites all of
 that when it verifies the window, so the cache that stays, and the prefix cache, hold the target's values alone.
-Nothing can run before the samples are known, since a rejected one would spoil the KV of an accepted draft.
 """
 
 from __future__ import annotations
 
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.core.sequence import Sequence
-from thinkgate.engine.execution.model_runner import ForwardRequest
 from thinkgate.engine.models.footprint import Footprint
 from thinkgate.engine.models.self_draft import SelfDraft
 from thinkgate.engine.spec_decode.autoregressive import AutoregressiveDrafter
 from thinkgate.engine.spec_decode.base import DraftLoader, DraftSource
+from thinkgate.engine.state.batch import Ints
 
 
 class SelfDrafter(AutoregressiveDrafter):
@@ -32,12 +30,6 @@ class SelfDrafter(AutoregressiveDrafter):
         weight_bytes = Footprint(source.target, source.options).copy_bytes(scheme)
         return DraftLoader(lambda target: SelfDraft(target, scheme), weight_bytes)
 
-    def propose(self, committed: dict[Sequence, int], draft_length: int) -> None:
-        requests = {
-            s: ForwardRequest(s.req_index, len(s.tokens) - 1, s.tokens[-1:])
-            for s in committed
-            if s.max_drafts > 0
-        }
-        ones = dict.fromkeys(requests, 1)
-        self._launch_catch_up(requests, ones)
-        super().propose(ones, draft_length)
+    def begin(self, rows: Ints, rounds: int) -> Ints:
+        self._fed_to[rows] = self._table.lengths[rows] - 1
+        return rows

@@ -5,18 +5,16 @@ What has not been observed lately fades towards a hopeful prior, so it is tried 
 
 from __future__ import annotations
 
-from operator import mul
 from typing import NamedTuple
 
 import numpy as np
-
-from thinkgate.engine.core.draft_window import DraftWindow
+from numpy.typing import ArrayLike, NDArray
 
 _MEMORY = 300  # Steps.
 FIRST_DRAFTS = 5
 """Verifying so many hides behind the read of the weights, where later ones may not."""
-_PRIOR = np.array([0.0, 0.04, 0.04, 0.0])  # For each field of `StepShape`, as a share of a plain step.
-_PRIOR_WEIGHTS = np.array([0.02, 0.3, 0.3, 1.0])  # In steps.
+_PRIOR = np.array([0.0, 0.04, 0.04, 0.0, 0.0])  # For each field of `StepShape`, as a share of a plain step.
+_PRIOR_WEIGHTS = np.array([0.02, 0.3, 0.3, 1.0, 1.0])  # In steps.
 _RESIDUALS = np.hstack((-_PRIOR[:, None], np.eye(len(_PRIOR))))
 _RIDGE = _RESIDUALS.T @ np.diag(_PRIOR_WEIGHTS) @ _RESIDUALS
 
@@ -25,39 +23,37 @@ class StepShape(NamedTuple):
     drafting: float
     """1 if the drafter ran."""
     rounds: float
-    """The longest draft that it made."""
+    """The most rounds that it spent on a window."""
     drafts: float
-    """Verified for each sequence, from any source."""
+    """The drafts that were verified for each sequence, from any source."""
     late_drafts: float = 0
     """Of those, the ones after a window's first few."""
+    tree_rounds: float = 0
+    """The rounds for each sequence that grew a tree, and so fed the drafter several nodes."""
 
     @classmethod
-    def of_length(cls, length: int) -> StepShape:
-        return cls(length > 0, length, length, max(length - FIRST_DRAFTS, 0))
-
-    @classmethod
-    def of_windows(cls, windows: list[DraftWindow]) -> StepShape:
-        rounds = max([window.num_requested for window in windows])
-        sizes = [window.num_drafts for window in windows]
-        late = sum([size - FIRST_DRAFTS for size in sizes if size > FIRST_DRAFTS])
-        return cls(rounds > 0, rounds, sum(sizes) / len(sizes), late / len(sizes))
+    def of(cls, rounds: int, nodes: int = 0) -> StepShape:
+        """Returns the shape of a step in which every window is a full chain, or a tree of so many `nodes`."""
+        drafts = nodes or rounds
+        return cls(rounds > 0, rounds, drafts, max(drafts - FIRST_DRAFTS, 0), rounds * (nodes > 0))
 
 
 class StepCost:
     def __init__(self) -> None:
         self.plain_seconds = 0.0
-        """Of a step with no drafts. 0 until a step has been recorded."""
+        """The time of a step with no drafts. It is 0 until a step has been recorded."""
         self.shares = StepShape(*_PRIOR)
-        """What a unit of each adds, as a share of that."""
+        """What a unit of each field adds, as a share of that time."""
         self._moments, self._products = np.zeros_like(_RIDGE), np.zeros(len(_RIDGE))
 
-    def relative(self, shape: StepShape) -> float:
-        """In plain steps."""
-        return 1 + max(sum(map(mul, self.shares, shape)), 0.0)
+    def relative(self, shapes: ArrayLike) -> NDArray[np.float64]:
+        """Returns the cost of one shape, or of each of several, in plain steps."""
+        added: NDArray[np.float64] = np.maximum(np.dot(shapes, self.shares), 0.0)
+        return 1 + added
 
     def record(self, shape: StepShape, seconds: float) -> None:
         if self.plain_seconds:  # A hiccup may raise an estimate only so far.
-            seconds = min(seconds, 2 * self.plain_seconds * self.relative(shape))
+            seconds = min(seconds, 2 * self.plain_seconds * float(self.relative(shape)))
         features, kept = np.array((1.0, *shape)), 1 - 1 / _MEMORY
         self._moments = kept * self._moments + features[:, None] * features
         self._products = kept * self._products + seconds * features

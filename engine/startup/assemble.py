@@ -3,34 +3,43 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
+import numpy as np
 import torch
 
 from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig
 from thinkgate.engine.core.block_pool import BlockPool
+from thinkgate.engine.core.committer import Committer
 from thinkgate.engine.core.engine_core import EngineCore
+from thinkgate.engine.core.kv_blocks import KvBlocks
 from thinkgate.engine.core.prefill_pacer import PrefillPacer
 from thinkgate.engine.core.request_manager import RequestManager
 from thinkgate.engine.core.scheduler import Scheduler
 from thinkgate.engine.core.sequence_factory import SequenceFactory
 from thinkgate.engine.core.state_cache import SequenceStates, StateCache, log_tokens
 from thinkgate.engine.distributed.driver import Driver
-from thinkgate.engine.execution.buffers import BufferLimits, DeviceBuffers
+from thinkgate.engine.execution.buffers import MAX_TREE_NODES, BufferLimits, Buffers
 from thinkgate.engine.execution.cuda_graphs import GraphConfig, bucket_sizes
 from thinkgate.engine.execution.model_runner import ModelRunner
-from thinkgate.engine.execution.model_worker import ModelWorker, capture_graphs, warm_up
 from thinkgate.engine.execution.penalties import Penalties
 from thinkgate.engine.execution.platform import Platform
+from thinkgate.engine.execution.sample_inputs import SampleInputs
 from thinkgate.engine.execution.sampler import Sampler
+from thinkgate.engine.execution.warm_up import Forwards, capture_graphs, warm_up
 from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.kernels.reference.sampling import MAX_WIDTH
 from thinkgate.engine.modeling.base import LoadOptions, Model, RecurrentModel
 from thinkgate.engine.protocol import EngineInfo
-from thinkgate.engine.spec_decode.base import MAX_FORCED_TOKENS, SMALL_BATCH, DraftContext
-from thinkgate.engine.spec_decode.lookup import MAX_LOOKUP_TOKENS, Lookup
+from thinkgate.engine.spec_decode.base import DraftContext
+from thinkgate.engine.spec_decode.lookup import MAX_LOOKUP_TOKENS
 from thinkgate.engine.spec_decode.methods import drafter_class
 from thinkgate.engine.spec_decode.policy import DraftPolicy
+from thinkgate.engine.spec_decode.trees import TreeBuilder
+from thinkgate.engine.spec_decode.window_builder import MAX_FORCED_TOKENS, WindowBuilder
 from thinkgate.engine.startup.memory import CachePlan, cache_bytes, plan_cache, slot_bytes
 from thinkgate.engine.startup.self_check import check_graphs, check_kernels, checking_kernels
 from thinkgate.grammar.compiler import Compiler
@@ -38,6 +47,13 @@ from thinkgate.reasoning.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 _LARGEST_GRAPH = 2048  # Tokens. Past this, launches are a small part of a forward's time.
+_FULL_WINDOWS = (
+    16  # A step has room for so many windows of the greatest length. More windows share that room.
+)
+_MAX_TREES = 32  # In a step. The nodes of one level of them all fill one launch of the drafter's sampler.
+_TREE_TOKENS = (
+    512  # Past this, verifying is bound by arithmetic on any GPU, and a tree's unlikely nodes cannot pay.
+)
 _FIRST_CPU_CHUNK = 128  # Tokens.
 
 
@@ -64,118 +80,137 @@ def assemble(
     """`padded` pads batches as if for CUDA graphs, where there are none."""
     if config.speculative == LOOKUP_ONLY and not loaded.target.traits.paged:
         config = replace(config, speculative=None)
-    platform, speculative = loaded.platform, config.speculative
-    limits = _limits(config, loaded.options.max_model_len)
-    factory = SequenceFactory(vocabulary, config.reasoning)
-    buffers = DeviceBuffers(limits, factory.boundary.words, platform)
-    penalties = Penalties(limits.max_num_seqs, len(vocabulary), platform)
-    workers = _workers(config, loaded, buffers, penalties, vocabulary, padded)
-    cache = _prepare_device(config, loaded, workers, buffers, penalties)
+    platform, drafting = loaded.platform, config.speculative or replace(LOOKUP_ONLY, adaptive=False)
+    limits = _limits(config, loaded)
+    buffers = Buffers(limits, len(vocabulary), platform)
+    penalties = Penalties(buffers.requests, len(vocabulary), platform)
+    inputs = SampleInputs(buffers, penalties)
+    runners = _runners(config, loaded, buffers, padded)
+    sampler = Sampler(runners[0], buffers, inputs, vocabulary)
+    drafter = drafter_class(config.speculative)(
+        DraftContext(drafting, buffers, inputs, runners[0], runners[-1])
+    )
+    trees = TreeBuilder(buffers, drafter.ranking, runners[-1].graph_config) if limits.tree_rows else None
+    launchers = [
+        *drafter.launchers,
+        *(trees.launchers if trees else ()),
+        sampler,
+        Forwards(runners[0], limits),
+    ]
+    scratch = 0
+    if platform.asynchronous:
+        check_kernels(runners, buffers, platform, len(vocabulary))
+        ungraphed = [sampler.warm_up_logprobs, penalties.warm_up, *_ungraphed_work(runners, limits)]
+        scratch = warm_up(launchers, ungraphed, platform)
+    cache = _allocate_cache(config, loaded, limits, scratch)
+    capture_graphs(launchers)
+    check_graphs(launchers, buffers, platform, cache.blocks)
 
-    def free(req_index: int) -> None:
-        loaded.target.release(req_index)
-        drafter.release(req_index)
-        lookup.release(req_index)
-        penalties.release(req_index)
+    policy = DraftPolicy(drafting, limits)
+    builder = WindowBuilder(drafting, buffers, drafter, trees, policy, config.async_scheduling)
+
+    def free(row: int) -> None:
+        loaded.target.release(row)
+        builder.release(row)
 
     prefix_caching = config.enable_prefix_caching and all(model.traits.paged for model in loaded.models)
+    blocks = KvBlocks(BlockPool(cache.blocks), buffers, prefix_caching)
     states = _state_cache(loaded, buffers, cache.slots, prefix_caching)
-    scheduler = Scheduler(BlockPool(cache.blocks), states, buffers, cache.max_num_seqs, free, prefix_caching)
-    drafting = speculative or replace(LOOKUP_ONLY, adaptive=False)
-    policy = DraftPolicy(drafting.num_speculative_tokens, drafting.adaptive)
-    drafter = drafter_class(speculative)(
-        DraftContext(drafting, buffers, scheduler, workers[0].runner, workers[-1], policy)
+    scheduler = Scheduler(blocks, states, buffers, penalties, cache.max_num_seqs, free)
+    requests = RequestManager(
+        config, SequenceFactory(vocabulary, config.reasoning), compiler, scheduler, buffers
     )
-    lookup = Lookup(drafting, buffers, policy)
+    summary = _summary(config, loaded, runners[0].graph_config, cache, limits)
+    first_chunk = limits.prefill_tokens if platform.asynchronous else _FIRST_CPU_CHUNK
     return EngineCore(
-        EngineInfo(
-            cache.max_model_len, len(vocabulary), _summary(config, loaded, workers[0].graph_config, cache)
-        ),
-        RequestManager(config, factory, compiler, scheduler),
-        scheduler,
-        buffers,
-        workers[0].runner,
-        workers[0].sampler,
-        drafter,
-        lookup,
-        policy,
-        PrefillPacer(
-            limits.prefill_tokens, limits.prefill_tokens if platform.asynchronous else _FIRST_CPU_CHUNK
-        ),
-        loaded.options.progress,
-        config.async_scheduling,
+        info=EngineInfo(cache.max_model_len, len(vocabulary), summary),
+        requests=requests,
+        scheduler=scheduler,
+        committer=Committer(requests, scheduler, buffers),
+        buffers=buffers,
+        target=runners[0],
+        sampler=sampler,
+        drafter=drafter,
+        builder=builder,
+        policy=policy,
+        pacer=PrefillPacer(limits.prefill_tokens, first_chunk),
+        progress=loaded.options.progress,
+        async_scheduling=config.async_scheduling,
     )
 
 
-def _limits(config: EngineConfig, max_model_len: int) -> BufferLimits:
+def _limits(config: EngineConfig, loaded: LoadedModels) -> BufferLimits:
     speculative, max_num_seqs = config.speculative, config.max_num_seqs
-    length = speculative.num_speculative_tokens if speculative else 0
-    extra = MAX_FORCED_TOKENS if speculative and speculative.forced_tokens else 0
-    extra = MAX_LOOKUP_TOKENS if speculative and speculative.looks_up else extra
-    drafts = length + extra, max_num_seqs * length + min(max_num_seqs, SMALL_BATCH) * extra
-    return BufferLimits(
-        max_num_seqs, max_model_len, config.block_size, config.max_num_batched_tokens, *drafts
+    limits = BufferLimits(
+        max_num_seqs, loaded.options.max_model_len, config.block_size, config.max_num_batched_tokens, 0, 0
     )
+    if speculative is None:
+        return limits
+    length = speculative.num_speculative_tokens
+    extra = MAX_LOOKUP_TOKENS if speculative.looks_up else MAX_FORCED_TOKENS * speculative.forced_tokens
+    batch_drafts = max_num_seqs * length + min(max_num_seqs, _FULL_WINDOWS) * extra
+    limits = replace(limits, max_drafts=length + extra, batch_drafts=batch_drafts)
+    depth = min(length, drafter_class(speculative).max_tree_depth)
+    if not depth or not all(model.traits.takes_trees for model in loaded.models):
+        if speculative.tree_nodes:
+            logger.warning("tree_nodes has no effect, since this model and its drafter can only make chains.")
+        return limits
+    if not speculative.adaptive and not speculative.tree_nodes:
+        return limits
+    trees = min(max_num_seqs, _MAX_TREES)
+    nodes = (
+        trees * speculative.tree_nodes
+        if speculative.tree_nodes
+        else min(trees * MAX_TREE_NODES, _TREE_TOKENS)
+    )
+    batch_drafts = max(batch_drafts, nodes + trees * length, trees * MAX_WIDTH)
+    return replace(limits, batch_drafts=batch_drafts, tree_rows=trees, tree_depth=depth)
 
 
-def _workers(
-    config: EngineConfig,
-    loaded: LoadedModels,
-    buffers: DeviceBuffers,
-    penalties: Penalties,
-    vocabulary: Vocabulary,
-    padded: bool,
-) -> list[ModelWorker]:
+def _runners(config: EngineConfig, loaded: LoadedModels, buffers: Buffers, padded: bool) -> list[ModelRunner]:
+    """Returns the target's runner, and then that of the drafter's model, if there is one."""
     graphs = loaded.platform.asynchronous and not config.enforce_eager
     graphs = graphs and kernels_for(loaded.platform.device).graphable
-    plain = GraphConfig(loaded.platform, overlap=config.async_scheduling)
-    sizes = bucket_sizes(min(buffers.limits.batch_tokens, _LARGEST_GRAPH)) if graphs or padded else ()
+    limits, drafter = buffers.limits, drafter_class(config.speculative)
+    plain = GraphConfig(loaded.platform, limits.batch_tokens, overlap=config.async_scheduling)
+    sizes = bucket_sizes(min(limits.batch_tokens, _LARGEST_GRAPH)) if graphs or padded else ()
     bucketed = replace(plain, sizes=sizes, graphs=graphs)
     if isinstance(loaded.target, Driver):
         # For the draft too: a head borrows the target's embedding and output matrix.
         bucketed = replace(bucketed, announce=loaded.target.announce)
-    workers: list[ModelWorker] = []
+    runners: list[ModelRunner] = []
     for model in loaded.models:
-        graph_config = bucketed if model.traits.graphable else plain
         if graphs and not model.traits.graphable:
             logger.warning("No CUDA graph can hold %s, so it is slower.", model.traits.description)
-        drafter = drafter_class(config.speculative)
-        state = drafter.example_state(model, workers[0].runner) if workers else None
-        max_rated = drafter.max_rated(config.speculative) if workers and config.speculative else 0
+        state = drafter.example_state(model, runners[0]) if runners else None
+        takes_trees = limits.tree_rows > 0 and (not runners or drafter.is_autoregressive)
         # Until the cache is sized, every position lands in the padding block.
-        _allocate(model, 1, 1, buffers.limits)
-        runner = ModelRunner(model, buffers, graph_config, state)
-        sampler = Sampler(
-            runner, buffers, penalties, vocabulary, graph_config, logprobs=not workers, max_rated=max_rated
+        _allocate(model, 1, 1, limits)
+        runners.append(
+            ModelRunner(model, buffers, bucketed if model.traits.graphable else plain, state, takes_trees)
         )
-        workers.append(ModelWorker(runner, sampler, graph_config))
         with checking_kernels(loaded.platform):
-            workers[-1].forward(1, buffers.limits)
-        if model is loaded.draft and config.speculative:
-            workers[-1] = drafter.equip(config.speculative, workers[-1], workers[0].runner, buffers)
-    return workers
+            Forwards(runners[-1], limits).dummy_run(1)
+    return runners
 
 
-def _prepare_device(
-    config: EngineConfig,
-    loaded: LoadedModels,
-    workers: list[ModelWorker],
-    buffers: DeviceBuffers,
-    penalties: Penalties,
+def _ungraphed_work(runners: list[ModelRunner], limits: BufferLimits) -> Iterator[Callable[[], object]]:
+    """Yields each model's largest forward, and the largest move of KV after trees."""
+    places = np.zeros(limits.tree_rows * limits.tree_depth, np.intp)
+    for runner in runners:
+        yield partial(Forwards(runner, limits).dummy_run, limits.batch_tokens)
+        if places.size:
+            yield partial(runner.move_kv, places, places, places)
+
+
+def _allocate_cache(
+    config: EngineConfig, loaded: LoadedModels, limits: BufferLimits, scratch: int
 ) -> CachePlan:
-    """Check the kernels, warm up, give the cache what is left, then capture graphs and check those."""
-    platform, scratch = loaded.platform, 0
-    if platform.asynchronous:
-        check_kernels(workers, buffers, platform, penalties.counts.shape[1])
-        penalties.warm_up()
-        scratch = warm_up(workers, buffers.limits, platform)
     # The slot that warming up has used is about to be given back.
-    memory = cache_bytes(config, platform, scratch - slot_bytes(loaded.models, buffers.limits))
-    cache = plan_cache(config, loaded.models, memory, buffers.limits)
+    memory = cache_bytes(config, loaded.platform, scratch - slot_bytes(loaded.models, limits))
+    cache = plan_cache(config, loaded.models, memory, limits)
     for model in loaded.models:
-        _allocate(model, cache.blocks, cache.slots, buffers.limits)
-    capture_graphs(workers)
-    check_graphs(workers, buffers, platform, cache.blocks)
+        _allocate(model, cache.blocks, cache.slots, limits)
     return cache
 
 
@@ -185,9 +220,7 @@ def _allocate(model: Model, blocks: int, slots: int, limits: BufferLimits) -> No
     model.allocate_cache(blocks, limits.block_size)
 
 
-def _state_cache(
-    loaded: LoadedModels, buffers: DeviceBuffers, slots: int, prefix_caching: bool
-) -> SequenceStates:
+def _state_cache(loaded: LoadedModels, buffers: Buffers, slots: int, prefix_caching: bool) -> SequenceStates:
     def copy(source: int, target: int) -> None:
         if loaded.target.traits.slot_size:
             cast(RecurrentModel, loaded.target).copy_state(source, target)
@@ -196,7 +229,13 @@ def _state_cache(
     return StateCache(slots, buffers, copy, prefix_caching, recurrent_draft) if slots else SequenceStates()
 
 
-def _summary(config: EngineConfig, loaded: LoadedModels, graph_config: GraphConfig, cache: CachePlan) -> str:
+def _summary(
+    config: EngineConfig,
+    loaded: LoadedModels,
+    graph_config: GraphConfig,
+    cache: CachePlan,
+    limits: BufferLimits,
+) -> str:
     options, speculative = loaded.options, config.speculative
     drafting = "no drafter"
     if speculative == LOOKUP_ONLY:
@@ -204,6 +243,9 @@ def _summary(config: EngineConfig, loaded: LoadedModels, graph_config: GraphConf
     elif speculative:
         bound = "up to " if speculative.adaptive else ""
         drafting = f"{bound}{speculative.num_speculative_tokens} drafts by {speculative.method}"
+        if limits.tree_rows:
+            nodes = speculative.tree_nodes
+            drafting += f", in trees of {nodes} nodes" if nodes else ", in trees where they pay"
     parts = (
         f"{loaded.platform.name} in {str(options.dtype).removeprefix('torch.')}",
         loaded.target.traits.description,

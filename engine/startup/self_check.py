@@ -8,19 +8,20 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.execution.buffers import DeviceBuffers
-from thinkgate.engine.execution.model_runner import ForwardRequest
-from thinkgate.engine.execution.model_worker import ModelWorker
+from thinkgate.engine.execution.buffers import Buffers
+from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.platform import Platform
-from thinkgate.engine.execution.sampler import MAX_SAMPLES
+from thinkgate.engine.execution.warm_up import Forwards, Launcher
 from thinkgate.engine.kernels.checker import KernelError, difference
 from thinkgate.engine.kernels.dispatch import REFERENCE_KERNELS_VARIABLE, Kernels, kernels_for
 from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata
 from thinkgate.engine.kernels.reference.sampling import MAX_WIDTH, MaskReport, SamplingMetadata
+from thinkgate.engine.state.batch import RowBatch
 
 _PROMPT_TOKENS = 300  # Enough for the prefill tiles, and for attention to split a context.
 _WINDOW = 3
@@ -50,69 +51,68 @@ def checking_kernels(platform: Platform) -> Iterator[None]:
 
 
 def check_kernels(
-    workers: Sequence[ModelWorker], buffers: DeviceBuffers, platform: Platform, vocab_size: int
+    runners: Sequence[ModelRunner], buffers: Buffers, platform: Platform, vocab_size: int
 ) -> None:
     """A prompt, then a window of drafts. Before the cache is sized, on a small one."""
     length = min(_PROMPT_TOKENS, buffers.limits.prefill_tokens, buffers.limits.max_model_len - 1)
     window = min(_WINDOW, buffers.limits.max_model_len - length, length)
     blocks = -(-(length + window) // buffers.limits.block_size)
-    for worker in workers:
-        worker.runner.model.allocate_cache(1 + blocks, buffers.limits.block_size)
+    for runner in runners:
+        runner.model.allocate_cache(1 + blocks, buffers.limits.block_size)
     with checking_kernels(platform), _lent_blocks(buffers, blocks):
-        for worker in workers:
+        for runner in runners:
             for start, count in ((0, length), (length, window)):
-                _run(worker, start, count)
-                states = worker.runner.hidden[: min(count, 2 * len(_FILTERS))]
-                _sample(kernels_for(platform.device), worker.runner.model.logits(states), vocab_size)
-            worker.runner.model.release(0)
+                states = _run(runner, start, count)[: 2 * len(_FILTERS)]
+                _sample(kernels_for(platform.device), runner.model.logits(states), vocab_size)
+            runner.model.release(0)
 
 
-def check_graphs(
-    workers: Sequence[ModelWorker], buffers: DeviceBuffers, platform: Platform, blocks: int
-) -> None:
+def check_graphs(launchers: Sequence[Launcher], buffers: Buffers, platform: Platform, blocks: int) -> None:
     """On the real cache, which has `blocks` blocks and no owner yet. A few sizes stand for all."""
     limits = buffers.limits
     longest = min(
         _PROMPT_TOKENS, limits.prefill_tokens, limits.max_model_len, (blocks - 1) * limits.block_size
     )
     with _lent_blocks(buffers, -(-longest // limits.block_size)):
-        for worker in filter(lambda worker: worker.graph_config.graphs, workers):
-            for count in sorted({1, min(21, longest), longest}):
-                replayed, eager = (_outputs(worker, count, eager) for eager in (False, True))
-                for part, ours, expected in zip(("forward pass", "sampler"), replayed, eager, strict=True):
-                    if problem := difference(ours, expected, 0.1):
-                        raise StartupError(
-                            f"The self-check failed on {platform.name}: the CUDA graph of the {part} for {count} "
-                            f"tokens differs from an eager run ({problem}). Use --enforce-eager."
-                        )
-        for own in filter(None, (worker.own_graphs for worker in workers)):
-            for ours, expected in zip(own.dummy_run(), own.dummy_run(eager=True), strict=True):
-                if problem := difference(ours.cpu(), expected.cpu(), 0.1):
+        # A forward goes before whatever reads its hidden states.
+        for launcher in filter(lambda launcher: launcher.graph_config.graphs, reversed(launchers)):
+            sizes = launcher.graph_config.sizes
+            for size in sorted(
+                {sizes[0], *(max(s for s in sizes if s <= most) for most in (min(24, longest), longest))}
+            ):
+                replayed, eager = (_outputs(launcher, size, eager) for eager in (False, True))
+                if problem := next(
+                    filter(None, (difference(*pair, 0.1) for pair in zip(replayed, eager, strict=True))), None
+                ):
+                    part = "forward pass" if isinstance(launcher, Forwards) else "sampler"
                     raise StartupError(
-                        f"The self-check failed on {platform.name}: the drafter's CUDA graph differs from an eager "
-                        f"run ({problem}). Use --enforce-eager."
+                        f"The self-check failed on {platform.name}: the CUDA graph of the {part} for {size} "
+                        f"tokens differs from an eager run ({problem}). Use --enforce-eager."
                     )
 
 
 @contextmanager
-def _lent_blocks(buffers: DeviceBuffers, count: int) -> Iterator[None]:
+def _lent_blocks(buffers: Buffers, count: int) -> Iterator[None]:
     buffers.blocks.write(0, 0, list(range(count, 0, -1)))
     yield
     buffers.blocks.write(0, 0, [0] * count)
 
 
-def _run(worker: ModelWorker, start: int, count: int, eager: bool = False) -> None:
+def _run(runner: ModelRunner, start: int, count: int, eager: bool = False) -> Tensor:
     """The same arbitrary tokens each time, and for a draft head the same arbitrary states."""
-    runner, generator = worker.runner, torch.Generator().manual_seed(count)
+    generator = torch.Generator().manual_seed(count)
     runner.hidden[:count] = torch.randn(count, runner.hidden.shape[1], generator=generator).to(runner.hidden)
-    tokens = torch.randint(runner.model.traits.vocab_size, (count,), generator=generator).tolist()
-    runner.forward([ForwardRequest(0, start, tokens, state_indices=range(count))], eager=eager)
+    tokens = np.random.default_rng(count).integers(runner.model.traits.vocab_size, size=count)
+    runner.forward(RowBatch.single(0, start, count), tokens, np.arange(count), eager=eager)
+    return runner.hidden[:count]
 
 
-def _outputs(worker: ModelWorker, count: int, eager: bool) -> tuple[Tensor, Tensor]:
-    _run(worker, 0, count, eager)
-    tokens = worker.sampler.dummy_run(min(count, MAX_SAMPLES), eager=eager)
-    return worker.runner.hidden[:count].to("cpu", copy=True), tokens.to("cpu", copy=True)
+def _outputs(launcher: Launcher, size: int, eager: bool) -> list[Tensor]:
+    if isinstance(launcher, Forwards):
+        results = [_run(launcher.runner, 0, size - (size > 1), eager)]  # With a token of padding.
+    else:
+        results = launcher.dummy_run(size, eager=eager)
+    return [result.to("cpu", copy=True) for result in results]
 
 
 def _sample(kernels: Kernels, logits: Tensor, vocab_size: int) -> None:

@@ -34,7 +34,7 @@ class ScriptedModel:
     """
 
     def __init__(self, vocabulary, script, margin=20.0):
-        self.traits = ModelTraits("a scripted model", len(vocabulary), kv_bytes_per_token=4)
+        self.traits = ModelTraits("a scripted model", len(vocabulary), kv_bytes_per_token=4, takes_trees=True)
         self.script = script
         self.margin = margin
         self.forwards = 0
@@ -60,11 +60,20 @@ class ScriptedModel:
             blocks = batch.block_table[req_index, : positions[end - 1] // self.cache.shape[1] + 1].numpy()
             context = self.cache[blocks].reshape(-1).tolist()
             # Only the last tokens of a request are ever sampled.
-            for index in range(max(first, end - 24), end):
-                wanted = self.script(context[: positions[index] + 1])
+            for index in range(max(first, end - (24 if batch.skips is None else 64)), end):
+                seen = context[: positions[index] + 1]
+                if batch.skips is not None and (skips := int(batch.skips[index])):
+                    hidden_places = {len(seen) - 2 - bit for bit in range(63) if skips >> bit & 1}
+                    seen = [token for place, token in enumerate(seen) if place not in hidden_places]
+                assert len(seen) - 1 == batch.true_positions[index]
+                wanted = self.script(seen)
                 wanted = [wanted] if isinstance(wanted, int) else wanted[:CHOICES]
                 hidden[index, : len(wanted)] = wanted
         return torch.from_numpy(hidden)
+
+    def move_kv(self, sources, destinations):
+        slots = self.cache.reshape(-1)
+        slots[destinations.numpy()] = slots[sources.numpy()]
 
     def logits(self, hidden):
         logits = torch.cat((self.base, torch.zeros(1))).repeat(len(hidden), 1)

@@ -9,7 +9,7 @@ from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import SpeculativeConfig
 from thinkgate.engine.core.sequence import SequenceStatus
 from thinkgate.engine.protocol import EngineCoreRequest, ErrorCode, SamplingParams
-from thinkgate.grammar.constraints import ConstraintError, JsonSchema, Regex, Tool, ToolUse, Violation
+from thinkgate.grammar.constraints import ConstraintError, Regex, Tool, ToolUse, Violation
 from thinkgate.reasoning.formats import Phase, find_format
 
 VOCABULARY = build_vocabulary()
@@ -95,7 +95,7 @@ def test_reasoning_goes_on_while_the_grammar_compiles_and_nothing_is_sent_before
     core = core_for("A thought</think>123", speculative, compiler=stub)
     core.requests.add(request())
     assert run_until_idle(core) == []
-    assert core.requests.sequences["r"].tokens == PROMPT + VOCABULARY.encode("A thought</think>")
+    assert core.requests.sequences["r"].tokens.tolist() == PROMPT + VOCABULARY.encode("A thought</think>")
     stub.future.set_result(stub)
     tokens = [token for output in run_until_idle(core) for token in output.tokens]
     assert [token.id for token in tokens] == VOCABULARY.encode("A thought</think>123<|im_end|>")
@@ -175,16 +175,6 @@ def test_tool_choice_none_keeps_the_opener_out_of_reasoning_too():
     assert reply.finish == "stop" and VOCABULARY.added["<tool_call>"] not in reply.ids
 
 
-@with_and_without_drafts
-def test_an_answer_that_loops_is_cut_only_when_that_is_asked_for(speculative):
-    text, schema = 'a</think>"' + "ha " * 200, JsonSchema('{"type": "string"}')
-    cut, whole = (
-        generate(core_for(text, speculative, stop_loops=on), [request(constraint=schema, limit=400)])[0]
-        for on in (True, False)
-    )
-    assert (cut.finish, len(cut.ids), len(whole.ids)) == ("length", 2 + 384, 400)
-
-
 def call_with(ids):
     return f'<tool_call>\n{{"name": "f", "arguments": {{"ids": {ids}}}}}\n</tool_call>'
 
@@ -206,21 +196,6 @@ def test_a_call_is_validated_wherever_the_limit_cuts_the_reply(speculative, ids)
             assert (reply.answer, reply.error.code) == ("", ErrorCode.INVALID_ANSWER)
         else:
             assert (reply.ids, reply.finish) == (tokens[:limit], "length")
-
-
-@with_and_without_drafts
-def test_an_invalid_call_before_a_loop_is_resampled(speculative):
-    looping = '\n<tool_call>\n{"name": "f", "arguments": {"ids": "' + "ha " * 400
-    core = core_for(f"a</think>{call_with([0, 0])}{looping}", speculative, stop_loops=True)
-    valid = reciting(PROMPT, VOCABULARY.encode(f"a</think>{call_with([0, 1])}"), STOP)
-
-    def relent():
-        if any(sequence.attempt for sequence in core.requests.sequences.values()):
-            core.target.model.script = valid
-
-    (reply,) = generate(core, [request(constraint=DISTINCT_CALLS, limit=500)], None, relent, lockstep=True)
-    assert (reply.reasoning, reply.answer, reply.finish) == ("a", call_with([0, 1]), "stop")
-    assert reply.last.discarded_tokens == 320
 
 
 def test_resampling_never_writes_into_a_block_that_another_request_reads():

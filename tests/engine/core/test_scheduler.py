@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from array import array
 from collections import Counter
 
 import pytest
@@ -16,7 +17,7 @@ VOCABULARY = build_vocabulary()
 
 def checksum(context):
     """Each token depends on the whole context, so any wrong slot of the cache changes the text."""
-    return zlib.crc32(bytes(context)) % 200
+    return zlib.crc32(array("i", context)) % 200
 
 
 def mostly_right(context):
@@ -24,32 +25,36 @@ def mostly_right(context):
 
 
 def check_invariants(core):
-    scheduler, pool = core.scheduler, core.scheduler.pool
-    owners = Counter(block for sequence in scheduler.running for block in sequence.block_ids)
+    scheduler, pool, table = core.scheduler, core.scheduler.pool, core.buffers.requests
+    owners = Counter(block for sequence in scheduler.running.values() for block in sequence.block_ids)
     assert 0 not in owners and pool.num_free == pool.capacity - len(owners)
-    assert len({sequence.req_index for sequence in scheduler.running}) == len(scheduler.running)
-    assert not any(sequence.block_ids or sequence.window.size for sequence in scheduler.waiting)
-    for sequence in scheduler.running:
+    assert not any(sequence.block_ids for sequence in scheduler.waiting)
+    assert set(table.is_running.nonzero()[0]) | set(core.buffers.windows.sizes.nonzero()[0]) == set(
+        scheduler.running
+    )
+    for row, sequence in scheduler.running.items():
+        blocks, computed = sequence.block_ids, sequence.num_computed_tokens
+        assert sequence.row == row and core.buffers.blocks.host[row, : len(blocks)].tolist() == blocks
+        assert sequence.length + core.buffers.windows.sizes[row] <= table.capacities[row] == 4 * len(blocks)
+        assert all(owners[block] == 1 for block in blocks[len(sequence.block_hashes) :])
         assert (
-            core.buffers.blocks.host[sequence.req_index, : len(sequence.block_ids)].tolist()
-            == sequence.block_ids
-        )
-        assert all(owners[block] == 1 for block in sequence.block_ids[len(sequence.block_hashes) :])
-        cached = core.target.model.cache[sequence.block_ids].reshape(-1)
-        assert (
-            cached[: sequence.num_computed_tokens].tolist() == sequence.tokens[: sequence.num_computed_tokens]
+            core.target.model.cache[blocks].reshape(-1)[:computed].tolist()
+            == sequence.tokens[:computed].tolist()
         )
 
 
-@pytest.mark.parametrize("method", [None, "ngram", "draft_model"])
+@pytest.mark.parametrize(
+    ("method", "nodes"), [(None, None), ("ngram", None), ("draft_model", None), ("draft_model", 6)]
+)
 @pytest.mark.parametrize("seed", range(3))
-def test_every_reply_is_right_and_every_block_comes_back(method, seed):
+def test_every_reply_is_right_and_every_block_comes_back(method, nodes, seed):
     rng = random.Random(seed)
     core = scripted_core(
         VOCABULARY,
         checksum,
         mostly_right if method == "draft_model" else None,
-        speculative=method and SpeculativeConfig(method, num_speculative_tokens=3, prompt_lookup_min=1),
+        speculative=method
+        and SpeculativeConfig(method, num_speculative_tokens=3, prompt_lookup_min=1, tree_nodes=nodes),
         max_model_len=80,
         max_num_seqs=5,
         max_num_batched_tokens=11,
@@ -113,10 +118,9 @@ def test_a_block_is_found_only_behind_its_whole_prefix_and_salt():
 def test_a_long_prompt_runs_in_chunks_beside_every_decoding_sequence():
     core = scripted_core(VOCABULARY, checksum, max_num_batched_tokens=20, async_scheduling=False)
     batches, forward = [], core.target.forward
-    core.target.forward = lambda requests: (
-        batches.append([r.num_tokens for r in requests]),
-        forward(requests),
-    )[1]
+    core.target.forward = lambda batch, tokens: (
+        batches.append(batch.counts.tolist()) or forward(batch, tokens)
+    )
     greedy = SamplingParams(temperature=0)
     generate(core, [EngineCoreRequest("a", [1, 2], 4, greedy), EngineCoreRequest("b", [3] * 50, 2, greedy)])
     assert batches[:4] == [[2, 18], [1, 19], [1, 13], [1, 1]]

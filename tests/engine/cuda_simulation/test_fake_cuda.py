@@ -4,6 +4,7 @@ import shlex
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -11,10 +12,11 @@ import yaml
 from tests.support.gpus import QWEN3_06B, QWEN3_5_27B, QWEN3_8B
 from tests.support.weight_formats import hollow_awq
 from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig, SpeculativeConfig
-from thinkgate.engine.execution.buffers import SampleTable
+from thinkgate.engine.execution.buffers import DraftTable
 from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.sampler import Sampler
 from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
+from thinkgate.engine.state.windows import Windows
 from thinkgate.grammar.constraints import Regex
 from thinkgate.reasoning.formats import Phase, find_format
 from thinkgate.server.options.configure import settings_from
@@ -52,6 +54,18 @@ def models(tmp_path_factory):
     return folders
 
 
+@pytest.fixture(autouse=True)
+def flat_trees(monkeypatch):
+    """Whatever the fake GPU sends is one number, which is no tree's shape."""
+    learn = Windows.learn_trees
+
+    def learn_flat(self, rows, drafts, parents, depths, counts):
+        depths = np.minimum(np.arange(drafts.shape[1]), 1)
+        learn(self, rows, drafts, 0, depths, drafts.shape[1] - 1)
+
+    monkeypatch.setattr(Windows, "learn_trees", learn_flat)
+
+
 @contextmanager
 def serving(name, config):
     with fake_cuda.FakeGpu(name) as gpu:
@@ -62,9 +76,13 @@ def serving(name, config):
             core.requests.close()
 
 
-def configure(models, method=None, model="target", **settings):
+def configure(models, method=None, model="target", nodes=None, **settings):
     draft = models["draft"] if method == "draft_model" else None
-    speculative = LOOKUP_ONLY if method == "" else method and SpeculativeConfig(method, draft, adaptive=False)
+    speculative = (
+        LOOKUP_ONLY
+        if method == ""
+        else method and SpeculativeConfig(method, draft, adaptive=False, tree_nodes=nodes)
+    )
     return EngineConfig(models[model], speculative=speculative, reasoning=find_format("qwen3"), **settings)
 
 
@@ -98,7 +116,7 @@ def serve_a_mix(core):
         ("L4", "draft_model", {}),
         ("A100", "self", {}),
         ("RTX 5090", "ngram", {"quantization": "int4", "max_num_seqs": 200}),
-        ("H100", "draft_model", {"model": "moe"}),
+        ("H100", "draft_model", {"model": "moe", "nodes": 15}),
         ("RTX 4090", None, {"model": "awq"}),
         ("RTX 4090", None, {"model": "hybrid"}),
         ("A10", "draft_model", {"enforce_eager": True, "dtype": "float16"}),
@@ -136,7 +154,7 @@ def test_one_requests_penalties_and_biases_leave_the_batch_in_its_graphs(models)
             gpu.counts.clear()
             step(core)
             counts.append(gpu.counts.copy())
-    assert {count["graphs"] for count in counts} == {4}
+    assert {count["graphs"] for count in counts} == {2 + 2 * 5}  # A forward and a sampler for each.
     extra = [count["launches"] - counts[0]["launches"] for count in counts]
     assert max(extra[:3]) <= 6 and extra[3] <= 20
 
@@ -160,9 +178,9 @@ def test_the_readmes_and_composes_command_starts_with_a_useful_cache(models, pyt
 
 
 def leave_a_tensor_on_the_host(patch):
-    create = SampleTable.__init__
+    create = DraftTable.__init__
     patch.setattr(
-        SampleTable, "__init__", lambda self, shape, device: create(self, shape, torch.device("cpu"))
+        DraftTable, "__init__", lambda self, shape, device: create(self, shape, torch.device("cpu"))
     )
 
 
@@ -171,7 +189,7 @@ def wait_in_a_capture(patch):
 
     def waiting(self, inputs, size):
         run(self, inputs, size)
-        self.graphs._graph_config.platform.record_event()()
+        self.graph_config.platform.record_event()()
 
     patch.setattr(ModelRunner, "_run", waiting)
 
@@ -182,7 +200,7 @@ def miss_a_dtype_in_warm_up(patch):
 
     def widening(self, draws):
         logits = self._runner.model.logits
-        if any(each.sequence.has_penalties for each in draws):
+        if self._table.adjusts_logits[draws.rows].any():
             patch.setattr(self._runner.model, "logits", lambda hidden: logits(hidden).float())
         return draw(self, draws)
 
@@ -194,7 +212,7 @@ def miss_a_dtype_in_warm_up(patch):
     [
         (leave_a_tensor_on_the_host, False, "stayed on the host"),
         (wait_in_a_capture, False, "waits for the device in a capture"),
-        (miss_a_dtype_in_warm_up, True, "_apply_penalties compiles after warm-up"),
+        (miss_a_dtype_in_warm_up, True, "_summarize compiles after warm-up"),
     ],
 )
 def test_a_seeded_error_is_found(models, monkeypatch, seed_error, eager, message):

@@ -14,13 +14,11 @@ from tests.support.lazy_platform import LazyPlatform
 from tests.support.scripted import generate
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig, SpeculativeConfig, StartupError
-from thinkgate.engine.core.draft_window import DraftWindow
-from thinkgate.engine.execution.buffers import MaskTable
+from thinkgate.engine.execution.buffers import Buffers
 from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.transfer import Download
 from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
-from thinkgate.engine.spec_decode.draft_loop import DraftLoop
-from thinkgate.engine.spec_decode.policy import DraftPolicy
+from thinkgate.engine.spec_decode.policy import DraftPlan, DraftPolicy
 from thinkgate.engine.startup.load import build_core
 from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.formats import Phase, find_format
@@ -58,10 +56,10 @@ def folder(tmp_path_factory):
     return folder
 
 
-def configure(folder, method=None, model="target", **settings):
+def configure(folder, method=None, model="target", nodes=None, **settings):
     draft = {"draft_model": "draft", "eagle3": "eagle3"}.get(method)
     speculative = method and SpeculativeConfig(
-        method, draft and str(folder / draft), None, 3, False, prompt_lookup_min=1
+        method, draft and str(folder / draft), None, 3, False, prompt_lookup_min=1, tree_nodes=nodes
     )
     settings |= {"max_model_len": 80, "max_num_seqs": 4, "max_num_batched_tokens": 12, "block_size": 4}
     return EngineConfig(
@@ -112,6 +110,8 @@ def assert_same(replies, expected):
         *((method, "target", {}) for method in (None, "ngram", "draft_model", "self")),
         *((method, "moe", {}) for method in ("mtp", "eagle3")),
         ("self", "target", {"model_impl": "transformers"}),
+        *((method, "target", {"nodes": 5}) for method in ("draft_model", "self")),
+        *((method, "moe", {"nodes": 5}) for method in ("mtp", "eagle3")),
         ("draft_model", "target", {"async_scheduling": False}),
     ],
 )
@@ -120,14 +120,15 @@ def test_every_drafter_gives_the_tokens_of_a_plain_cpu(folder, expected, rehears
     assert_same(replies, expected[model])
     assert sum(report.preemptions for report in stats) and sum(report.resamples for report in stats)
     assert platform.replays > 50
+    assert "nodes" not in settings or any(5 in window for report in stats for window in report.windows)
 
 
 @pytest.mark.parametrize("method", [None, "self"])
 def test_lookups_and_windows_of_several_lengths_give_them_too(
     folder, expected, rehearse, monkeypatch, method
 ):
-    monkeypatch.setattr(DraftPolicy, "draft_price", 0.05)
-    monkeypatch.setattr(DraftPolicy, "choose", lambda self, sequences: 3 if method else 0)
+    monkeypatch.setattr(DraftPolicy, "draft_cost", 0.05)
+    monkeypatch.setattr(DraftPolicy, "choose", lambda *_: DraftPlan(3 if method else 0))
     config = configure(folder, method)
     speculative = replace(config.speculative, adaptive=True) if method else LOOKUP_ONLY
     replies, stats, _ = rehearse(replace(config, speculative=speculative))
@@ -135,24 +136,26 @@ def test_lookups_and_windows_of_several_lengths_give_them_too(
     assert max(drafts for report in stats for _, drafts, _ in report.windows) > 3
 
 
-@pytest.mark.parametrize(("method", "model"), [("draft_model", "target"), ("mtp", "moe")])
-def test_a_loop_in_one_graph_drafts_what_its_rounds_would(folder, rehearse, monkeypatch, method, model):
-    drafts, replays, push = [], [], DraftWindow.push
-    monkeypatch.setattr(
-        DraftWindow, "push", lambda self, *args: drafts[-1].append(args[0]) or push(self, *args)
-    )
-    unmasked = [replace(request, constraint=None, thinking_budget=None) for request in REQUESTS[1:3]]
-    for serves in (DraftLoop.serves, lambda *_: False):
-        monkeypatch.setattr(DraftLoop, "serves", serves)
-        drafts.append([])
-        replays.append(rehearse(configure(folder, method, model), requests=unmasked)[2].replays)
-    assert drafts[0] == drafts[1] and replays[0] < 0.7 * replays[1]
+@pytest.mark.parametrize("nodes", [None, 5], ids=["chain", "tree"])
+def test_with_no_masks_the_host_launches_every_round_and_the_target_before_it_waits(
+    folder, rehearse, monkeypatch, nodes
+):
+    events, wait, forward = [], Download.wait, ModelRunner.forward
+
+    def listen():
+        monkeypatch.setattr(Download, "wait", lambda self: events.append("w") or wait(self))
+        monkeypatch.setattr(ModelRunner, "forward", lambda *args: events.append("f") or forward(*args))
+
+    request = replace(REQUESTS[2], max_tokens=40, thinking_budget=None)
+    rehearse(configure(folder, "draft_model", nodes=nodes), listen, [request])
+    # After the target's samples come the catch-up, two more rounds and the target.
+    assert "".join(events).count("wffffw") > 8
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark"])
 def test_a_block_drafter_gives_them_with_the_marker_in_any_slot(folder, rehearse, monkeypatch, kind):
     """At this temperature, a random drafter is right only if its graphs give it the target's noise."""
-    monkeypatch.setattr(DraftPolicy, "choose", lambda self, sequences: 3)
+    monkeypatch.setattr(DraftPolicy, "choose", lambda *_: DraftPlan(3))
     keys = {"selector_top_k": 384} if kind == "dflash2" else {}
     TinyBlockDrafter(folder / kind, AutoModelForCausalLM.from_pretrained(folder / "moe"), kind, **keys)
     requests = [
@@ -170,7 +173,8 @@ def test_a_block_drafter_gives_them_with_the_marker_in_any_slot(folder, rehearse
     plain = build_core(configure(folder, model="moe", device="cpu"))
     expected = generate(plain, requests)
     plain.requests.close()
-    speculative = SpeculativeConfig("dflash", str(folder / kind), None, 3, adaptive=kind == "dspark")
+    nodes = 6 if kind == "dflash" else None
+    speculative = SpeculativeConfig("dflash", str(folder / kind), None, 3, kind == "dspark", tree_nodes=nodes)
     replies, *_ = rehearse(
         replace(configure(folder, model="moe"), speculative=speculative), requests=requests
     )
@@ -180,19 +184,17 @@ def test_a_block_drafter_gives_them_with_the_marker_in_any_slot(folder, rehearse
 
 
 def never_upload_masks(patch):
-    patch.setattr(MaskTable, "flush", lambda self: None)
+    patch.setattr(Buffers, "flush_masks", lambda self: None)
 
 
 def overwrite_masks_in_flight(patch):
-    flush = MaskTable.flush
+    flush = Buffers.flush_masks
 
     def flush_and_reuse(self):
-        fresh = self._bitmasks[self._sent : self._used]
         flush(self)
-        for mask in fresh:
-            mask.fill(-1)
+        self.masks.words.fill(-1)
 
-    patch.setattr(MaskTable, "flush", flush_and_reuse)
+    patch.setattr(Buffers, "flush_masks", flush_and_reuse)
 
 
 def record_the_event_before_the_copy(patch):

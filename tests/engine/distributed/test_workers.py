@@ -58,7 +58,7 @@ def test_two_ranks_reply_as_one_does_and_come_back_together_when_one_dies(tmp_pa
         dtype="float32",
         max_num_seqs=4,
         max_num_batched_tokens=32,
-        speculative=SpeculativeConfig("draft_model", str(tmp_path / "draft"), adaptive=False),
+        speculative=SpeculativeConfig("draft_model", str(tmp_path / "draft"), adaptive=False, tree_nodes=9),
     )
     core = build_core(config)
     expected = [reply.ids for reply in generate(core, REQUESTS)]

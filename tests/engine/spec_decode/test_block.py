@@ -1,7 +1,6 @@
 """Block drafters in the real engine. At a high temperature the shared noise makes even a random one right."""
 
 import json
-import struct
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,6 +17,8 @@ from thinkgate.engine.config import SpeculativeConfig
 from thinkgate.engine.kernels.reference.sampling import gumbel_noise
 from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
 from thinkgate.engine.spec_decode import block_sampler
+from thinkgate.engine.spec_decode.policy import DraftPlan
+from thinkgate.engine.spec_decode.window_builder import FORCED
 from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.formats import Phase, find_format
 from thinkgate.reasoning.vocabulary import Vocabulary
@@ -84,7 +85,8 @@ def test_tokens_are_the_same_wherever_the_marker_falls(build, plain, kind):
     roomy = generate(build(kind, keys)[0], requests)
     limits = {"kv_cache_memory_bytes": 70 * 1408, "max_num_batched_tokens": 12, "padded": True}
     tight = generate(build(kind, keys, **limits)[0], requests, stats, lockstep=True)
-    for replies in (roomy, tight):
+    trees = generate(build(kind, keys, {"tree_nodes": 9})[0], requests)
+    for replies in (roomy, tight, trees):
         assert [(r.ids, r.finish, r.answer) for r in replies] == [
             (r.ids, r.finish, r.answer) for r in expected
         ]
@@ -93,28 +95,32 @@ def test_tokens_are_the_same_wherever_the_marker_falls(build, plain, kind):
 
 
 def windows(core, requests):
-    """A copy of each window that was drafted, with its sequence as that then stood."""
-    found = {}
+    """A copy of each window that was drafted, with its sequence as that then was."""
+    found, state, masks = [], core.buffers.windows, core.buffers.masks
 
     def look():
-        core.drafter.collect()
-        for sequence in core.scheduler.running:
-            if (window := sequence.window).draft_ids and window not in found:
-                found[window] = SimpleNamespace(
-                    text=sequence.tokens[:],
-                    rows=min(ROWS, sequence.max_drafts + 2),
-                    key=struct.unpack("=2i", sequence.packed_params[:8]),
-                    drafts=window.draft_ids,
-                    origins=window.origins[:],
-                    masks=[allowed(core.buffers.masks, index) for index in window.mask_indices],
+        core.builder.collect()
+        for row, sequence in core.scheduler.running.items():
+            if (nodes := slice(1, state.known[row] + 1)).stop > 1:
+                found.append(
+                    SimpleNamespace(
+                        text=sequence.tokens.tolist(),
+                        rows=min(ROWS, sequence.max_length - sequence.length + 1),
+                        key=core.buffers.requests.params[row, :2].tolist(),
+                        drafts=state.drafts[row, nodes].tolist(),
+                        origins=[
+                            Origin.FORCED if s == FORCED else Origin.DRAFTED
+                            for s in state.sources[row, nodes]
+                        ],
+                        masks=[
+                            torch.tensor(masks.allows(i, np.arange(VOCAB_SIZE)))
+                            for i in state.masks[row, : nodes.stop]
+                        ],
+                    )
                 )
 
     generate(core, requests, between_steps=look)
-    return list(found.values())
-
-
-def allowed(masks, index):
-    return torch.tensor([masks.allows(index, token) for token in range(VOCAB_SIZE)])
+    return found
 
 
 @pytest.mark.parametrize(("kind", "stored"), [("dflash", True), ("dflash2", True), ("dspark", False)])
@@ -145,9 +151,9 @@ def test_a_window_ends_where_dspark_is_unsure(build, monkeypatch, constraint):
     core, reference = build(
         "dspark", speculation={"adaptive": True, "prompt_lookup": False, "forced_tokens": False}
     )
-    monkeypatch.setattr(type(core.policy), "draft_price", 0.1)
-    monkeypatch.setattr(type(core.policy), "round_price", 0)
-    monkeypatch.setattr(core.policy, "choose", lambda sequences: 1)
+    monkeypatch.setattr(type(core.policy), "draft_cost", 0.1)
+    monkeypatch.setattr(type(core.policy), "round_cost", 0)
+    monkeypatch.setattr(core.policy, "choose", lambda *_: DraftPlan(1))
     lengths = set()
     for window in windows(core, [request(seed, constraint, 20, phase=Phase.ANSWER) for seed in range(3)]):
         if window.rows == ROWS and len(window.text) + ROWS < len(PROMPT) + 20:

@@ -1,20 +1,21 @@
-"""Prompt lookup beside a drafter, and windows that end by confidence. Prices are fixed, so no clock is read."""
+"""Prompt lookup beside a drafter, and windows that end by confidence. Costs are fixed, so no clock is read."""
 
 import json
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
-import torch
 
 from tests.support.scripted import ScriptedModel, generate, reciting, scripted_core
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import LOOKUP_ONLY, SpeculativeConfig
-from thinkgate.engine.execution.confidence import rate
 from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
-from thinkgate.engine.spec_decode.matching import Match
+from thinkgate.engine.spec_decode.autoregressive import AutoregressiveDrafter
+from thinkgate.engine.spec_decode.matching import LONGEST_MATCH, Matches
 from thinkgate.engine.spec_decode.policy import DraftPolicy
 from thinkgate.engine.spec_decode.step_cost import StepCost
+from thinkgate.engine.state.requests import RequestTable
 from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.formats import Phase
 
@@ -26,10 +27,11 @@ GREEDY = SamplingParams(temperature=0)
 
 
 @pytest.fixture(autouse=True)
-def fixed_prices(monkeypatch):
+def fixed_costs(monkeypatch):
+    monkeypatch.setattr(AutoregressiveDrafter, "max_tree_depth", 0)
     monkeypatch.setattr(StepCost, "record", lambda *_: None)
-    monkeypatch.setattr(DraftPolicy, "draft_price", 0.2)
-    monkeypatch.setattr(DraftPolicy, "round_price", 0.3)
+    monkeypatch.setattr(DraftPolicy, "draft_cost", 0.2)
+    monkeypatch.setattr(DraftPolicy, "round_cost", 0.3)
 
 
 def run(prompt, reply, speculative, draft=None, constraint=None, **settings):
@@ -43,21 +45,40 @@ def run(prompt, reply, speculative, draft=None, constraint=None, **settings):
     return result, [window[1:] for report in stats for window in report.windows]
 
 
-def test_a_match_is_the_longest_end_that_occurred_before():
-    rng = random.Random(0)
-    for _ in range(300):
-        tokens, match = [], Match(tuple(range(1, 40)))
-        for _ in range(12):
-            tokens += (fresh := rng.choices([1, 256, 0xD800, 151_000], k=rng.randint(1, 3)))
-            match = match.extended(fresh)
-            length, distance = match.length, match.distance
+def test_a_match_is_real_and_at_least_as_long_as_the_longest_n_gram_that_occurred_before():
+    rng, table, rows = random.Random(0), RequestTable(2, 4000), np.array([1])
+    matches, misses = Matches(table, (8, 4, 2, 1)), 0
+    for _ in range(100):
+        tokens, table.epochs[1] = [], table.epochs[1] + 1
+        for _ in range(20):
+            tokens += rng.choices([1, 256, 151_000], k=rng.randint(1, 3))
+            table.tokens[1, : len(tokens)], table.lengths[1] = tokens, len(tokens)
+            (length,), (distance,) = match = matches.update(rows)
+            assert length <= LONGEST_MATCH
             assert (
                 tokens[len(tokens) - length :]
                 == tokens[len(tokens) - length - distance : len(tokens) - distance]
             )
-            longer = tokens[-length - 1 :]
-            assert not any(tokens[at : at + length + 1] == longer for at in range(len(tokens) - length - 1))
-            assert match.continuation(1) == ([tokens[-distance]] if length else [])
+            assert (
+                not length
+                or matches.continuation(rows, table.lengths[rows], match.distances, 1) == tokens[-distance]
+            )
+            earlier = [
+                n
+                for n in (1, 2, 4, 8)
+                if any(tokens[at : at + n] == tokens[-n:] for at in range(len(tokens) - n))
+            ]
+            misses += length < max(earlier, default=0)
+    assert misses < 20  # Two n-grams may share an entry.
+
+
+def test_a_batch_of_any_size_gets_lookups():
+    prompt = [*DOCUMENT, 300]
+    core = scripted_core(
+        VOCABULARY, reciting(prompt, DOCUMENT[:30], STOP), speculative=LOOKUP_ONLY, max_num_seqs=40
+    )
+    replies = generate(core, [EngineCoreRequest(str(n), prompt, 300, GREEDY) for n in range(40)])
+    assert all(reply.ids == [*DOCUMENT[:30], STOP] and reply.last.accepted_tokens > 15 for reply in replies)
 
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["waiting", "launching ahead"])
@@ -110,12 +131,6 @@ def test_a_model_whose_rollback_is_not_free_gets_no_lookup_unasked():
     assert "prompt lookup" in scripted_core(VOCABULARY, target, speculative=LOOKUP_ONLY).info.summary
     target.traits = replace(target.traits, paged=False)
     assert "no drafter" in scripted_core(VOCABULARY, target, speculative=LOOKUP_ONLY).info.summary
-
-
-def test_confidence_counts_the_handicaps_that_a_sample_would_survive():
-    logits = torch.tensor([[0, lead, -9] for lead in (0.4, 0.6, 1.6, 3.1)])
-    rated = rate(logits, torch.ones(4, dtype=torch.int32), lambda rival: rival.argmax(1).int())
-    assert rated.tolist() == [0, 1, 2, 3]
 
 
 def test_a_window_ends_at_an_unsure_draft_and_runs_on_over_sure_ones():

@@ -17,7 +17,7 @@ from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.models.self_draft import SelfDraft
 from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
 from thinkgate.engine.spec_decode.methods import METHODS
-from thinkgate.engine.spec_decode.policy import DraftPolicy
+from thinkgate.engine.spec_decode.policy import DraftPlan, DraftPolicy
 from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.formats import Phase, find_format
 
@@ -67,11 +67,11 @@ def build(pair):
         options = LoadOptions(torch.device("cpu"), torch.float32, 128, implementation)
         return load_model(Checkpoint.find(str(pair[0] / role)), options)
 
-    def build(drafter=None, length=5, adaptive=False, implementation="auto", **settings):
+    def build(drafter=None, length=5, adaptive=False, implementation="auto", nodes=None, **settings):
         if drafter:
             method = "draft_model" if drafter in ("draft", "target") else drafter
             settings["speculative"] = SpeculativeConfig(
-                method, None, None, length, adaptive, prompt_lookup_min=1
+                method, None, None, length, adaptive, prompt_lookup_min=1, tree_nodes=nodes
             )
         target = load("target", implementation)
         draft = load(drafter) if drafter in ("draft", "target") else None
@@ -143,17 +143,38 @@ def test_tokens_are_the_same_under_preemption_and_chunked_prefill(build, expecte
     assert core.scheduler.pool.num_free == core.scheduler.pool.capacity
 
 
+@pytest.mark.parametrize(
+    ("drafter", "length", "nodes", "settings"),
+    [
+        ("draft", 5, 31, {"async_scheduling": False}),
+        ("draft", 8, 63, {"padded": True}),
+        ("self", 3, 7, {}),
+        ("draft", 4, 2, {}),
+        ("draft", 3, 12, {"kv_cache_memory_bytes": 170 * 1024, "max_num_batched_tokens": 16}),
+    ],
+)
+def test_tokens_are_the_same_with_trees(build, expected, drafter, length, nodes, settings):
+    core, stats = build(drafter, length, nodes=nodes, **settings), []
+    assert_same(generate(core, REQUESTS, stats, lockstep=True), expected)
+    assert nodes in {drafts for report in stats for _, drafts, _ in report.windows}
+    if "kv_cache_memory_bytes" in settings:
+        assert sum(report.preemptions for report in stats) and sum(
+            report.prefix_cache_hits for report in stats
+        )
+
+
 @pytest.mark.parametrize("overlap", [False, True], ids=["waiting", "launching ahead"])
 @pytest.mark.parametrize("drafter", [None, "ngram", "draft", "self"])
-def test_tokens_are_the_same_with_lookups_and_confidence_at_any_price(
+def test_tokens_are_the_same_with_lookups_and_confidence_at_any_cost(
     build, expected, monkeypatch, drafter, overlap
 ):
     rng, stats = random.Random(0), []
-    for price in ("draft_price", "round_price"):
-        monkeypatch.setattr(DraftPolicy, price, property(lambda _: rng.choice([0, 0, 0.01, 0.5])))
+    for cost in ("draft_cost", "round_cost"):
+        monkeypatch.setattr(DraftPolicy, cost, property(lambda _: rng.choice([0, 0, 0.01, 0.5])))
     settings = {"kv_cache_memory_bytes": 200 * 1024, "async_scheduling": overlap, "speculative": LOOKUP_ONLY}
+    plans = [(0,), *[(3,)] * bool(drafter), *[(3, 7), (4, 15)] * (drafter in ("draft", "self"))]
     core = build(drafter, adaptive=True, max_num_batched_tokens=24, **settings)
-    core.policy.choose = lambda sequences: rng.choice([0, 3, 3]) if drafter else 0
+    core.policy.choose = lambda *_: DraftPlan(*rng.choice(plans))
     assert_same(generate(core, REQUESTS, stats, lockstep=True), expected)
     assert len({drafts for report in stats for _, drafts, _ in report.windows}) > 3
 
@@ -186,14 +207,14 @@ def test_the_self_draft_leaves_none_of_its_own_kv_in_the_prefix_cache(build):
 @pytest.mark.parametrize("drafter", ["draft", "self"])
 def test_tokens_are_the_same_while_the_draft_length_changes(build, expected, drafter):
     core, rng = build(drafter, max_num_batched_tokens=12), random.Random(0)
-    core.policy.choose = lambda sequences: rng.choice([0, 0, 0, 1, 5])
+    core.policy.choose = lambda *_: DraftPlan(rng.choice([0, 0, 0, 1, 5]))
     assert_same(generate(core, REQUESTS), expected)
 
 
 @pytest.mark.parametrize("lengths", [[5], [0, 0, 0, 0, 0, 3]], ids=["steady", "resting"])
 def test_the_target_as_its_own_draft_is_always_right_since_they_share_their_noise(build, lengths):
     core, rng, stats = build("target", max_num_batched_tokens=12), random.Random(0), []
-    core.policy.choose = lambda sequences: rng.choice(lengths)
+    core.policy.choose = lambda *_: DraftPlan(rng.choice(lengths))
     for seed in range(3):  # From the second on, with a prefix that is cached.
         sampling = SamplingParams(seed=seed, temperature=1.5)
         generate(

@@ -83,7 +83,7 @@ def test_a_cpu_sends_each_token_before_it_starts_on_the_next(folder):
     core, sent = build_core(configure(folder, "self")), []
     try:
         core.requests.add(EngineCoreRequest("r", [1, 2, 3], 9, ignore_eos=True))
-        core.drafter.propose = lambda *_: sent.append("drafting")
+        core.builder.build = lambda *_, **__: sent.append("drafting")
         core.step(lambda outputs, stats: sent.extend("token" for output in outputs for _ in output.tokens))
         assert sent == ["token", "drafting"]
     finally:
