@@ -102,6 +102,11 @@ class Journal:
         self._file.write(json.dumps(record).encode() + b"\n")
         self._file.flush()
 
+    def line(self, index: int) -> bytes:
+        """A record as it is stored. An editor may have put a byte-order mark before the first."""
+        self._file.seek(self._offsets[index])
+        return self._file.readline().removeprefix(b"\xef\xbb\xbf")
+
     def keep(self, indices: Iterable[int]) -> None:
         """Replace the file, in one step, by these of its records in this order."""
         target = self.path.resolve()
@@ -111,9 +116,8 @@ class Journal:
         fcntl.flock(new, fcntl.LOCK_EX)
         shutil.copymode(target, temporary)
         for index in indices:
-            self._file.seek(self._offsets[index])
             offsets.append(new.tell())
-            new.write(self._file.readline())
+            new.write(self.line(index))
         new.flush()
         os.fsync(new.fileno())
         temporary.replace(target)

@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from thinkgate.engine.config import StartupError
-from thinkgate.server.batch.files import Results, read_requests
+from thinkgate.server.batch.origin import Origin
+from thinkgate.server.batch.requests import read_requests
+from thinkgate.server.batch.results import Results
 from thinkgate.server.jsonl import FileError, Journal
 from thinkgate.server.options import flags
 
@@ -50,7 +52,9 @@ def run(args: argparse.Namespace, make_engine: Callable[..., Any] | None = None)
         if args.output_file.exists() and args.output_file.samefile(args.input_file):
             raise FileError(f"The output would overwrite the input {args.input_file}; name another file.")
         with closing(Journal(args.output_file, "id")) as journal:
-            results = Results(journal, requests)
+            results = Results(journal, requests, Origin.of(args, settings))
+            if results.num_replaced:
+                logger.info("Moved %d outdated results to %s.", results.num_replaced, results.replaced_path)
             if done := len(requests) - len(results.todo):
                 logger.info("Resuming: %d of %d requests are done.", done, len(requests))
             for request in results.todo:

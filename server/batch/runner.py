@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 import httpx
 
 from thinkgate.engine.config import StartupError
-from thinkgate.server.batch.files import BatchRequest, Results
+from thinkgate.server.batch.requests import BatchRequest
+from thinkgate.server.batch.results import Results
 from thinkgate.server.http.app import create_app
 from thinkgate.server.service import Service
 

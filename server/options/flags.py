@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, get_args
 
 from thinkgate.engine.config import EngineConfig, Quantization
@@ -27,6 +27,15 @@ _COUNT: dict[str, Any] = {"type": whole(1), "metavar": "N"}
 _COUNT_OR_ZERO: dict[str, Any] = {"type": whole(0), "metavar": "N"}
 _ABOVE_ZERO = number(lambda value: value > 0, "above 0")
 _SECONDS: dict[str, Any] = {"type": _ABOVE_ZERO, "metavar": "SECONDS"}
+_NOT_IN_REPLIES = (
+    "model_tag",
+    "model",
+    "config",
+    "revision",
+    "download_dir",
+    "served_model_name",
+    "tool_stream",
+)
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -54,6 +63,16 @@ def add_flags(parser: argparse.ArgumentParser, serving: bool = True) -> None:
     vllm_flags.add_flags(parser)
     # By model name, hub commits that win over any revision. Replicas are given them, so that all load the same.
     parser.set_defaults(commits={})
+
+
+@cache
+def reply_defaults() -> dict[str, Any]:
+    """The flags that change a whole reply from a given checkpoint, by their `dest`, with their defaults."""
+    parser = argparse.ArgumentParser()
+    for section in (_model, _replies):
+        section(partial(_add, parser))
+    defaults = vars(parser.parse_args([])) | {"dtype": EngineConfig.dtype, "quantization": None}
+    return {name: value for name, value in defaults.items() if name not in _NOT_IN_REPLIES}
 
 
 def _add(group: Any, aliases: str, text: str, **options: Any) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,8 +13,12 @@ from tests.support.serving import ROOT, events
 from tests.support.surface import flags_of, metrics_of, shape_of
 from thinkgate.engine.children import child_environment
 from thinkgate.engine.config import SpeculativeConfig
+from thinkgate.server.batch.origin import Origin
+from thinkgate.server.batch.requests import read_requests
+from thinkgate.server.batch.results import Results
 from thinkgate.server.bench.results import Result
 from thinkgate.server.cli import main
+from thinkgate.server.jsonl import Journal
 from thinkgate.server.options.configure import settings_from
 from thinkgate.server.options.flags import parse_serve
 
@@ -95,12 +101,22 @@ def test_compose_keeps_its_variables_services_and_volumes():
     assert compose["name"] == "thinkgate" and compose["volumes"].keys() >= {"models", "metrics"}
 
 
-def test_a_stored_bench_result_opens_and_is_saved_as_it_was(capsys):
-    path = FOLDER / "bench.json"
-    assert (
-        main.main(["bench", "--compare", str(path)]) == 0 and capsys.readouterr().out.count("released") == 2
-    )
+@pytest.mark.parametrize("name", ["bench.json", "bench-questions.json"])
+def test_a_stored_bench_result_opens_and_is_saved_as_it_was(capsys, name):
+    path = FOLDER / name
+    assert main.main(["bench", "--compare", str(path)]) == 0
+    assert capsys.readouterr().out.count("released") == 2
     assert Result.load(path).to_json() == json.loads(path.read_text())
+
+
+def test_a_stored_batch_keeps_every_reply_and_runs_only_what_failed(tmp_path):
+    output = Path(shutil.copy(FOLDER / "batch-output.jsonl", tmp_path))
+    replies = output.read_text().splitlines()[:2]
+    with closing(Journal(output, "id")) as journal:
+        requests = read_requests(FOLDER / "batch-input.jsonl", "tiny")
+        results = Results(journal, requests, Origin("input", "model", {"seed": 1}))
+    assert [request.line for request in results.todo] == [3, 4] and results.failures == {"reply_cut": 1}
+    assert output.read_text().splitlines() == replies
 
 
 def test_a_stored_config_file_means_what_it_meant(folder):

@@ -6,11 +6,13 @@ from functools import partial
 import pytest
 
 from tests.support.canned import Canned
-from tests.support.serving import chat
+from tests.support.serving import chat, write_model
 from thinkgate.engine.async_engine import AsyncEngine
 from thinkgate.engine.config import StartupError
 from thinkgate.server.batch import command
-from thinkgate.server.batch.files import Results, read_requests
+from thinkgate.server.batch.origin import Origin
+from thinkgate.server.batch.requests import read_requests
+from thinkgate.server.batch.results import Results
 from thinkgate.server.jsonl import Journal
 
 
@@ -21,12 +23,12 @@ def line(custom_id, body=None, url="/v1/chat/completions"):
 
 @pytest.fixture
 def run(folder, tmp_path):
-    def run(lines, *flags, output="out.jsonl"):
-        (tmp_path / "in.jsonl").write_bytes(b"\xef\xbb\xbf" + b"\r\n".join(lines))
+    def run(lines, *flags, output="out.jsonl", source="in.jsonl", model=folder):
+        (tmp_path / source).write_bytes(b"\xef\xbb\xbf" + b"\r\n".join(lines))
         parser = argparse.ArgumentParser()
         command.add_parser(parser.add_subparsers())
-        files = ("-i", str(tmp_path / "in.jsonl"), "-o", str(tmp_path / output))
-        args = parser.parse_args(["run-batch", "--model", str(folder), *files, *flags])
+        files = ("-i", str(tmp_path / source), "-o", str(tmp_path / output))
+        args = parser.parse_args(["run-batch", "--model", str(model), *files, *flags])
         assert command.run(args, partial(AsyncEngine, build=Canned())) == 0
         return [json.loads(text) for text in (tmp_path / output).read_text().splitlines()]
 
@@ -64,6 +66,64 @@ def test_a_bad_line_fails_alone_and_a_second_run_does_only_what_is_missing(run, 
     assert not any(row["error"] for row in second) and run([line("hot"), *good]) == second
 
 
+def stored(path):
+    return [json.loads(text) for text in path.read_text().splitlines()]
+
+
+def test_an_edited_line_is_run_again_and_its_old_reply_is_set_aside(run, tmp_path):
+    first = run([line("a"), line("b")])
+    second = run(
+        [line("a"), line("b", chat("Edited."))], "--max-num-seqs=3", "--draft=none", "--max-model-len=999"
+    )
+    assert second[0] == first[0] and second[1]["id"] != first[1]["id"] and not second[1]["error"]
+    third = run([line(name, chat("All edited.")) for name in "ab"])
+    assert stored(tmp_path / "out.jsonl.replaced") == [first[1], *second] and len(third) == 2
+
+
+def test_a_cut_reply_is_a_failure_on_every_route_and_keeps_its_text(run, capsys):
+    routes = {
+        "chat/completions": chat(max_tokens=2),
+        "completions": {"prompt": "Hi", "max_tokens": 2},
+        "responses": {"input": "Hi", "max_output_tokens": 2},
+        "messages": chat(max_tokens=2),
+    }
+    rows = run([line(url, body, url) for url, body in routes.items()])
+    assert [(row["error"]["code"], row["response"]["status_code"]) for row in rows] == [
+        ("reply_cut", 200)
+    ] * 4
+    assert "0 of 4 requests succeeded" in capsys.readouterr().err
+
+
+def test_results_of_other_flags_another_model_or_another_job_are_left_alone(run, tmp_path):
+    model, output = write_model(tmp_path / "model"), tmp_path / "out.jsonl"
+    lines = [line("a"), line("hot", chat(temperature=-1))]
+    good, failed = run(lines, "--seed=1", model=model)
+
+    def refused(cause, lines, *flags, **options):
+        before = output.read_bytes()
+        with pytest.raises(StartupError, match=cause):
+            run(lines, *flags, model=model, **options)
+        assert output.read_bytes() == before
+
+    refused("made with --seed 1, and not null", lines)
+    for flag in ("-q=int4", "--no-show-schema", "--chat-template={{1}}", "--thinking-token-budget=0"):
+        refused("made with --", lines, "--seed=1", flag)
+    refused(r"\('a'\) of another job", lines[1:], "--seed=1")
+    write_model(model, generation={"top_k": 3})
+    refused("another version of the model", lines, "--seed=1")
+
+    output.write_text(json.dumps(failed) + "\n")
+    refused("of another job", [line("other")])
+    refused("of another job", [line("hot")], source="other.jsonl")
+    for foreign in (
+        failed | {"error": {"code": "expired"}},
+        failed | {"error": None},
+        good | {"id": "vllm-1"},
+    ):
+        output.write_text(json.dumps(foreign) + "\n")
+        refused("which this run did not write", lines)
+
+
 def test_a_kill_at_any_byte_loses_no_whole_result_and_repeats_none(tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes(b"\n".join(map(line, "ab")))
@@ -71,7 +131,7 @@ def test_a_kill_at_any_byte_loses_no_whole_result_and_repeats_none(tmp_path):
 
     def resume():
         with closing(Journal(output, "id")) as journal:
-            results = Results(journal, requests)
+            results = Results(journal, requests, Origin("input", "model", {}))
             for request in results.todo:
                 results.add(request, 200, "req", {})
             return len(results.todo)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.serving import write_model
+from tests.support.serving import chat, engine_request, load_model, write_model
 from thinkgate.engine.config import StartupError
 from thinkgate.server.options.configure import settings_from
 from thinkgate.server.options.flags import parse_serve
@@ -19,6 +19,13 @@ def test_the_rules_of_a_generation_config_are_read(tmp_path):
     assert settings(tmp_path, "--generation-config vllm", **rules).token_rules.logit_bias == ((7, -1e4),)
     lifted = settings(tmp_path, "--override-generation-config.suppress_tokens []", suppress_tokens=[7])
     assert lifted.token_rules == TokenRules()
+
+
+def test_the_rules_reach_a_request_and_its_own_bias_cannot_lift_a_ban(tmp_path):
+    generation = {"suppress_tokens": [7, 10**6], "min_new_tokens": 2, "stop_strings": ["END"]}
+    model = load_model(write_model(tmp_path, generation=generation))
+    request = engine_request(model, chat(logit_bias={"7": 100, "8": 1}))
+    assert (dict(request.sampling.logit_bias), request.min_tokens) == ({7: -9900, 8: 1}, 2)
 
 
 @pytest.mark.parametrize(
