@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from thinkgate.server.bench.questions import answer_schema, read_questions
+from thinkgate.server.bench.questions import answer_schema, read_questions, with_label_schema
 from thinkgate.server.bench.results import BenchError, Result, plot, table
 from thinkgate.server.bench.workload import Workload
 from thinkgate.server.jsonl import FileError, Journal
@@ -146,9 +146,15 @@ def _evaluate(target: Target, args: argparse.Namespace) -> Result:
     from thinkgate.server.bench.evaluation import Evaluation
 
     questions = read_questions(args.questions, args.instruction or "")[: args.limit]
+    if unread := sorted({name for question in questions for name in question.unread}):
+        print(
+            f"thinkgate bench: these keys are not sent to the model: {', '.join(map(repr, unread))}.",
+            file=sys.stderr,
+        )
     workload, key = replace(_workload(args), context_words=0), args.answer_key or "answer"
     if not (args.schema or args.no_schema):
         workload = replace(workload, schema=answer_schema(questions, key))
+        questions = [with_label_schema(question, key) for question in questions]
     elif named := (workload.schema or {}).get("properties"):
         scalars = any(not isinstance(q.expected, dict) for q in questions if q.schema is None)
         if scalars and isinstance(named, dict) and key not in named:

@@ -10,7 +10,7 @@ import asyncio
 import hashlib
 import json
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -20,7 +20,7 @@ from tqdm import tqdm
 from thinkgate.server.bench.load import LoadGenerator, Target, validator
 from thinkgate.server.bench.questions import Question
 from thinkgate.server.bench.results import Level, Result, Sample
-from thinkgate.server.bench.scoring import Accuracy, is_right
+from thinkgate.server.bench.scoring import Accuracy, answer_in, score_fields
 from thinkgate.server.bench.workload import Workload
 from thinkgate.server.jsonl import Journal
 
@@ -112,22 +112,28 @@ class Evaluation:
 
     def _score(self, replies: list[_Reply], clients: int, rounds: int) -> tuple[Level, list[dict[str, Any]]]:
         samples, answers = [], []
+        fields = defaultdict[str, dict[str, int]](lambda: {"right": 0, "answers": 0})
         for question, reply in zip(list(self._questions) * rounds, replies, strict=True):
             is_valid = self._validators.get(question.line, self._load.is_valid)
             sample = replace(reply.sample, valid=reply.text is not None and is_valid(reply.text))
             samples.append(sample)
-            answers.append(
-                {
-                    "line": question.line,
-                    "clients": clients,
-                    "expected": question.expected,
-                    "answer": reply.text,
-                    "right": sample.valid and is_right(reply.text or "", question.expected, self._answer_key),
-                    "tokens": sample.tokens,
-                    "seconds": round(sample.total, 4),
-                    "error": sample.error,
-                }
-            )
+            given = answer_in(reply.text or "", question.expected, self._answer_key) if sample.valid else None
+            scored = list(score_fields(given, question.expected))
+            for path, right in scored:
+                fields[path]["right"] += right
+                fields[path]["answers"] += 1
+            answer = {
+                "line": question.line,
+                "clients": clients,
+                "expected": question.expected,
+                "answer": reply.text,
+                "right": sample.valid and question.accepts(reply.text or "", self._answer_key),
+                "tokens": sample.tokens,
+                "seconds": round(sample.total, 4),
+                "error": sample.error,
+            }
+            wrong = [path for path, right in scored if not right]
+            answers.append(answer | {"wrong_fields": wrong} if scored else answer)
         seconds, tokens = sum(reply.wall_seconds for reply in replies), sum(s.tokens for s in samples)
-        accuracy = Accuracy.of([answer["right"] for answer in answers], tokens, seconds, rounds)
-        return replace(Level.of(clients, samples, seconds), accuracy=accuracy), answers
+        accuracy = Accuracy.of([bool(answer["right"]) for answer in answers], tokens, seconds, rounds)
+        return replace(Level.of(clients, samples, seconds), accuracy=accuracy, fields=dict(fields)), answers

@@ -47,6 +47,8 @@ class Level:
     first_error: str | None
     accuracy: Accuracy | None = None
     """Only where the prompts came with expected answers."""
+    fields: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each field of the expected objects, by its path: how many `answers` had it, and how many were `right`."""
 
     @classmethod
     def of(cls, clients: int, samples: Sequence[Sample], seconds: float) -> Level:
@@ -84,10 +86,10 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         saved = asdict(self)
-        if not self.answers:
-            del saved["answers"]
-            for level in saved["levels"]:
-                del level["accuracy"]
+        for record in (saved, *saved["levels"]):
+            for key in ("answers", "accuracy", "fields"):
+                if key in record and not record[key]:
+                    del record[key]
         return saved
 
     @classmethod
@@ -99,7 +101,7 @@ class Result:
                 str(saved["label"]), saved["model"], saved["workload"], levels, saved.get("answers", [])
             )
             table([result])  # Fails on a figure that is not a number.
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError):
             raise BenchError(f"{path} is not a result that `thinkgate bench --output` saved.") from None
         return result
 
@@ -116,6 +118,7 @@ _ACCURACY_HEADINGS = (
     *("run", "clients", "right", "share", "95% interval"),
     *("tokens an answer", "s an answer", "s a right answer"),
 )
+_FIELD_HEADINGS = ("run", "clients", "field", "right", "share")
 _HEADINGS = (
     *("run", "clients", "tokens/s", "requests/s", "first token ms", "(p99)"),
     *("ms a token", "(p99)", "valid", "errors"),
@@ -128,6 +131,10 @@ def table(results: Sequence[Result]) -> str:
     )
     if scored := _scored(results):
         lines += ["", *_aligned([_ACCURACY_HEADINGS, *(_accuracy_cells(*row) for row in scored)])]
+    if rows := [
+        row for result in results for level in result.levels for row in _field_rows(result.label, level)
+    ]:
+        lines += ["", *_aligned([_FIELD_HEADINGS, *rows])]
     if any(level.tokens_estimated for result in results for level in result.levels):
         lines.append("~ The server sent no usage, so its chunks were counted as tokens.")
     return "\n".join(lines)
@@ -149,6 +156,16 @@ def _accuracy_cells(label: str, clients: int, accuracy: Accuracy) -> tuple[str, 
         f"{accuracy.seconds_per_answer:.2f}",
         "-" if accuracy.seconds_per_right is None else f"{accuracy.seconds_per_right:.2f}",
     )
+
+
+def _field_rows(label: str, level: Level) -> list[tuple[str, ...]]:
+    counts = [(path, count["right"], count["answers"]) for path, count in level.fields.items()]
+    if counts:
+        counts.append(("(all fields)", sum(row[1] for row in counts), sum(row[2] for row in counts)))
+    return [
+        (label, f"{level.clients:d}", repr(path)[1:-1], f"{right:d}/{answers:d}", f"{right / answers:.1%}")
+        for path, right, answers in counts
+    ]
 
 
 def _cells(label: str, level: Level) -> tuple[str, ...]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -13,20 +14,23 @@ from typing import Any
 _Z_95 = 1.959964
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(rf"(?<![\w.])([-\u2212]?)\\?[$€£]?({_DIGITS})(?:/([1-9]\d*))?%?")
+_CURRENCY = re.compile("[$€£]")
+_FLOAT_ERROR = Fraction(1, 10**14)
+_ABSENT = object()
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 _FINAL = re.compile(r"(?:^####|\banswer(?: is\b:?|\**:))[ \t*]*(\S.*)", re.IGNORECASE | re.MULTILINE)
 
 
-def as_number(value: Any) -> float | None:
-    """A JSON number, or text that is one number, such as "$1,200.50" or "3/4"."""
+def as_number(value: Any) -> Fraction | None:
+    """A JSON number, or text that is one number, such as "$1,200.50" or "3/4". "02134" is a code, and no number."""
     try:
         if type(value) in (int, float):
-            return float(value)
+            return Fraction(str(value))
         if not (isinstance(value, str) and (found := _NUMBER.fullmatch(value.strip().removesuffix(".")))):
             return None
         size = Fraction(found[2].replace(",", "")) / int(found[3] or 1)
-        return float(-size if found[1] else size)
-    except (OverflowError, ValueError):
+        return None if re.match(r"0\d", found[2]) else -size if found[1] else size
+    except ValueError:
         return None
 
 
@@ -38,25 +42,50 @@ def matches(given: Any, expected: Any) -> bool:
         )
     if isinstance(expected, list):
         return isinstance(given, list) and len(given) == len(expected) and all(map(matches, given, expected))
-    if (wanted := as_number(expected)) is not None:
-        number = as_number(given)
-        return number is not None and math.isclose(number, wanted, rel_tol=1e-15, abs_tol=1e-9)
-    return _plain(given) == _plain(expected)
+    if expected is None or given is None:
+        return given is expected
+    wanted, number = as_number(expected), as_number(given)
+    if wanted is None or number is None:
+        return wanted is number and _plain(given) == _plain(expected)
+    if len(set(_CURRENCY.findall(f"{given}{expected}"))) > 1:
+        return False
+    rounded = any(isinstance(value, float) and not value.is_integer() for value in (given, expected))
+    return abs(number - wanted) <= abs(wanted) * (_FLOAT_ERROR if rounded else 0)
 
 
 def _plain(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value)
-    return " ".join(text.casefold().split()).removesuffix(".")
+    text = unicodedata.normalize("NFD", value if isinstance(value, str) else json.dumps(value))
+    return " ".join(unicodedata.normalize("NFD", text.casefold()).split()).removesuffix(".")
 
 
 def is_right(reply: str, expected: Any, key: str = "answer") -> bool:
-    """Score a reply's `content`: the value under `key` if it is JSON, else its final answer in prose."""
+    return matches(answer_in(reply, expected, key), expected)
+
+
+def answer_in(reply: str, expected: Any, key: str) -> Any:
+    """Of a reply's `content`: the value under `key` if it is JSON, else its final answer in prose."""
     try:
         value = json.loads(reply)
     except (ValueError, RecursionError):
-        return matches(_final_answer(reply, as_number(expected) is not None), expected)
+        digits = as_number(expected) is not None or (isinstance(expected, str) and expected.isdecimal())
+        return _final_answer(reply, digits)
     keyed = isinstance(value, dict) and key in value and not (isinstance(expected, dict) and key in expected)
-    return matches(value[key] if keyed else value, expected)
+    return value[key] if keyed else value
+
+
+def score_fields(given: Any, expected: Any, path: str = "") -> Iterator[tuple[str, bool]]:
+    """Each field of an expected object, and whether it is right. The objects of a list share their paths."""
+    if isinstance(expected, dict) and expected:
+        for key, value in expected.items():
+            own = given.get(key, _ABSENT) if isinstance(given, dict) else _ABSENT
+            yield from score_fields(own, value, f"{path}.{key}" if path else key)
+    elif isinstance(expected, list) and any(isinstance(item, dict) for item in expected):
+        items = given if isinstance(given, list) else []
+        yield f"{path}[] (count)", len(items) == len(expected)
+        for index, value in enumerate(expected):
+            yield from score_fields(items[index] if index < len(items) else _ABSENT, value, f"{path}[]")
+    elif path:
+        yield path, given is not _ABSENT and matches(given, expected)
 
 
 def _final_answer(text: str, numeric: bool) -> str:

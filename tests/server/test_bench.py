@@ -8,7 +8,8 @@ import pytest
 from tests.support.canned import Canned
 from tests.support.serving import serve_in_thread, write_model
 from thinkgate.server import bench
-from thinkgate.server.bench.results import Level, Sample
+from thinkgate.server.bench.questions import read_questions
+from thinkgate.server.bench.results import BenchError, Level, Sample
 from thinkgate.server.bench.scoring import Accuracy, is_right
 
 HERO = '{"name": "A\u2028B", "age": 7, "role": "mage"}'
@@ -117,6 +118,70 @@ def test_questions_as_people_save_them_are_scored_and_plotted(other, other_serve
     assert "Tokens an answer" in (tmp_path / "plot.svg").read_text()
 
 
+def write_questions(tmp_path, *rows):
+    (tmp_path / "q.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return tmp_path / "q.jsonl"
+
+
+def test_a_questions_system_context_and_choices_reach_the_model(other, other_server, tmp_path, capsys):
+    row = {
+        "id": 1,
+        "System": "Be brief.",
+        "context": ["One.", "Two."],
+        "question": "Where?",
+        "answer": "Lima",
+    }
+    path = write_questions(tmp_path, row | {"choices": ["Oslo", "Lima"]})
+    prompt = "One.\n\nTwo.\n\nWhere?\n\nA. Oslo\nB. Lima\n\nThink."
+    other_server.streams["brief."] = [chunk("stop", content='{"answer": "B"}')]
+    assert run(other, "--model", "m", "--questions", path, "--instruction", "Think.") == 0
+    body, output = other_server.bodies[-1], capsys.readouterr()
+    assert body["messages"] == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": prompt},
+    ]
+    assert body["response_format"]["json_schema"]["schema"]["properties"]["answer"]["enum"] == ["A", "B"]
+    assert "1/1  100.0%" in output.out and "not sent to the model: 'id'." in output.err
+
+
+@pytest.mark.parametrize(
+    ("rows", "labels"),
+    [
+        ([(["x", "y"], "b"), ({"i": "x", "ii": "y"}, "y")], ["B", "ii"]),
+        ([({"label": ["1", "2"], "text": ["x", "y"]}, "2")], ["2"]),
+        ([(["1", "4"], 1), (["x", "y"], 0)], ["B", "A"]),
+        ([(["1", "4"], 1), ([10, 20], 20)], ["A", "B"]),
+        ([(["1", "4"], 1)], "A by its text and B by its index"),
+        ([(["x", "y"], 2)], "no choice's label, text or index"),
+    ],
+)
+def test_the_right_choice_is_named_in_the_way_that_fits_the_whole_file(tmp_path, rows, labels):
+    path = write_questions(
+        tmp_path, *({"question": "?", "options": each, "answer": right} for each, right in rows)
+    )
+    if isinstance(labels, str):
+        with pytest.raises(BenchError, match=f"Line 1 .*{labels}"):
+            read_questions(path)
+    else:
+        assert [question.expected for question in read_questions(path)] == labels
+
+
+def test_objects_are_scored_field_by_field(other, other_server, tmp_path, capsys):
+    expected = {"to": {"zip": "02134"}, "paid": None, "items": [{"price": 1.5}, {"price": 2}]}
+    given = {"to": {"zip": "2134"}, "paid": None, "items": [{"price": "1.50"}]}
+    other_server.streams["read"] = [chunk("stop", content=json.dumps(given))]
+    path = write_questions(
+        tmp_path, *({"prompt": each, "answer": expected, "schema": {}} for each in ("read", "cut"))
+    )
+    assert run(other, "--model", "m", "--questions", path, "--output", tmp_path / "out.json") == 0
+    saved = json.loads((tmp_path / "out.json").read_text())
+    counts = {path: tuple(count.values()) for path, count in saved["levels"][0]["fields"].items()}
+    assert counts == {"to.zip": (0, 2), "paid": (1, 2), "items[] (count)": (0, 2), "items[].price": (1, 4)}
+    assert saved["answers"][0]["wrong_fields"] == ["to.zip", "items[] (count)", "items[].price"]
+    assert run("--compare", tmp_path / "out.json") == 0
+    assert capsys.readouterr().out.count("(all fields)   2/10  20.0%") == 2
+
+
 def test_a_second_run_asks_only_what_failed_was_torn_or_has_changed(other, other_server, tmp_path):
     path, saved, journal = tmp_path / "q.jsonl", tmp_path / "out.json", tmp_path / "out.json.partial"
 
@@ -148,6 +213,15 @@ def test_a_second_run_asks_only_what_failed_was_torn_or_has_changed(other, other
         ("**Answer:** 18 eggs in 2 days", 18, 2),
         ("The answer is **Paris**.", "paris", "The answer"),
         ("About 3/4", 0.75, 4),
+        ('{"answer": "02134"}', "02134", "2134"),
+        ('{"answer": 2134}', "2134", "02134"),
+        ("It is in 02134, I think.", "02134", 2134),
+        ('{"answer": "9111111111111111"}', "9111111111111111", "9111111111111112"),
+        ('{"answer": 1e-10}', "0.0000000001", 5e-10),
+        ('{"answer": 0.30000000000000004}', "0.3", 0.3001),
+        ('{"answer": "€5"}', 5, "$5"),
+        ('{"answer": "ZOE\\u0308"}', "Zo\u00eb", "Zoe"),
+        ('{"note": null}', {"note": None}, {"note": "null"}),
     ],
 )
 def test_an_answer_is_right_by_its_value_and_not_its_form(reply, right, wrong):
