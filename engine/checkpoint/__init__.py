@@ -46,7 +46,7 @@ class Checkpoint:
         download_dir: str | None = None,
         hf_overrides: Mapping[str, Any] | None = None,
     ) -> Checkpoint:
-        """Take a folder as it is, or download a hub model, with progress bars."""
+        """Take a folder as it is, or download a hub model."""
         folder, hub = Path(name).expanduser(), None
         if not folder.is_dir():
             if folder.is_file() or folder.suffix == ".gguf":
@@ -67,8 +67,9 @@ class Checkpoint:
     def fetch_weights(self) -> None:
         """For a checkpoint that was found without them."""
         if self.hub:
-            _, hub = self.hub.download(weights=True)
-            for file in sorted(self._listed_files()):
+            absent = sorted(file for file in self._listed_files() if not (self.folder / file).exists())
+            _, hub = self.hub.download(weights=True, progress=bool(absent))
+            for file in absent:
                 hub.require(file)
             vars(self).pop("tensors", None)  # The hub's headers leave out files that the index does not list.
         if not self._has_weights():

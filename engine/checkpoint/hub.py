@@ -6,6 +6,7 @@ import glob
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from thinkgate.engine.checkpoint.files import StoredTensor, refuse_other_kinds
 from thinkgate.engine.config import StartupError, first_line
@@ -24,15 +25,15 @@ class HubModel:
     partial: bool = False
     """The hub is out of reach, and the cache lacks files. Another program fetches only those that it reads."""
 
-    def download(self, *, weights: bool) -> tuple[Path, HubModel]:
-        """With progress bars. Returns the folder, and this model at the commit that the folder holds."""
+    def download(self, *, weights: bool, progress: bool = False) -> tuple[Path, HubModel]:
+        """Returns the folder, and this model at the commit that the folder holds."""
         from huggingface_hub.errors import LocalEntryNotFoundError
 
         if self.download_dir and Path(self.download_dir).expanduser().is_file():
             raise StartupError(f"--download-dir {self.download_dir!r} is not a folder.")
         patterns = _DOCUMENTS + ["*.safetensors"] * weights
         try:
-            folder, partial = self._snapshot(patterns), False
+            folder, partial = self._snapshot(patterns, progress=progress), False
         except Exception as error:
             if not (isinstance(error, LocalEntryNotFoundError) and (cached := self._cached())):
                 raise self._refusal(error) from error
@@ -54,8 +55,13 @@ class HubModel:
         except OSError:
             return None
 
-    def _snapshot(self, patterns: list[str], offline: bool = False) -> Path:
+    def _snapshot(self, patterns: list[str], offline: bool = False, progress: bool = False) -> Path:
         from huggingface_hub import snapshot_download
+        from tqdm import tqdm
+
+        class Hidden(tqdm):
+            def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
+                super().__init__(*args, **options | {"disable": True})
 
         return Path(
             snapshot_download(
@@ -63,6 +69,7 @@ class HubModel:
                 revision=self.revision,
                 cache_dir=Path(self.download_dir).expanduser() if self.download_dir else None,
                 local_files_only=offline,
+                tqdm_class=None if progress else Hidden,
                 allow_patterns=patterns,
                 ignore_patterns=["*/*", "consolidated*"],
             )
