@@ -17,7 +17,7 @@ from thinkgate.engine.kernels.types import LayerCache, LayerState
 
 # Relative, for a token. Wrong code is off by far more, and rounding in 16 bits by far less.
 _TOLERANCE = 0.1
-_TOLERANCES_BY_KERNEL = {"apply_penalties": 1e-3, "sample": 1e-3}
+_TOLERANCES_BY_KERNEL = {"sample": 1e-3}
 
 
 class KernelError(Exception):
@@ -96,9 +96,6 @@ def _results(name: str, kernel: Callable[..., Any], operands: tuple[Any, ...]) -
         return [kernel(*inputs, copy, metadata), copy.states, copy.log.flatten(0, 1)]
     if name == "sample":
         return _sample_results(kernel, *operands)
-    if name == "apply_penalties":
-        rows = replace(operands[1], raw=torch.zeros_like(operands[1].raw))
-        return [kernel(operands[0], rows), rows.raw]
     result = kernel(*operands)
     return list(result) if isinstance(result, tuple) else [result]
 

@@ -27,9 +27,7 @@ from thinkgate.engine.kernels.reference import delta_rule as reference_delta_rul
 from thinkgate.engine.kernels.reference import elementwise as reference_elementwise
 from thinkgate.engine.kernels.reference import gemm as reference_gemm
 from thinkgate.engine.kernels.reference import moe as reference_moe
-from thinkgate.engine.kernels.reference import penalties as reference_penalties
 from thinkgate.engine.kernels.reference import sampling as reference_sampling
-from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata
 from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
 from thinkgate.engine.kernels.tuning.choices import Choices
 from thinkgate.engine.kernels.types import (
@@ -66,7 +64,6 @@ class Kernels:
     quantized_gemm: Callable[[Tensor, AnyMatrix, Fusion], Tensor]
     sample: Callable[[Tensor, SamplingMetadata], Tensor]
     rank: Callable[[Tensor, SamplingMetadata, int], tuple[Tensor, Tensor]]
-    apply_penalties: Callable[[Tensor, PenaltyMetadata], Tensor]
     sigmoid_multiply: Callable[[Tensor, Tensor], Tensor]
     delta_rule: Callable[[Tensor, Tensor, DeltaParams, LayerState, StateMetadata], Tensor]
     fp8_gemm: Callable[[Tensor, Matrix], Tensor] | None = None
@@ -94,7 +91,6 @@ REFERENCE = Kernels(
     quantized_gemm=reference_gemm.quantized_gemm,
     sample=reference_sampling.sample,
     rank=reference_sampling.rank,
-    apply_penalties=reference_penalties.apply_penalties,
     sigmoid_multiply=reference_elementwise.sigmoid_multiply,
     delta_rule=reference_delta_rule.delta_rule,
 )
@@ -110,7 +106,6 @@ _CHECKED = (
     "quantized_gemm",
     "sample",
     "rank",
-    "apply_penalties",
 )
 _REFERENCES: dict[str, Callable[..., Any]] = {
     **{name: getattr(REFERENCE, name) for name in _CHECKED},
@@ -161,7 +156,6 @@ def triton_kernels(gpu: Gpu, replaced: str = "") -> Kernels:
         elementwise,
         gemm,
         moe,
-        penalties,
         quantized_gemm,
         sampling,
     )
@@ -184,7 +178,6 @@ def triton_kernels(gpu: Gpu, replaced: str = "") -> Kernels:
         quantized_gemm=quantized_gemm.quantized_gemm,
         sample=sampling.sample,
         rank=sampling.rank,
-        apply_penalties=penalties.apply_penalties,
         sigmoid_multiply=elementwise.sigmoid_multiply,
         delta_rule=delta_rule.delta_rule,
         fp8_gemm=gemm.gemm if gpu.has_fp8 else None,

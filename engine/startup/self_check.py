@@ -138,6 +138,5 @@ def _sample(kernels: Kernels, logits: Tensor, vocab_size: int) -> None:
     metadata = SamplingMetadata(
         keys[0], keys[1], numbers, top_k.int(), masked, temperature, top_p, min_p, masks, penalties, report
     )
-    kernels.apply_penalties(logits, penalties)
     kernels.sample(logits, metadata)
     kernels.rank(logits, metadata, MAX_WIDTH)

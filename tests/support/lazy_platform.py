@@ -162,7 +162,4 @@ class LazyPlatform(Platform):
                     torch.empty(len(logits), width, dtype=dtype) for dtype in (torch.int32, torch.float32)
                 ),
             ),
-            apply_penalties=queued(
-                REFERENCE.apply_penalties, lambda logits, rows: torch.empty(len(logits), rows.counts.shape[1])
-            ),
         )

@@ -1,55 +1,12 @@
-"""Penalties and logit biases in one launch. `reference/penalties.py` defines the result.
+"""The part of the sampler's first launch that applies penalties and biases. `reference/penalties.py` defines it."""
 
-Every row passes through it, so the sampler sees float32 alone, and a graph's launches never depend on options.
-"""
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from thinkgate.engine.kernels.reference.penalties import IN_REPLY, PenaltyMetadata
 
-_TILE = 2048
 _IN_REPLY = tl.constexpr(IN_REPLY)
-
-
-def apply_penalties(logits: Tensor, rows: PenaltyMetadata) -> Tensor:
-    logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    count, vocab_size = len(logits), rows.counts.shape[1]
-    result = logits.new_empty(count, vocab_size, dtype=torch.float32)
-    _apply_penalties[(count, triton.cdiv(vocab_size, _TILE))](
-        logits, logits.stride(0), logits.shape[1], result, vocab_size, rows.counts, rows.biases, rows.raw,
-        rows.table_indices, rows.raw_indices, rows.repetition, rows.presence, rows.frequency,
-        rows.drafts, rows.drafts.stride(0), len(rows.drafts), _TILE,
-    )  # fmt: skip
-    return result
-
-
-@triton.jit(
-    do_not_specialize=[
-        *("table_indices", "raw_indices", "repetitions", "presences", "frequencies"),
-        *("drafts", "draft_stride", "max_drafts"),
-    ]
-)
-def _apply_penalties(
-    logits: tl.tensor, stride: tl.tensor, size: tl.tensor, result: tl.tensor, vocab_size: tl.tensor,
-    counts: tl.tensor, biases: tl.tensor, raw: tl.tensor, table_indices: tl.tensor, raw_indices: tl.tensor,
-    repetitions: tl.tensor, presences: tl.tensor, frequencies: tl.tensor,
-    drafts: tl.tensor, draft_stride: tl.tensor, max_drafts: tl.tensor, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    row, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside = ids < vocab_size
-    values = tl.load(logits + row * stride + ids, ids < size, float("-inf")).to(tl.float32)
-    raw_index, index = tl.load(raw_indices + row).to(tl.int64), tl.load(table_indices + row).to(tl.int64)
-    if raw_index >= 0:
-        tl.store(raw + raw_index * vocab_size + ids, values, inside)
-    if index >= 0:
-        tables = counts + index * vocab_size, biases + index * vocab_size
-        weights = tl.load(repetitions + row), tl.load(presences + row), tl.load(frequencies + row)
-        values = penalize(values, ids, inside, tables, weights, (drafts + row, draft_stride, max_drafts))
-    tl.store(result + row * vocab_size + ids, values, inside)
-
 
 PENALTY_ARGUMENTS = [
     "raw_indices",

@@ -1,4 +1,4 @@
-"""Penalties and logit biases in torch. This defines what `gpu/penalties.py` computes."""
+"""Penalties and logit biases in torch. This defines what the C and Triton samplers apply as they read."""
 
 from __future__ import annotations
 

@@ -104,7 +104,6 @@ def spoiled(kernel):
         "quantized_gemm",
         "sample",
         "rank",
-        "apply_penalties",
     ],
 )
 def test_a_wrong_kernel_stops_start_up_and_is_named_with_a_way_round(config, monkeypatch, name):

@@ -20,6 +20,5 @@ def launch(kernels, tokens, share):
     )
     logits, masks = blank(tokens, 151936), indices(tokens, 4748)
     rows = SamplingMetadata(*[integers] * 5, *[floats] * 3, masks, penalties, MaskReport(floats, integers))
-    kernels.apply_penalties(logits, penalties)
     kernels.sample(logits, rows)
     kernels.rank(logits, rows, min(tokens, 8))
