@@ -72,6 +72,27 @@ def test_reasoning_streams_then_the_json_and_model_text_stays_text(page):
     expect(page.locator("#boundary")).to_contain_text("The schema binds from here")
     assert all(page.locator(f"pre span.{origin}").count() for origin in ("target", "drafted", "forced"))
     assert "%" in page.text_content("#acceptance") and page.text_content("#speed").isdigit()
+    expect(page.locator("#send")).to_be_focused()
+    schema = page.input_value("#schema")
+    for typed, verdict in (("{}", "for an earlier schema"), (schema, "valid")):
+        page.fill("#schema", typed)
+        expect(page.locator("#validity")).to_have_text(verdict)
+
+
+def test_an_overruled_value_is_marked_and_named_as_text(page):
+    texts = ['{"a/b"', ": [", '"]"', ", {", '"c"', ": ", '"15', '03"', "}], ", '"c"', ": ", "1", "}"]
+    choice = {
+        "delta": {"content": "".join(texts)},
+        "token_details": [{"id": 0, "text": text, "phase": "answer", "origin": "target"} for text in texts],
+        "finish_reason": "stop",
+        "second_thoughts": 1,
+        "overruled": [{"path": "/a~1b/1/c", "wanted": MARKUP, "call": None}],
+    }
+    page.evaluate("(choice) => { const t = new Transcript('{}'); t.add(choice); t.end(); }", choice)
+    assert page.locator("#answer .overruled").all_text_contents() == ['"15', '03"']
+    assert MARKUP in page.text_content("#overruled") and page.locator("main img").count() == 0
+    assert "Thought again" in page.text_content("#boundary")
+    assert page.text_content("#validity") == "valid, but overruled"
 
 
 def test_a_budget_cuts_reasoning_and_a_limit_cuts_the_answer(page):
@@ -80,11 +101,18 @@ def test_a_budget_cuts_reasoning_and_a_limit_cuts_the_answer(page):
     page.fill("#limit", "14")
     page.click("#send")
     expect(page.locator("#validity")).to_have_text("cut at the token limit")
-    expect(page.locator("#boundary")).to_contain_text("The budget cut reasoning after 5 tokens.")
+    expect(page.locator("#boundary")).to_contain_text(
+        "The budget cut reasoning after 7 tokens, markers included."
+    )
     page.fill("#budget", "")
     page.fill("#limit", "24")
     page.click("#send")
     expect(page.locator("#boundary")).to_contain_text("The tokens kept for the answer cut reasoning")
+    page.fill("#limit", "200")
+    page.click("#send")
+    expect(page.locator("#reasoning .server").first).to_be_visible()
+    expect(page.locator("#send")).to_have_attribute("aria-disabled", "false")
+    assert not page.locator("#reasoning .forced").count()
 
 
 def test_an_empty_answer_is_not_shown_as_a_success(page):
@@ -112,7 +140,8 @@ def test_a_schema_constrains_the_answer_in_every_form_that_people_paste(page):
     named = {"name": "n", "strict": True, "schema": {"const": 10**20 + 1}}
     whole = {"type": "json_schema", "json_schema": named}
     page.fill("#budget", "0")
-    for form in (named["schema"], named, whole, {"type": "json_schema", **named}, {"response_format": whole}):
+    flat = [{"type": kind, **named} for kind in ("json_schema", "json_object")]
+    for form in (named["schema"], named, whole, *flat, {"response_format": whole}):
         page.fill("#schema", json.dumps(form, indent=1))
         page.click("#send")
         expect(page.locator("#validity")).to_have_text("valid")
@@ -151,6 +180,12 @@ def test_what_was_typed_outlives_an_example_and_a_reload(page):
 
 def test_on_a_phone_the_result_and_a_refused_key_come_into_view(page):
     page.set_viewport_size({"width": 360, "height": 640})
+    page.route("**/v1/chat/completions", lambda route: None)
+    page.click("#send")
+    expect(page.locator("#stop")).to_be_in_viewport()
+    page.click("#stop")
+    expect(page.locator("#validity")).to_have_text("stopped")
+    page.unroute_all()
     page.click("#send")
     expect(page.locator("#validity")).to_have_text("valid")
     expect(page.locator("#answer")).to_be_in_viewport()
