@@ -67,6 +67,8 @@ class OutputProcessor:
         stream, detokenizer = self._streams[index], self._detokenizers[index]
         stopwatch = Stopwatch(self._service.metrics, self._arrival)
         async for output in stream:
+            if not self._service.settings.prompt_tokens_details:
+                output.cached_tokens = 0
             for part in (output,) if len(output.tokens) <= _SLICE else _slices(output):
                 delta = detokenizer.read(part)
                 stopwatch.record(delta, time.monotonic())

@@ -100,7 +100,7 @@ class Detokenizer:
         usage = self.usage
         usage.cached = delta.cached_tokens = output.cached_tokens
         usage.trial = output.trial_tokens
-        usage.completion = self._tokens + output.discarded_tokens + usage.trial
+        usage.completion = self._tokens + output.discarded_tokens + output.held_tokens + usage.trial
         usage.reasoning = self._reasoning_tokens + usage.trial
         return delta
 
