@@ -102,7 +102,8 @@ class Service:
             pool.shutdown(wait=False)
         if self._started:
             self._started = False
-            await asyncio.to_thread(self.checker.close)
+            # Not on a thread, since none can start once the interpreter is exiting.
+            self.checker.close()
 
     def check_ready(self) -> None:
         if not self.ready:

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 import yaml
 
-from tests.support.serving import ROOT
+from tests.support.serving import ROOT, TEMPLATE
 
 PACKAGES = ("server", "engine", "grammar", "reasoning")
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone, for its list of files")
@@ -66,6 +66,27 @@ def test_the_command_and_its_workers_run_beside_a_users_modules_of_the_same_name
     report = python(site, tmp_path, "-m", "thinkgate.server", "check", "schema.json")
     assert report.startswith("The schema is served") and "mine" not in report
     assert python(site, tmp_path, "-c", "import server, grammar, reasoning, engine") == "mine\n" * 4
+
+
+@pytest.mark.slow
+def test_the_python_api_runs_from_a_plain_script_and_under_an_event_loop(site, tmp_path):
+    from tests.support.checkpoints import save_pair
+
+    save_pair(tmp_path)
+    (tmp_path / "target/chat_template.jinja").write_text(TEMPLATE)
+    (tmp_path / "script.py").write_text("""if True:
+        import asyncio, psutil, thinkgate, typing
+
+        async def main():
+            return llm.parse("A?", answer).parsed, (await llm.aparse("A?", answer)).parsed
+
+        answer = typing.Literal["yes"]
+        with thinkgate.LLM("target", draft="draft", device="cpu", reasoning_parser="none", show_schema=False) as llm:
+            print([reply.parsed for reply in llm.parse(["A?", "B?"], answer)], asyncio.run(main()))
+        print(psutil.Process().children(recursive=True), thinkgate.__file__)
+    """)
+    printed = python(site, tmp_path, "script.py")
+    assert printed == f"['yes', 'yes'] ('yes', 'yes')\n[] {site}/thinkgate/__init__.py\n"
 
 
 def test_a_clone_spells_out_every_package_for_editors_and_linters():

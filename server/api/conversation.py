@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Thinking(RequestModel):
-    """Anthropic's, which DeepSeek and Z.ai use as well."""
+    """Anthropic's settings for thinking, which DeepSeek and Z.ai use as well."""
 
     type: Literal["enabled", "disabled", "adaptive", "auto", "between_tools"] | None = None
     budget_tokens: Budget | None = None
@@ -25,7 +25,7 @@ class Thinking(RequestModel):
 
 
 class Reasoning(RequestModel):
-    """That of Responses, with OpenRouter's additions."""
+    """The Responses API's settings for reasoning, with OpenRouter's additions."""
 
     effort: Effort | None = None
     enabled: bool | None = None
@@ -48,6 +48,9 @@ def _as_reasoning(value: Any) -> Any:
     )
 
 
+_ReasoningOrShorthand = Annotated[Reasoning, BeforeValidator(_as_reasoning, Reasoning | bool | Effort)]
+
+
 class ConversationRequest(GenerationRequest):
     tools: list[Json] = Field(default_factory=list, fail_fast=True)
     tool_choice: Any = None
@@ -58,9 +61,9 @@ class ConversationRequest(GenerationRequest):
     show_schema: bool | None = None
     reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None
-    thinking: Annotated[Thinking, BeforeValidator(_as_thinking)] = Thinking()
-    reasoning: Annotated[Reasoning, BeforeValidator(_as_reasoning)] = Reasoning()
-    think: Annotated[Reasoning, BeforeValidator(_as_reasoning)] = Reasoning()
+    thinking: Annotated[Thinking, BeforeValidator(_as_thinking, Thinking | bool | str)] = Thinking()
+    reasoning: _ReasoningOrShorthand = Reasoning()
+    think: _ReasoningOrShorthand = Reasoning()
     """Ollama's: a switch or an effort."""
     thinking_budget: Budget | None = Field(
         None,

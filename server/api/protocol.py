@@ -88,12 +88,12 @@ def checked_in_slices(mapping_type: Any) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-TokenLimit = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_minus_one_is_unset)]
+TokenLimit = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_minus_one_is_unset, int | None)]
 """-1 is llama.cpp's and Ollama's "no limit"."""
 Stops = Annotated[
     list[Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]],
     Field(max_length=_MAX_STOPS, fail_fast=True),
-    BeforeValidator(_one_or_many),
+    BeforeValidator(_one_or_many, str | list[str]),
 ]
 Budget = Annotated[int, Field(ge=-1)]
 _LogitBias = dict[int, Annotated[float, Field(ge=-100, le=100, allow_inf_nan=False)]]
@@ -118,11 +118,11 @@ class StructuredOutputs(RequestModel):
     whitespace_pattern: str | None = None
 
 
-class _Format(RequestModel):
+class FormatConfig(RequestModel):
     format: Json | None = None
 
 
-class _OutputConfig(_Format):
+class OutputConfig(FormatConfig):
     effort: Effort | None = None
 
 
@@ -155,9 +155,9 @@ class GenerationRequest(RequestModel):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     response_format: Json | None = None
-    text: Annotated[_Format, BeforeValidator(_text_is_unset)] = _Format()
+    text: Annotated[FormatConfig, BeforeValidator(_text_is_unset)] = FormatConfig()
     """This and the next two are where Responses and Messages have their response format."""
-    output_config: _OutputConfig = _OutputConfig()
+    output_config: OutputConfig = OutputConfig()
     output_format: Json | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
     json_schema: Any = None

@@ -20,12 +20,12 @@ class _Options(RequestModel):
     return_token_strs: bool = False
 
 
-class _TextRequest(RequestModel):
+class TokenizeRequest(_Options):
     prompt: str = Field(validation_alias=AliasChoices("prompt", "content"))
     add_special_tokens: bool = True
 
 
-class _DetokenizeRequest(RequestModel):
+class DetokenizeRequest(RequestModel):
     model: str | None = None
     tokens: list[int] = Field(fail_fast=True)
 
@@ -36,7 +36,7 @@ def tokenize(data: Json, model: ServedModel) -> Json:
     if data.get("messages") is not None:
         tokens = conversation_tokens(model, *read_chat(ChatCompletionRequest.read_for(model, data), model))
     else:
-        body = _TextRequest.read(data)
+        body = TokenizeRequest.read(data)
         tokens = model.encode(body.prompt, "prompt", body.add_special_tokens, MAX_COUNTED_TOKENS)
     strings = list(map(model.vocabulary.tokenizer.id_to_token, tokens)) if options.return_token_strs else None
     return {
@@ -56,7 +56,7 @@ def conversation_tokens(model: ServedModel, conversation: Conversation, options:
 
 
 def detokenize(data: Json, model: ServedModel) -> Json:
-    body, limit = _DetokenizeRequest.read(data), max(MAX_COUNTED_TOKENS, 2 * model.max_model_len)
+    body, limit = DetokenizeRequest.read(data), max(MAX_COUNTED_TOKENS, 2 * model.max_model_len)
     model.check_name(body.model)
     if len(body.tokens) > limit:
         raise ApiError(f"tokens has {len(body.tokens)} ids, and the most is {limit}.", "tokens")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from thinkgate.engine.config import StartupError
 from thinkgate.server import bench
 from thinkgate.server.batch import command as batch
-from thinkgate.server.cli import check
+from thinkgate.server.cli import chat, check
 from thinkgate.server.options import flags
 from thinkgate.server.options.parser import Parser
 from thinkgate.server.options.words import normalize_flags
@@ -19,7 +19,7 @@ from thinkgate.server.version import installed_version
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        if words[:1] in (["serve"], ["run-batch"]):
+        if words[:1] in (["serve"], ["run-batch"], ["chat"]):
             words[1:] = normalize_flags(words[1:])
         args = _parser().parse_args(words)
         return int(args.run(args) or 0)
@@ -39,6 +39,7 @@ def _parser() -> Parser:
     )
     flags.add_flags(serve)
     serve.set_defaults(run=_serve)
+    chat.add_parser(subparsers)
     batch.add_parser(subparsers)
     check.add_parser(subparsers)
     bench.add_parser(subparsers)

@@ -21,6 +21,7 @@ from thinkgate.server.api.anthropic import request as anthropic
 from thinkgate.server.api.responses import request as responses
 from thinkgate.server.api.writer import to_json_in_slices
 from thinkgate.server.errors import ApiError, Json
+from thinkgate.server.http import openapi
 from thinkgate.server.http.body import parse_json, parse_object, read_body
 from thinkgate.server.http.handler import Endpoint
 from thinkgate.server.http.middleware import CLIENT_LEFT, RequestLog, RequireKey, record_of
@@ -38,7 +39,7 @@ def create_app(service: Service) -> FastAPI:
         finally:
             await service.stop()
 
-    # FastAPI's documentation pages load scripts from a CDN, so they are off.
+    # FastAPI's documentation pages load scripts from a CDN, and it sees no schemas, since routes read raw bodies.
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
     endpoints = {
         "/v1/chat/completions": Endpoint(service, chat.prepare),
@@ -157,6 +158,10 @@ def _operator_routes(service: Service) -> APIRouter:
     @router.get("/version")
     async def version() -> Response:
         return JSONResponse({"version": installed_version()})
+
+    @router.get("/openapi.json")
+    async def described() -> Response:
+        return JSONResponse(await run_in_threadpool(openapi.document, bool(service.settings.api_keys)))
 
     @router.get("/metrics")
     async def metrics() -> Response:
