@@ -27,8 +27,8 @@ from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.execution.sampler import Sampler
 from thinkgate.engine.modeling.base import LoadOptions, ModelTraits
 from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
+from thinkgate.engine.spec_decode.draft_loop import DraftLoop
 from thinkgate.engine.spec_decode.policy import DraftPlan
-from thinkgate.engine.spec_decode.ranker import Ranker
 from thinkgate.engine.startup.assemble import LoadedModels, assemble
 from thinkgate.grammar.compiler import Compiler
 from thinkgate.grammar.constraints import JsonSchema, StructuralTag
@@ -123,9 +123,9 @@ class Device:
 
     def timed(self, function):
         def run(*arguments):
-            started = time.perf_counter()
+            started = time.perf_counter() - self.seconds  # One graph may hold another's function.
             function(*arguments)
-            self.seconds += time.perf_counter() - started
+            self.seconds = time.perf_counter() - started
 
         return run
 
@@ -140,7 +140,8 @@ def build_core(vocabulary, compiler, sequences, device, adaptive):
         patch("thinkgate.engine.spec_decode.ranker.kernels_for", lambda _: kernels),
         patch.object(ModelRunner, "_run", device.timed(ModelRunner._run)),
         patch.object(Sampler, "_run", device.timed(Sampler._run)),
-        patch.object(Ranker, "_run", device.timed(Ranker._run)),
+        patch.object(DraftLoop, "_run", device.timed(DraftLoop._run)),
+        patch.object(DraftLoop, "_run_next_round", device.timed(DraftLoop._run_next_round)),
     ):
         loaded = LoadedModels(model, model, LoadOptions(cpu, torch.float32, 2048), Platform(cpu))
         core = assemble(config, loaded, vocabulary, compiler, padded=True)

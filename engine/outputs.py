@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from itertools import chain, islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -19,27 +20,29 @@ def header_of(output: EngineCoreOutput, is_answering: bool) -> Header:
     return output.request_id, is_answering, _totals_of(output)
 
 
-class Span(NamedTuple):
-    """Tokens of one request that are nothing but text. Only the first `num_tokens` of each list count."""
+class Spans(NamedTuple):
+    """For each of some requests, a run of tokens that are nothing but text."""
 
-    header: Header
-    num_tokens: int
+    headers: list[Header]
+    counts: list[list[int]]
+    """Four lists: each run's tokens, its accepted drafts, and its request's totals of drafts and accepted ones."""
     token_ids: list[int]
     texts: list[bytes]
-    num_accepted: int
-    drafted_total: int
-    accepted_total: int
+    """This and `token_ids` hold the runs end to end."""
 
-    def to_output(self) -> EngineCoreOutput:
-        request_id, is_answering, totals = self.header
-        tokens = []
-        for index in range(self.num_tokens):
-            origin, text = Origin.DRAFTED if index < self.num_accepted else Origin.TARGET, self.texts[index]
-            parts = (Phase.ANSWER, b"", text) if is_answering else (Phase.REASONING, text, b"")
-            tokens.append(Token(self.token_ids[index], *parts, origin))
-        output = EngineCoreOutput(request_id, tokens, *totals)
-        output.drafted_tokens, output.accepted_tokens = self.drafted_total, self.accepted_total
-        return output
+    def to_outputs(self) -> Iterator[EngineCoreOutput]:
+        pieces = zip(self.token_ids, self.texts, strict=True)
+        for (request_id, is_answering, totals), count, accepted, *drafts in zip(
+            self.headers, *self.counts, strict=True
+        ):
+            output = EngineCoreOutput(request_id, [], *totals)
+            output.drafted_tokens, output.accepted_tokens = drafts
+            for index, (token_id, text) in enumerate(islice(pieces, count)):
+                parts = (Phase.ANSWER, b"", text) if is_answering else (Phase.REASONING, text, b"")
+                output.tokens.append(
+                    Token(token_id, *parts, Origin.DRAFTED if index < accepted else Origin.TARGET)
+                )
+            yield output
 
 
 @dataclass
@@ -47,13 +50,10 @@ class Outputs:
     """A request's span, if it has one, comes before its other output."""
 
     others: list[EngineCoreOutput] = field(default_factory=list)
-    spans: tuple[list[Any], ...] = ()
-    """One list for each field of `Span`."""
+    spans: Spans | None = None
 
     def __iter__(self) -> Iterator[EngineCoreOutput]:
-        for span in zip(*self.spans, strict=True):
-            yield Span(*span).to_output()
-        yield from self.others
+        return chain(self.spans.to_outputs() if self.spans else (), self.others)
 
     def __bool__(self) -> bool:
         return bool(self.others or self.spans)
@@ -64,6 +64,6 @@ class Outputs:
         return _from_plain, (plain, self.spans)
 
 
-def _from_plain(plain: list[tuple[Any, ...]], spans: tuple[list[Any], ...]) -> Outputs:
+def _from_plain(plain: list[tuple[Any, ...]], spans: Spans | None) -> Outputs:
     others = [EngineCoreOutput(key, list(map(Token._make, tokens)), *totals) for key, tokens, totals in plain]
     return Outputs(others, spans)

@@ -23,7 +23,7 @@ from thinkgate.engine.core.sequence import Sequence, SequenceStatus
 from thinkgate.engine.core.sequence_factory import SequenceFactory
 from thinkgate.engine.core.slow_masks import SlowMasks
 from thinkgate.engine.execution.buffers import Buffers
-from thinkgate.engine.outputs import Outputs, header_of
+from thinkgate.engine.outputs import Outputs, Spans, header_of
 from thinkgate.engine.protocol import (
     EngineCoreOutput,
     EngineCoreRequest,
@@ -76,7 +76,7 @@ class RequestManager:
         self._compile_seconds: SimpleQueue[float] = SimpleQueue()
         self._table, self._gates = buffers.requests, buffers.gates
         self._outputs: dict[str, EngineCoreOutput] = {}
-        self._spans: tuple[list[Any], ...] = ()
+        self._spans: Spans | None = None
         self._headers = np.empty(config.max_num_seqs, object)
         """What each quiet row's spans are sent with."""
         self._texts = np.array(factory.visible_texts, object)
@@ -118,7 +118,7 @@ class RequestManager:
             self.stats,
             self._scheduler,
         )
-        self._outputs, self._spans, self.stats = {}, (), Stats()
+        self._outputs, self._spans, self.stats = {}, None, Stats()
         stats.running, stats.waiting = (
             len(scheduler.running),
             len(scheduler.waiting) + len(scheduler.deferred),
@@ -129,9 +129,11 @@ class RequestManager:
 
     def send_spans(self, rows: Ints, tokens: NDArray[np.integer], counts: Ints, accepted: Ints) -> None:
         """Sends the first `counts` of [rows, count] tokens, which quiet rows have committed."""
-        drafts = self._table.draft_totals[rows].T
-        columns = self._headers[rows], counts, tokens, self._texts.take(tokens), accepted, *drafts
-        self._spans = tuple(column.tolist() for column in columns)
+        tokens = tokens[np.arange(tokens.shape[1]) < counts[:, None]]
+        numbers = [counts.tolist(), accepted.tolist(), *self._table.draft_totals[rows].T.tolist()]
+        self._spans = Spans(
+            self._headers[rows].tolist(), numbers, tokens.tolist(), self._texts.take(tokens).tolist()
+        )
 
     def commit(
         self,

@@ -53,7 +53,7 @@ class CudaGraphRunner:
     ) -> None:
         self.function = function
         self._graph_config = graph_config
-        self._inputs = torch.zeros(words, dtype=torch.int32, device=graph_config.platform.device)
+        self.inputs = torch.zeros(words, dtype=torch.int32, device=graph_config.platform.device)
         self._graphs: dict[int, Launch] = {}
 
     def padded(self, count: int) -> int:
@@ -62,17 +62,19 @@ class CudaGraphRunner:
 
     def run(self, packed: NDArray[np.int32], size: int, eager: bool = False) -> None:
         """One upload and one launch."""
-        platform = self._graph_config.platform
-        upload(packed, self._inputs[: len(packed)], platform)
+        upload(packed, self.inputs[: len(packed)], self._graph_config.platform)
+        self.launch(size, eager)
+
+    def launch(self, size: int, eager: bool = False) -> None:
         if size in self._graphs and not eager:
             self._graphs[size]()
         else:
-            self.function(self._inputs, size)
+            self.function(self.inputs, size)
         if not self._graph_config.overlap:
-            platform.record_event()()
+            self._graph_config.platform.record_event()()
 
     def capture(self, size: int) -> None:
         """Only after a plain run of this size, since no kernel may compile in a capture."""
-        replay = self._graph_config.platform.capture(lambda: self.function(self._inputs, size))
+        replay = self._graph_config.platform.capture(lambda: self.function(self.inputs, size))
         announce = self._graph_config.announce
         self._graphs[size] = announce(replay) if announce else replay

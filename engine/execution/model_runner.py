@@ -92,6 +92,16 @@ class ModelRunner:
         packed[indices : indices + num_rows] = batch.rows
         return packed
 
+    def pack_rounds(self, batch: RowBatch, tokens: Ints, size: int, states: Ints) -> NDArray[np.int32]:
+        """Packs passes that each feed a row its next place. `tokens` and `states` are [passes, rows]."""
+        packed = self.pack(batch, tokens[0], size)[None].repeat(len(tokens), 0)
+        places = batch.starts + np.arange(len(tokens))[:, None]
+        for index, field in enumerate(
+            (tokens, places, self._buffers.blocks.slots(batch.rows, places), states)
+        ):
+            packed[:, index * size : index * size + len(batch)] = field
+        return packed
+
     def _run(self, inputs: Tensor, size: int) -> None:
         """This is what a graph holds."""
         num_reqs, drafts = min(size, self._buffers.limits.max_num_seqs), self._buffers.drafts

@@ -9,6 +9,7 @@ from thinkgate.engine.execution.sample_inputs import SamplePoints
 from thinkgate.engine.execution.warm_up import Forwards
 from thinkgate.engine.kernels.reference.sampling import MAX_WIDTH
 from thinkgate.engine.spec_decode.base import Candidates, DraftContext, Drafter
+from thinkgate.engine.spec_decode.draft_loop import DraftLoop
 from thinkgate.engine.spec_decode.ranker import Ranker
 from thinkgate.engine.state.batch import Ints, RowBatch
 
@@ -23,8 +24,10 @@ class AutoregressiveDrafter(Drafter):
     def __init__(self, context: DraftContext) -> None:
         super().__init__(context)
         self._runner, limits = context.runner, context.buffers.limits
-        self._chain_ranker = Ranker(context.runner, context.inputs, 1, limits.max_num_seqs)
-        self.launchers = [self._chain_ranker, Forwards(context.runner, limits)]
+        self._loop = DraftLoop(
+            context.runner, context.inputs, max(self._config.num_speculative_tokens, 2), limits.max_num_seqs
+        )
+        self.launchers = [self._loop, Forwards(context.runner, limits)]
         if limits.tree_rows:
             self._tree_ranker = Ranker(
                 context.runner, context.inputs, MAX_WIDTH, limits.tree_rows * MAX_WIDTH
@@ -55,9 +58,12 @@ class AutoregressiveDrafter(Drafter):
     def propose(self, rows: Ints, masks: NDArray[np.int32], count: int) -> Candidates:
         sizes = self._windows.sizes[rows]
         entries = self._buffers.drafts.chain_entries(rows, sizes)
-        return self._chain_ranker.propose(
-            SamplePoints(rows, sizes, sizes, self._newest[rows], masks, entries)
-        )
+        points = SamplePoints(rows, sizes, sizes, self._newest[rows], masks, entries)
+        if count == 1 or len(rows) > self._loop.graph_config.largest:
+            return self._loop.propose(points)
+        places = self._fed_to[rows]
+        self._fed_to[rows] = places + (count - 1)
+        return self._loop.propose_all(points, places - self.tokens_ahead, count)
 
     def rank(self, rows: Ints, depth: int, width: int) -> Ints:
         self._newest[rows] = firsts = self._newest[rows] - (width - 1)

@@ -15,7 +15,9 @@ from thinkgate.engine.spec_decode.base import Candidates, Drafts, Ranking
 
 
 class Ranker:
-    def __init__(self, runner: ModelRunner, inputs: SampleInputs, width: int, largest: int) -> None:
+    def __init__(
+        self, runner: ModelRunner, inputs: SampleInputs, width: int, largest: int, spare_words: int = 0
+    ) -> None:
         """It gives `width` candidates for each of up to `largest` samples."""
         self._runner, self._inputs, self._width = runner, inputs, width
         self.graph_config = runner.graph_config.up_to(min(largest, MAX_SAMPLES))
@@ -24,7 +26,7 @@ class Ranker:
         # Tokens and chances lie side by side, so that one copy takes both to the host.
         self._results = torch.zeros((size, 2, width), dtype=torch.int32, device=self._platform.device)
         self.ranking = Ranking(self._results[:, 0], self._results[:, 1].view(torch.float32))
-        self._graphs = CudaGraphRunner(self._run, inputs.num_fields * size, self.graph_config)
+        self._graphs = CudaGraphRunner(self._run, inputs.num_fields * size + spare_words, self.graph_config)
 
     def rank(self, points: SamplePoints) -> None:
         """Launches no more points than its largest size, and leaves their candidates in `ranking`."""
@@ -58,8 +60,12 @@ class Ranker:
     def _run(self, inputs: Tensor, size: int) -> None:
         """This is what a graph holds."""
         fields = self._inputs.view(inputs, size)
-        logits = self._runner.model.logits(self._runner.hidden.index_select(0, fields[HIDDEN]))
+        ranked = self._rank(self._runner.hidden.index_select(0, fields[HIDDEN]), fields)
+        self.ranking.tokens[:size], self.ranking.chances[:size] = ranked
+
+    def _rank(self, hidden: Tensor, fields: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self._runner.model.logits(hidden)
         tokens, chances = self._kernels.rank(logits, self._inputs.unpack(fields), self._width)
-        self.ranking.tokens[:size], self.ranking.chances[:size] = tokens, chances
         if self._width == 1:  # A tree's builder writes its own nodes.
             self._inputs.publish(tokens[:, 0], fields)
+        return tokens, chances

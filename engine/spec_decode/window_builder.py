@@ -178,6 +178,10 @@ class WindowBuilder:
         rounds = config.num_speculative_tokens if self._ends_by_chance and not is_tree.any() else plan.rounds
         rows = drafter.begin(rows, rounds) if rows.size else rows
         trees, chains = rows[is_tree := self._wants_tree[rows]], rows[~is_tree]
+        # A model's rounds can all be launched at once only where nothing has to happen between them.
+        at_once = not drafter.is_autoregressive or not (
+            waits or is_guided or trees.size or (self._max_sizes[rows] < rounds).any()
+        )
         for depth in range(rounds):
             if not (chains.size or trees.size):
                 break
@@ -187,7 +191,7 @@ class WindowBuilder:
             if trees.size:
                 self._grow_trees(trees, depth, plan)
             if chains.size:
-                chains = self._grow_chains(chains, rounds - depth)
+                chains = self._grow_chains(chains, rounds - depth if at_once else 1, depth + 1 == rounds)
         if not self._overlap:
             self.collect()
 
@@ -201,8 +205,8 @@ class WindowBuilder:
         elif self._drafter.is_autoregressive:
             self._windows.add_pending(rows, entries[:, : plan.width], plan.width)
 
-    def _grow_chains(self, rows: Ints, rounds_left: int) -> Ints:
-        """Runs one round. Returns the rows that are worth another."""
+    def _grow_chains(self, rows: Ints, most: int, is_last: bool) -> Ints:
+        """Runs one round, or up to `most` at once. Returns the rows that are worth another."""
         windows, drafter, asking = self._windows, self._drafter, rows
         if self._gates.is_guided[rows].any() or self._ends_by_chance:
             asking = rows = rows[windows.is_open[rows]]
@@ -214,7 +218,7 @@ class WindowBuilder:
             is_stuck = self._gates.fill_masks(asking) <= windows.known[asking]
             windows.close(asking[is_stuck])
             asking = asking[~is_stuck]
-        if asking.size and self._ask(asking, rounds_left) == rounds_left:
+        if (asking.size and self._ask(asking, most) > 1) or is_last:
             return NO_ROWS
         rows = rows[windows.is_open[rows] & (windows.sizes[rows] < self._max_sizes[rows])]
         return self._worth_a_round(rows) if self._ends_by_chance and drafter.is_autoregressive else rows

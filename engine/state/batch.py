@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +13,7 @@ Chances = NDArray[np.floating]
 NO_ROWS: Ints = np.zeros(0, np.intp)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RowBatch:
     """A run of consecutive places in each of some rows. Every field has one entry for each row."""
 
@@ -23,6 +22,7 @@ class RowBatch:
     counts: Ints
     offsets: Ints
     """Where each run begins once the runs are laid end to end, as a model's hidden states are."""
+    _flat: tuple[Ints, Ints] | None = None
 
     @classmethod
     def of(cls, rows: Ints, starts: Ints, counts: Ints) -> RowBatch:
@@ -39,12 +39,13 @@ class RowBatch:
     def ends(self) -> Ints:
         return self.starts + self.counts
 
-    @cached_property
+    @property
     def flat(self) -> tuple[Ints, Ints]:
         """The row and the place of every entry, end to end. The batch must not come from `select`."""
-        places = (self.starts - self.offsets).repeat(self.counts)
-        places += np.arange(len(places))
-        return self.rows.repeat(self.counts), places
+        if self._flat is None:
+            places = (self.starts - self.offsets).repeat(self.counts)
+            self._flat = self.rows.repeat(self.counts), places + np.arange(len(places))
+        return self._flat
 
     def select(self, kept: Flags) -> RowBatch:
         """Returns some of the runs, with the offsets that they had."""

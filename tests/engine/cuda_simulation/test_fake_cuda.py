@@ -154,7 +154,9 @@ def test_one_requests_penalties_and_biases_leave_the_batch_in_its_graphs(models)
             gpu.counts.clear()
             step(core)
             counts.append(gpu.counts.copy())
-    assert {count["graphs"] for count in counts} == {2 + 2 * 5}  # A forward and a sampler for each.
+    assert {count["graphs"] for count in counts} == {
+        3 + 5
+    }  # The target, its sampler, the catch-up, the rounds.
     extra = [count["launches"] - counts[0]["launches"] for count in counts]
     assert max(extra[:3]) <= 6 and extra[3] <= 20
 

@@ -1,6 +1,7 @@
 """The real engine on graphs and a lazy stream writes what it writes on a plain CPU, and seeded errors show."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -18,8 +19,10 @@ from thinkgate.engine.execution.buffers import Buffers
 from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.transfer import Download
 from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
+from thinkgate.engine.spec_decode.autoregressive import AutoregressiveDrafter
 from thinkgate.engine.spec_decode.policy import DraftPlan, DraftPolicy
 from thinkgate.engine.startup.load import build_core
+from thinkgate.engine.state.windows import Windows
 from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.formats import Phase, find_format
 
@@ -148,8 +151,30 @@ def test_with_no_masks_the_host_launches_every_round_and_the_target_before_it_wa
 
     request = replace(REQUESTS[2], max_tokens=40, thinking_budget=None)
     rehearse(configure(folder, "draft_model", nodes=nodes), listen, [request])
-    # After the target's samples come the catch-up, two more rounds and the target.
-    assert "".join(events).count("wffffw") > 8
+    # After the target's samples come the catch-up, the rounds (a chain's from the draft loop) and the target.
+    assert "".join(events).count("wffffw" if nodes else "wffw") > 8
+
+
+@pytest.mark.parametrize(("method", "model"), [("draft_model", "target"), ("mtp", "moe")])
+def test_the_draft_loop_drafts_what_single_rounds_would(folder, rehearse, monkeypatch, method, model):
+    drafts, add_known, propose = [], Windows.add_known, AutoregressiveDrafter.propose
+
+    def record(self, rows, tokens, *rest):
+        drafts[-1].update(zip(rows.repeat(tokens.shape[1]).tolist(), tokens.ravel().tolist(), strict=True))
+        add_known(self, rows, tokens, *rest)
+
+    monkeypatch.setattr(Windows, "add_known", record)
+    unmasked = [replace(request, constraint=None, thinking_budget=None) for request in REQUESTS[1:]]
+    for most in (3, 1):
+        monkeypatch.setattr(
+            AutoregressiveDrafter, "propose", lambda *args, most=most: propose(*args[:3], min(args[3], most))
+        )
+        drafts.append(Counter())
+        rehearse(
+            configure(folder, method, model),
+            requests=[replace(r, sampling=SamplingParams(n)) for n, r in enumerate(unmasked)],
+        )
+    assert drafts[0] == drafts[1] and drafts[0].total() > 50
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark"])
