@@ -18,6 +18,7 @@ from thinkgate.engine.kernels.types import LayerCache, LayerState
 # Relative, for a token. Wrong code is off by far more, and rounding in 16 bits by far less.
 _TOLERANCE = 0.1
 _TOLERANCES_BY_KERNEL = {"sample": 1e-3}
+_PLAN_PLACES = {"attend": 2, "rotate_and_attend": 5}
 
 
 class KernelError(Exception):
@@ -59,10 +60,9 @@ class Checker:
             raise
         except Exception as error:
             raise KernelError(name, f"failed ({type(error).__name__}: {first_line(error)})") from error
-        if name == "attend":
-            queries, cache, plan, params = operands
-            plan = reference_attention.plan_attention(plan.metadata, queries.shape[1], cache.keys.shape[1])
-            operands = queries, cache, plan, params
+        if (at := _PLAN_PLACES.get(name)) is not None:
+            plan = reference_attention.plan_attention(operands[at].metadata, 0, 0)
+            operands = *operands[:at], plan, *operands[at + 1 :]
         for ours, expected in zip(actual, _results(name, self._references[name], operands), strict=True):
             if problem := difference(ours, expected.cpu(), _TOLERANCES_BY_KERNEL.get(name, _TOLERANCE)):
                 raise KernelError(name, f"differs from its reference ({problem})")
@@ -90,6 +90,13 @@ def _results(name: str, kernel: Callable[..., Any], operands: tuple[Any, ...]) -
         blank = LayerCache(torch.zeros_like(cache.keys), torch.zeros_like(cache.values))
         # Padding tokens race for slot 0.
         return [kernel(*inputs, slot_mapping, blank), blank.keys[1:], blank.values[1:]]
+    if name == "rotate_and_attend":
+        slots, cache = operands[3:5]
+        keys, values = cache.keys.clone(), cache.values.clone()
+        keys[slots] = values[slots] = 0
+        output = kernel(*operands[:4], LayerCache(keys, values), *operands[5:])
+        keys[0] = values[0] = 0  # Padding tokens need not be stored.
+        return [output, keys[slots], values[slots]]
     if name == "delta_rule":
         *inputs, state, metadata = operands
         copy = LayerState(state.states.clone(), state.log.clone())

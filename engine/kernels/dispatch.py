@@ -66,6 +66,8 @@ class Kernels:
     rank: Callable[[Tensor, SamplingMetadata, int], tuple[Tensor, Tensor]]
     sigmoid_multiply: Callable[[Tensor, Tensor], Tensor]
     delta_rule: Callable[[Tensor, Tensor, DeltaParams, LayerState, StateMetadata], Tensor]
+    rotate_and_attend: Callable[..., Tensor] | None = None
+    """Only where one call is faster than the two."""
     fp8_gemm: Callable[[Tensor, Matrix], Tensor] | None = None
     """None on a device with no FP8 arithmetic, where such weights are widened as they are loaded."""
     pack: Callable[[Sequence[AnyMatrix], torch.dtype], PackedMatrix] | None = None
@@ -109,6 +111,7 @@ _CHECKED = (
 )
 _REFERENCES: dict[str, Callable[..., Any]] = {
     **{name: getattr(REFERENCE, name) for name in _CHECKED},
+    "rotate_and_attend": reference_attention.rotate_and_attend,
     "fp8_gemm": reference_gemm.gemm,
 }
 
@@ -157,6 +160,7 @@ def triton_kernels(gpu: Gpu, replaced: str = "") -> Kernels:
         gemm,
         moe,
         quantized_gemm,
+        rotary,
         sampling,
     )
 
@@ -169,10 +173,11 @@ def triton_kernels(gpu: Gpu, replaced: str = "") -> Kernels:
     kernels = Kernels(
         name="Triton",
         add_norm=elementwise.add_norm,
-        rotate_and_store=elementwise.rotate_and_store,
+        rotate_and_store=rotary.rotate_and_store,
         silu_multiply=elementwise.silu_multiply,
-        plan_attention=partial(attention_plan.plan_attention, gpu),
-        attend=partial(attention.attend, gpu),
+        plan_attention=partial(attention_plan.Plan, gpu),
+        attend=partial(attention.attend, choices),
+        rotate_and_attend=partial(attention.rotate_and_attend, choices),
         fused_moe=moe.fused_moe,
         expert_gemm=moe.expert_gemm,
         quantized_gemm=quantized_gemm.quantized_gemm,
@@ -200,7 +205,11 @@ def _with_references(kernels: Kernels, names: list[str]) -> Kernels:
             f"{REFERENCE_KERNELS_VARIABLE} names {name!r}; the kernels are {', '.join(_REFERENCES)}."
         )
     references: dict[str, Any] = {name: _REFERENCES[name] for name in names}
-    if "attend" in names:
+    if "rotate_and_attend" in names:
+        references |= {"rotate_and_store": REFERENCE.rotate_and_store, "attend": REFERENCE.attend}
+    if "attend" in references:
         references["plan_attention"] = REFERENCE.plan_attention
+    if references.keys() & {"rotate_and_store", "attend"}:
+        references["rotate_and_attend"] = None
     words = f"{kernels.name} (torch for {', '.join(names)})"
     return replace(kernels, name=words, graphable=False, **references) if names else kernels

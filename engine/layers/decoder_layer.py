@@ -80,12 +80,12 @@ class Attention:
     def __call__(self, hidden: Tensor, cache: CacheView) -> Tensor:
         return self._shard.sum(self.out(self.mix(self.qkv(hidden), cache)))
 
-    def mix(self, qkv: Tensor, cache: CacheView) -> Tensor:
+    def mix(self, qkv: Tensor, cache: CacheView, dependent: bool = False) -> Tensor:
         """All that lies between the QKV and the output projection."""
         if self.gated:
             qkv, gates = qkv[:, : -self._query_size], qkv[:, -self._query_size :]
-        queries = cache.rotate_and_store(self.layer, qkv.view(len(qkv), -1, self._head_size), self.rope)
-        mixed = cache.attend(self.layer, queries, self.params).flatten(1)
+        heads = qkv.view(len(qkv), -1, self._head_size)
+        mixed = cache.rotate_and_attend(self.layer, heads, self.rope, self.params, dependent).flatten(1)
         return cache.kernels.sigmoid_multiply(mixed, gates) if self.gated else mixed
 
     def quantized(self, scheme: Quantization) -> Attention:

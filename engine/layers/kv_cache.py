@@ -40,6 +40,15 @@ class CacheView:
         """[tokens, heads, head size] to the same shape."""
         return self.kernels.attend(queries, self.layers[layer], self.plan, params)
 
+    def rotate_and_attend(
+        self, layer: int, qkv: Tensor, rope: RotaryEmbedding, params: AttentionParams, dependent: bool = False
+    ) -> Tensor:
+        """Both of those, which on a GPU can be one launch, and a dependent one."""
+        if fused := self.kernels.rotate_and_attend:
+            stores = rope, self.batch.true_positions, self.batch.slot_mapping
+            return fused(qkv, *stores, self.layers[layer], self.plan, params, dependent)
+        return self.attend(layer, self.rotate_and_store(layer, qkv, rope), params)
+
 
 class PagedCache:
     def __init__(self, layers: int, heads: int, kv_heads: int, head_size: int, options: LoadOptions) -> None:

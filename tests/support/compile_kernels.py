@@ -35,7 +35,8 @@ def describe(kernel):
         )
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     found = [word for word in ("tcgen05.mma", "wgmma", "mma.sync", "cp.async") if word in kernel.asm["ptx"]]
-    return {"shared": kernel.metadata.shared, "registers": registers, "stack": stack, "instructions": found}
+    resources = {"shared": kernel.metadata.shared, "warps": kernel.metadata.num_warps}
+    return {**resources, "registers": registers, "stack": stack, "instructions": found}
 
 
 def compile_for(number, gpu, share, modules):

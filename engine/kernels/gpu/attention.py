@@ -1,148 +1,228 @@
-"""Paged attention for decode, verify and prefill alike. `reference/attention.py` defines the result.
+"""Attention on a GPU: its candidates, and the batches on which the tuner checks and times them."""
 
-One launch runs the tasks of `attention_plan`, and a second merges the tiles that were split. Offsets into the
-cache are 64-bit: one layer's keys can hold more than 2^31 values.
-"""
-
-import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from thinkgate.engine.kernels.gpu.attention_plan import MAX_SPLITS, TASK_FIELDS, Plan
-from thinkgate.engine.kernels.gpu.hardware import Gpu, attention_tile
-from thinkgate.engine.kernels.types import AttentionParams, LayerCache
+from thinkgate.engine.kernels.gpu.attention_kernel import Form, Rotation, Tile, launch, padded_size
+from thinkgate.engine.kernels.gpu.attention_library import FlashAttention
+from thinkgate.engine.kernels.gpu.attention_plan import Plan
+from thinkgate.engine.kernels.gpu.hardware import Gpu
+from thinkgate.engine.kernels.gpu.rotary import rotate_and_store
+from thinkgate.engine.kernels.reference import attention as reference
+from thinkgate.engine.kernels.tuning.choices import Choices
+from thinkgate.engine.kernels.tuning.operation import Case, Operation
+from thinkgate.engine.kernels.types import (
+    AttentionMetadata,
+    AttentionParams,
+    LayerCache,
+    RMSNorm,
+    RotaryEmbedding,
+)
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
-_LOWEST = tl.constexpr(-1e30)
-"""Stands for the best of no scores, where -inf would give NaN."""
+Candidate = Tile | FlashAttention
 
-
-def attend(gpu: Gpu, queries: Tensor, cache: LayerCache, plan: Plan, params: AttentionParams) -> Tensor:
-    queries = queries.contiguous()
-    tokens, heads, size = queries.shape
-    kv_heads, table = cache.keys.shape[1], plan.metadata.block_table
-    queries_per_kv, padded = heads // kv_heads, max(triton.next_power_of_2(size), 16)
-    output = torch.empty_like(queries)
-    partials = queries.new_empty(plan.partials * plan.tile_tokens, heads, size, dtype=torch.float32)
-    masses = partials.new_empty(partials.shape[:2])
-    tile = attention_tile(gpu, plan.tile_rows, padded, queries.element_size())
-    _attend[(kv_heads, len(plan.tasks))](
-        queries, cache.keys, cache.values, params.sinks, output, partials, masses,
-        plan.tasks, plan.metadata.skips, table, table.stride(0), params.scale, params.window or 1 << 30,
-        params.softcap, params.causal, plan.metadata.block_size, kv_heads, queries_per_kv, size, padded,
-        tile.rows, tile.columns, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
-    merged = math.gcd(heads, 4)
-    _merge[(tokens, heads // merged)](
-        partials, masses, plan.merges, output, plan.tile_tokens, heads, merged, size, padded
-    )
-    return output
+_DECODE_TOKENS = 256
+"""A batch this small is taken for decoding or verifying."""
+_SHORT_CONTEXT, _LONG_PROMPT, _LONG_CONTEXT = 600, 16_000, 32_000
+_CASE_BYTES = 1 << 29
 
 
-@triton.jit(do_not_specialize=["skips", "block_table", "table_stride", "window"])
-def _attend(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor,
-    output: tl.tensor, partials: tl.tensor, masses: tl.tensor,
-    tasks: tl.tensor, skips: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor,
-    scale: tl.tensor, window: tl.tensor,
-    SOFTCAP: tl.constexpr, CAUSAL: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr,
-    SIZE: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One task for one KV head: a running softmax, in base 2, over tiles of keys."""
-    HEADS: tl.constexpr = KV_HEADS * QUERIES_PER_KV
-    kv_head, task = tl.program_id(0), tasks + tl.program_id(1) * TASK_FIELDS
-    count, first_token, first_position = tl.load(task), tl.load(task + 1), tl.load(task + 2)
-    req_index, split, splits, partial = (
-        tl.load(task + 3),
-        tl.load(task + 4),
-        tl.load(task + 5),
-        tl.load(task + 6),
-    )
-    if count == 0:
-        return
-    rows, columns = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
-    token_offsets, heads = rows // QUERIES_PER_KV, kv_head * QUERIES_PER_KV + rows % QUERIES_PER_KV
-    used = (token_offsets < count)[:, None] & (columns < SIZE)
-    offsets = ((first_token + token_offsets).to(tl.int64) * HEADS + heads)[:, None] * SIZE + columns
-    query = tl.load(queries + offsets, used, 0.0)
+@dataclass(frozen=True)
+class Operands:
+    inputs: Tensor
+    """The queries, or with a rotation the whole QKV projection."""
+    cache: LayerCache
+    plan: Plan
+    params: AttentionParams
+    rotation: Rotation | None = None
+    dependent: bool = False
 
-    reach = tl.full([ROWS], 0, tl.int32) + window
-    if skips is not None:
-        words = tl.load(skips + first_token + token_offsets, token_offsets < count, 0)
-        bits = ((words[:, None] >> tl.arange(0, 64)[None, :]) & 1).to(tl.int32)
-        reach += tl.sum(tl.where(tl.cumsum(1 - bits, 1) < window, bits, 0), 1)
-    oldest = tl.maximum(first_position + 1 - tl.max(reach), 0)
-    context = first_position + count
-    if not CAUSAL:
-        context = tl.minimum(context - 1 + window, tl.load(task + 7))
-    span = tl.cdiv(context - oldest, splits * KEYS) * KEYS
-    start = oldest + split * span
-    end = tl.minimum(start + span, context)
-    blocks = block_table + req_index.to(tl.int64) * table_stride
 
-    best, total = tl.full([ROWS], _LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
-    if sinks is not None:
-        best = tl.maximum(best, tl.load(sinks + heads).to(tl.float32) * _LOG2_E)
-        total += tl.where(split == 0, 1.0, 0.0)
-    mixed = tl.zeros([ROWS, PADDED], tl.float32)
-    for first_key in range(start, end, KEYS):
-        at = first_key + tl.arange(0, KEYS)
-        slot_mapping = (
-            tl.load(blocks + at // BLOCK_SIZE, at < end, 0).to(tl.int64) * BLOCK_SIZE + at % BLOCK_SIZE
+def attend(
+    choices: Choices, queries: Tensor, cache: LayerCache, plan: Plan, params: AttentionParams
+) -> Tensor:
+    return _run_chosen(choices, Operands(queries, cache, plan, params))
+
+
+def rotate_and_attend(
+    choices: Choices, qkv: Tensor, rope: RotaryEmbedding, positions: Tensor, slot_mapping: Tensor,
+    cache: LayerCache, plan: Plan, params: AttentionParams, dependent: bool = False,
+) -> Tensor:  # fmt: skip
+    rotation = Rotation(rope, positions, slot_mapping)
+    return _run_chosen(choices, Operands(qkv, cache, plan, params, rotation, dependent))
+
+
+def _run_chosen(choices: Choices, operands: Operands) -> Tensor:
+    operation = PagedAttention.of(operands)
+    return operation.run(choices.of(operation, len(operands.inputs)), operands)[0]
+
+
+@dataclass(frozen=True)
+class PagedAttention(Operation[Candidate, Operands]):
+    """All that lies between a layer's QKV projection and its output projection."""
+
+    name = "attention"
+    bands = (16, 64, _DECODE_TOKENS, 1024, 2048)
+    in_place = True
+
+    gpu: Gpu
+    heads: int
+    kv_heads: int
+    size: int
+    dtype: torch.dtype
+    block_size: int
+    trees: bool = False
+    window: int | None = None
+    softcap: float | None = None
+    causal: bool = True
+    sinks: torch.dtype | None = None
+    rotary_size: int = 0
+    """0 where the caller has stored the keys and values itself."""
+    norms: torch.dtype | None = None
+
+    @classmethod
+    def of(cls, operands: Operands) -> "PagedAttention":
+        inputs, plan, params = operands.inputs, operands.plan, operands.params
+        rope = operands.rotation.rope if operands.rotation else None
+        return cls(
+            plan.gpu, plan.heads, plan.kv_heads, inputs.shape[2], inputs.dtype, plan.metadata.block_size,
+            plan.metadata.skips is not None, params.window, params.softcap, params.causal,
+            None if params.sinks is None else params.sinks.dtype,
+            rope.table.shape[1] if rope else 0, rope.key_norm.weight.dtype if rope and rope.key_norm else None,
+        )  # fmt: skip
+
+    def __str__(self) -> str:
+        notes = {"trees": self.trees, f"window {self.window}": self.window, "both ways": not self.causal}
+        shape = f"{self.heads} heads on {self.kv_heads} of {self.size}"
+        return ", ".join([shape, *(note for note, applies in notes.items() if applies)])
+
+    def candidates(self, gpu: Gpu, band: int) -> Sequence[Candidate]:
+        """The defaults for sm_90 are the tiles that were fastest on an H100."""
+        few, many = self._tile(16), self._tile(64)
+        # With many requests, more programs on each multiprocessor hide the memory's latency better than stages do.
+        shallow = replace(few, stages=min(few.stages, 3))
+        if band <= _DECODE_TOKENS:
+            default = shallow if gpu.has_wide_mma and band > self.bands[0] else few
+            fused = [replace(tile, form=Form.FUSED) for tile in (default, few, self._tile(32))]
+            return list(dict.fromkeys([default, *fused, many]))
+        prompts = [replace(many, form=Form.PROMPT)]
+        if self._head_bytes <= 256:
+            tall = replace(prompts[0], rows=max(many.rows, 128), warps=8)
+            prompts.insert(0 if gpu.has_wide_mma and band == self.bands[-1] else 1, tall)
+            if gpu.has_wide_mma and not self.trees:  # A tree's mask leaves it no registers.
+                prompts.append(replace(tall, keys=128))
+        fits = self.dtype.itemsize == 2 and not self.trees and self.sinks is None
+        library = [FlashAttention()] if fits and FlashAttention.usable(gpu, self.block_size) else []
+        return list(dict.fromkeys([prompts[0], *library, many, *prompts[1:]]))
+
+    def cases(self, band: int, longest_context: int) -> Sequence[Case]:
+        width = 16 if self.trees else 4
+        if band == self.bands[0]:
+            cases = [
+                Case(band, band // 4, _SHORT_CONTEXT),
+                Case(1, 1, _SHORT_CONTEXT),
+                Case(width, 1, _LONG_CONTEXT),
+            ]
+        elif band < self.bands[-1]:
+            cases = [
+                Case(band, band // 4, _SHORT_CONTEXT),
+                Case(band, 1, _SHORT_CONTEXT),
+                Case(band, band // width, _LONG_CONTEXT),
+            ]
+        else:
+            cases = [Case(band, 1, band), Case(band, 1, _LONG_PROMPT)]
+
+        def fitted(case: Case) -> Case:
+            context = min(case.context, longest_context, _CASE_BYTES // (case.requests * self._token_bytes))
+            return replace(case, context=max(context, case.tokens // case.requests))
+
+        return list(dict.fromkeys(map(fitted, cases)))
+
+    def operands(self, case: Case, device: torch.device) -> Operands:
+        """Slots that nobody has written hold NaN, so a candidate that reads one, or fails to store, is found out."""
+
+        def normal(*shape: int, dtype: torch.dtype = self.dtype) -> Tensor:
+            return torch.randn(shape, dtype=dtype, device=device)
+
+        length, blocks = case.tokens // case.requests, triton.cdiv(case.context, self.block_size)
+        owned = 1 + torch.randperm(case.requests * blocks, dtype=torch.int32).view(case.requests, blocks)
+        places = torch.arange(blocks * self.block_size, dtype=torch.int32)
+        slots = owned.repeat_interleave(self.block_size, 1) * self.block_size + places % self.block_size
+        new = slice(case.context - length, case.context)
+        memory = normal(2, self.block_size + slots.numel(), self.kv_heads, self.size)
+        unwritten = slots[:, new.start if self.rotary_size else new.stop :]
+        memory.index_fill_(1, unwritten.flatten().long().to(device), torch.nan)
+        # Every fourth token is a second child, whose sibling is just before it.
+        skips = (torch.arange(length) % 4 == 3).long().repeat(case.requests) * (length <= 64)
+        requests = torch.arange(case.requests + 1, dtype=torch.int32)
+        # The plan's kernel is compiled for each number of rows in the table.
+        table = torch.cat([owned, owned.new_zeros(max(256 - case.requests, 0), blocks)])
+        indices = places[new].repeat(case.requests), requests * length, requests[:-1], table
+        positions, starts, req_indices, table = (each.to(device) for each in indices)
+        metadata = AttentionMetadata(
+            positions, starts, req_indices, table, self.block_size, skips.to(device) if self.trees else None
         )
-        cached = (slot_mapping * KV_HEADS + kv_head)[:, None] * SIZE + columns
-        written = (at < end)[:, None] & (columns < SIZE)
-        key, value = tl.load(keys + cached, written, 0.0), tl.load(values + cached, written, 0.0)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        if SOFTCAP is not None:
-            scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
-        else:
-            scores *= scale * _LOG2_E
-        distances = (first_position + token_offsets)[:, None] - at[None, :]
-        if CAUSAL:
-            visible = (distances >= 0) & (distances < reach[:, None])
-        else:
-            visible = (distances > -window) & (distances < reach[:, None]) & (at < end)[None, :]
-        if skips is not None:
-            bit = tl.where((distances > 0) & (distances < 64), distances - 1, 63)
-            visible &= ((words[:, None] >> bit) & 1) == 0
-        scores = tl.where(visible, scores, float("-inf"))
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
-        best, total = new_best, total * decay + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
+        sinks = normal(self.heads, dtype=self.sinks) if self.sinks else None
+        params = AttentionParams(self.size**-0.5, self.window, self.softcap, sinks, self.causal)
+        rotation, heads = None, self.heads
+        if self.rotary_size:
+            angles = 3 * normal(1024, self.rotary_size // 2, dtype=torch.float32)
+            norms = (
+                [RMSNorm(1 + normal(self.size, dtype=self.norms) / 4, 1e-6) for _ in "qk"]
+                if self.norms
+                else []
+            )
+            rope = RotaryEmbedding(torch.cat([angles.cos(), angles.sin()], 1), *norms)
+            rotation = Rotation(rope, positions, slots[:, new].flatten().to(device))
+            heads += 2 * self.kv_heads
+        plan = Plan(self.gpu, metadata, self.heads, self.kv_heads)
+        return Operands(normal(len(positions), heads, self.size), LayerCache(*memory), plan, params, rotation)
 
-    total = tl.maximum(total, 1e-30)  # A row may see no key of this split.
-    mixed *= (1 / total)[:, None]
-    if splits == 1:
-        tl.store(output + offsets, mixed, used)
-    else:
-        partial_rows = (partial * (ROWS // QUERIES_PER_KV) + token_offsets) * HEADS + heads
-        tl.store(partials + partial_rows[:, None] * SIZE + columns, mixed, used)
-        tl.store(masses + partial_rows, best + tl.log2(total), token_offsets < count)
+    def run(self, candidate: Candidate, operands: Operands) -> Sequence[Tensor]:
+        inputs, rotation = operands.inputs, operands.rotation
+        common = operands.cache, operands.plan, operands.params
+        if isinstance(candidate, Tile) and candidate.form is Form.FUSED:
+            return [launch(candidate, inputs, *common, rotation, operands.dependent)]
+        if rotation:
+            inputs = rotate_and_store(
+                inputs, rotation.rope, rotation.positions, rotation.slot_mapping, operands.cache
+            )
+        if isinstance(candidate, Tile):
+            return [launch(candidate, inputs, *common)]
+        return [candidate.attend(inputs, *common)]
 
+    def reference(self, operands: Operands) -> Sequence[Tensor]:
+        plan = reference.plan_attention(operands.plan.metadata, self.heads, self.kv_heads)
+        common = operands.cache, plan, operands.params
+        if rotation := operands.rotation:
+            stores = rotation.rope, rotation.positions, rotation.slot_mapping
+            return [reference.rotate_and_attend(operands.inputs, *stores, *common)]
+        return [reference.attend(operands.inputs, *common)]
 
-@triton.jit
-def _merge(
-    partials: tl.tensor, masses: tl.tensor, merges: tl.tensor, output: tl.tensor,
-    TILE_TOKENS: tl.constexpr, HEADS: tl.constexpr, MERGED: tl.constexpr,
-    SIZE: tl.constexpr, PADDED: tl.constexpr,
-) -> None:  # fmt: skip
-    """A few heads of one token: the mean of its splits, by their masses. Padding has none, and gets zeros."""
-    token, heads = tl.program_id(0), tl.program_id(1) * MERGED + tl.arange(0, MERGED)
-    splits, first_row = tl.load(merges + 2 * token), tl.load(merges + 2 * token + 1)
-    if splits == 1:
-        return
-    each, columns = tl.arange(0, MAX_SPLITS)[:, None], tl.arange(0, PADDED)
-    rows = (first_row + each * TILE_TOKENS) * HEADS + heads[None, :]
-    present = (each < splits)[:, :, None] & (columns < SIZE)[None, None, :]
-    parts = tl.load(partials + rows[:, :, None] * SIZE + columns[None, None, :], present, 0.0)
-    mass = tl.load(masses + rows, each < splits, _LOWEST)
-    weights = tl.exp2(mass - tl.max(mass, 0)[None, :])
-    mean = tl.sum(parts * weights[:, :, None], 0) / tl.sum(weights, 0)[:, None]
-    offsets = (token.to(tl.int64) * HEADS + heads)[:, None] * SIZE + columns[None, :]
-    tl.store(output + offsets, mean, (columns < SIZE)[None, :])
+    def bytes_read(self, case: Case) -> int:
+        seen = (self.window or case.context) + case.tokens // case.requests - 1
+        return case.requests * min(seen, case.context) * self._token_bytes
+
+    @property
+    def _head_bytes(self) -> int:
+        return padded_size(self.size) * self.dtype.itemsize
+
+    @property
+    def _token_bytes(self) -> int:
+        return 2 * self.kv_heads * self.size * self.dtype.itemsize
+
+    def _tile(self, rows: int) -> Tile:
+        rows = max(rows, triton.next_power_of_2(self.heads // self.kv_heads))
+        # Looking up blocks takes half of the stages, so five keep two chunks on their way while one is used.
+        stages = 5 if self._head_bytes <= 256 else 3 if self._head_bytes <= 512 else 1
+        chunk_bytes = 16384 if self.gpu.has_wide_mma or rows <= 16 else 8192
+        return Tile(
+            rows,
+            min(max(chunk_bytes // self._head_bytes, 16), 64),
+            4 if self.size <= 128 or rows * self.size <= 4096 else 8,
+            stages,
+        )

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 import torch
 
 MIN_CAPABILITY = 80
-DECODE_TOKENS = 256
-"""A graph is keyed by its token count alone, so a batch this small is taken for decoding or verifying."""
 
 
 @dataclass(frozen=True)
@@ -51,21 +49,6 @@ class Tile:
     """Inputs in each turn of a GEMM's loop."""
     warps: int
     stages: int
-
-
-def attention_rows(gpu: Gpu, tokens: int) -> int:
-    """Rows that a short request leaves empty cost no memory traffic, but without wide MMA they cost instructions."""
-    return 16 if tokens <= DECODE_TOKENS and not gpu.has_wide_mma else 64
-
-
-def attention_tile(gpu: Gpu, rows: int, head_size: int, element_bytes: int) -> Tile:
-    head_bytes = head_size * element_bytes
-    # Looking up blocks takes half of the stages, so five keep two tiles on their way while one is used.
-    stages = 5 if head_bytes <= 256 else 3 if head_bytes <= 512 else 1
-    tile_bytes = 16384 if gpu.has_wide_mma or rows <= 16 else 8192
-    return Tile(
-        rows, min(max(tile_bytes // head_bytes, 16), 64), head_size, 4 if head_size <= 128 else 8, stages
-    )
 
 
 def quantized_tile(tokens: int, outputs: int, element_bytes: int, group_size: int, gated: bool) -> Tile:

@@ -13,12 +13,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from thinkgate.engine.kernels.types import MAX_SKIPS, AttentionMetadata, AttentionParams, LayerCache
+from thinkgate.engine.kernels.reference.elementwise import rotate_and_store
+from thinkgate.engine.kernels.types import (
+    MAX_SKIPS,
+    AttentionMetadata,
+    AttentionParams,
+    LayerCache,
+    RotaryEmbedding,
+)
 
 _SHORT_CONTEXT = 256
 """Contexts up to this long are padded to each other; longer ones only within a factor of two."""
 _MAX_QUERIES = 256
 """A longer request is cut into runs, which bounds the size of a mask and skips most of what it would hide."""
+_GROUP_SCORES = 1 << 21
+"""Runs are attended to together only up to so many pairs of a query and a key, which bounds the scratch memory."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +55,8 @@ class _Group:
 @dataclass(frozen=True)
 class Plan:
     metadata: AttentionMetadata
-    runs: dict[tuple[int, int], list[_Run]]
-    """By number of queries and class of context length."""
+    runs: list[tuple[int, list[_Run]]]
+    """Runs with contexts of like length, and the number of queries that each has."""
     groups: dict[tuple[int | None, bool], list[_Group]] = field(default_factory=dict)
     """By window and causality, filled in by the first layer that has them."""
 
@@ -62,7 +71,19 @@ def plan_attention(metadata: AttentionMetadata, heads: int, kv_heads: int) -> Pl
             context = positions[first] + queries
             run = _Run(first, req_index, context, positions[end - 1] + 1)
             runs[queries, (context // _SHORT_CONTEXT).bit_length()].append(run)
-    return Plan(metadata, runs)
+    grouped = []
+    for (queries, length_class), alike in runs.items():
+        most = max(_GROUP_SCORES // (queries * _SHORT_CONTEXT << length_class), 1)
+        grouped += [(queries, alike[first : first + most]) for first in range(0, len(alike), most)]
+    return Plan(metadata, grouped)
+
+
+def rotate_and_attend(
+    qkv: Tensor, rope: RotaryEmbedding, positions: Tensor, slot_mapping: Tensor,
+    cache: LayerCache, plan: Plan, params: AttentionParams, dependent: bool = False,
+) -> Tensor:  # fmt: skip
+    """Both steps in one. Padding tokens need not be stored. `dependent` allows a GPU a dependent launch."""
+    return attend(rotate_and_store(qkv, rope, positions, slot_mapping, cache), cache, plan, params)
 
 
 def attend(queries: Tensor, cache: LayerCache, plan: Plan, params: AttentionParams) -> Tensor:
@@ -72,7 +93,7 @@ def attend(queries: Tensor, cache: LayerCache, plan: Plan, params: AttentionPara
     if (reach := (params.window, params.causal)) not in plan.groups:
         plan.groups[reach] = [
             _group(plan.metadata, runs, length, heads // kv_heads, params, queries.dtype)
-            for (length, _), runs in plan.runs.items()
+            for length, runs in plan.runs
         ]
     output = queries.new_zeros(queries.shape)
     for group in plan.groups[reach]:

@@ -17,7 +17,7 @@ MODELS = {
 
 @pytest.mark.parametrize(
     ("name", "kernels"),
-    [("window", "C"), ("window", "torch"), ("window", "Triton"), ("experts", "C")],
+    [("window", "C"), ("window", "torch"), ("window", "Triton"), ("experts", "C"), ("sinks", "C")],
 )
 def test_logits_under_a_tree_and_after_it_are_those_of_plain_decoding(tmp_path, monkeypatch, name, kernels):
     device = DEVICE if kernels == "Triton" else "cpu"

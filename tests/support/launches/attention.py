@@ -5,6 +5,8 @@ from functools import partial
 import torch
 
 from tests.support.launches import blank, indices
+from thinkgate.engine.kernels.gpu.attention import Operands, PagedAttention
+from thinkgate.engine.kernels.gpu.attention_kernel import Rotation
 from thinkgate.engine.kernels.types import (
     AttentionMetadata,
     AttentionParams,
@@ -13,31 +15,45 @@ from thinkgate.engine.kernels.types import (
     RotaryEmbedding,
 )
 
+LAYERS = [
+    (32, 8, 128, AttentionParams(0.1), True),
+    (8, 4, 256, AttentionParams(0.1, 1024, 50.0, blank(8)), True),
+    (32, 8, 128, AttentionParams(0.1, causal=False), False),  # A block drafter's.
+]
+"""Heads, KV heads, head size, how they attend, and whether to trees."""
 
-def attention(kernels, tokens, heads, kv_heads, size, params):
+
+def attention(kernels, tokens, heads, kv_heads, size, params, trees):
     req_indices = min(tokens, 256)
     rows = AttentionMetadata(
-        indices(tokens), indices(req_indices + 1), indices(req_indices), indices(256, 512), 16
+        indices(tokens),
+        indices(req_indices + 1),
+        indices(req_indices),
+        indices(256, 512),
+        16,
+        blank(tokens, dtype=torch.int64) if trees else None,
     )
     cache = LayerCache(blank(2**19, kv_heads, size), blank(2**19, kv_heads, size))
     rope = RotaryEmbedding(blank(8192, size, dtype=torch.float32), *[RMSNorm(blank(size), 1e-6)] * 2)
     qkv = blank(tokens, heads + 2 * kv_heads, size)
-    queries = kernels.rotate_and_store(qkv, rope, rows.positions, indices(tokens), cache)
     if not params.causal:  # A block drafter's context has no queries.
         kernels.rotate_and_store(
             blank(tokens, 2 * kv_heads, size), rope, rows.positions, indices(tokens), cache
         )
-    kernels.attend(queries, cache, kernels.plan_attention(rows, heads, kv_heads), params)
+    plan = kernels.plan_attention(rows, heads, kv_heads)
+    kernels.rotate_and_attend(qkv, rope, rows.positions, indices(tokens), cache, plan, params)
+    if tokens == 1 and params.causal and plan.gpu.capability >= 90:
+        operands = Operands(qkv, cache, plan, params, Rotation(rope, rows.positions, indices(tokens)), True)
+        operation = PagedAttention.of(operands)
+        operation.run(operation.candidates(plan.gpu, operation.band(tokens))[1], operands)
 
 
 def launch(kernels, tokens, share):
     hidden = blank(tokens, 4096)
     kernels.add_norm(hidden, hidden, RMSNorm(blank(4096), 1e-6))
     kernels.silu_multiply(blank(tokens, 2 * 12288))
-    attention(kernels, tokens, 32, 8, 128, AttentionParams(0.1))
-    if tokens == 1:  # A block drafter's.
-        attention(kernels, tokens, 32, 8, 128, AttentionParams(0.1, causal=False))
-    attention(kernels, tokens, 8, 4, 256, AttentionParams(0.1, 1024, 50.0, blank(8)))
+    for layer in LAYERS[share]:
+        attention(kernels, tokens, *layer)
     # Qwen3.5-27B's gate, and its RoPE, which turns a part of each head.
     wide = partial(blank, dtype=torch.float32)
     kernels.sigmoid_multiply(blank(tokens, 6144), blank(tokens, 14336)[:, -6144:])
