@@ -93,7 +93,7 @@ def build_settings(config):
         for name, (speculative, models) in variants.items()
     }
     for core in cores.values():
-        core.scheduler.pool = first.scheduler.pool
+        core.scheduler.pool = core.scheduler.blocks.pool = first.scheduler.pool
     return {name: Setting(core) for name, core in (cores | {"with both": first}).items()}, loaded.draft
 
 

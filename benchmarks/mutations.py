@@ -20,11 +20,16 @@ import pytest
 
 CORE, ENDINGS = "tests/engine/core", "tests/engine/spec_decode/test_endings.py"
 BOUNDARY, SAMPLER = "tests/engine/spec_decode/test_boundary.py", "tests/engine/execution/test_sampler.py"
+TREES = "tests/engine/spec_decode/test_trees.py"
 TESTS = {
     "engine/core/block_pool.py": [f"{CORE}/test_block_pool.py", f"{CORE}/test_scheduler.py"],
     "engine/core/state_cache.py": [f"{CORE}/test_state_cache.py"],
     "engine/core/scheduler.py": [f"{CORE}/test_scheduler.py", f"{CORE}/test_request_manager.py", SAMPLER],
-    "engine/core/engine_core.py": [CORE, SAMPLER],
+    "engine/core/engine_core.py": [CORE, SAMPLER, TREES],
+    "engine/state/gates.py": [f"{CORE}/test_request_manager.py", TREES, ENDINGS],
+    "engine/state/windows.py": [TREES, SAMPLER, f"{CORE}/test_scheduler.py"],
+    "engine/spec_decode/trees.py": [TREES],
+    "grammar/backends/unique_keys.py": ["tests/grammar/test_backends.py"],
     "grammar/gate.py": ["tests/grammar/test_gate.py", f"{CORE}/test_request_manager.py", ENDINGS, BOUNDARY],
     "engine/execution/sampler.py": [SAMPLER, ENDINGS],
 }

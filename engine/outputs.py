@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from functools import lru_cache
 from itertools import chain, islice
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -12,18 +14,18 @@ from thinkgate.engine.protocol import EngineCoreOutput, Origin, Token
 from thinkgate.reasoning.formats import Phase
 
 _totals_of = attrgetter(*(each.name for each in fields(EngineCoreOutput)[2:]))
-Header = tuple[str, bool, tuple[Any, ...]]
-"""A request's id, whether it is answering, and the other fields of its outputs."""
+_read_header = lru_cache(4096)(pickle.loads)
 
 
-def header_of(output: EngineCoreOutput, is_answering: bool) -> Header:
-    return output.request_id, is_answering, _totals_of(output)
+def header_of(output: EngineCoreOutput, is_answering: bool) -> bytes:
+    """Returns what all of a quiet request's spans have in common, pickled once for all of them."""
+    return pickle.dumps((output.request_id, is_answering, _totals_of(output)))
 
 
 class Spans(NamedTuple):
     """For each of some requests, a run of tokens that are nothing but text."""
 
-    headers: list[Header]
+    headers: list[bytes]
     counts: list[list[int]]
     """Four lists: each run's tokens, its accepted drafts, and its request's totals of drafts and accepted ones."""
     token_ids: list[int]
@@ -32,9 +34,8 @@ class Spans(NamedTuple):
 
     def to_outputs(self) -> Iterator[EngineCoreOutput]:
         pieces = zip(self.token_ids, self.texts, strict=True)
-        for (request_id, is_answering, totals), count, accepted, *drafts in zip(
-            self.headers, *self.counts, strict=True
-        ):
+        for header, count, accepted, *drafts in zip(self.headers, *self.counts, strict=True):
+            request_id, is_answering, totals = _read_header(header)
             output = EngineCoreOutput(request_id, [], *totals)
             output.drafted_tokens, output.accepted_tokens = drafts
             for index, (token_id, text) in enumerate(islice(pieces, count)):

@@ -57,7 +57,7 @@ def drafter_of(run):
     from thinkgate.engine.checkpoint import Checkpoint
     from thinkgate.engine.config import SpeculativeConfig
     from thinkgate.engine.spec_decode.methods import AUTO, OWN_LENGTH
-    from thinkgate.engine.spec_decode.recognition import resolve
+    from thinkgate.engine.startup.draft_recognition import resolve
 
     if run.draft == "self":
         return SpeculativeConfig("self")

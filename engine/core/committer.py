@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import Counter
 
 import numpy as np
+from numpy.typing import NDArray
 
 from thinkgate.engine.core.request_manager import MaskEffects, RequestManager
 from thinkgate.engine.core.scheduler import Scheduler
 from thinkgate.engine.execution.buffers import Buffers
 from thinkgate.engine.execution.sampler import Samples
 from thinkgate.engine.protocol import Origin
-from thinkgate.engine.spec_decode.window_builder import FORCED
 from thinkgate.engine.state.batch import Flags, Ints, RowBatch
-from thinkgate.engine.state.windows import Paths
+from thinkgate.engine.state.windows import Paths, Source
 from thinkgate.reasoning.formats import Phase
 from thinkgate.reasoning.tracker import TokenState
 
@@ -63,14 +63,14 @@ class Committer:
         if states:
             self._release(rows[loud], paths.samples[loud], states, origins, samples)
 
-    def _through_gates(self, rows: Ints, tokens: Ints, counts: Ints) -> list[list[TokenState]]:
+    def _through_gates(self, rows: Ints, tokens: NDArray[np.int32], counts: Ints) -> list[list[TokenState]]:
         columns = rows.tolist(), tokens.tolist(), counts.tolist()
         return [self._gates.commit(row, own[:count]) for row, own, count in zip(*columns, strict=True)]
 
     def _origins(self, rows: Ints, accepted: Ints, width: int) -> list[list[Origin]]:
-        is_forced: Flags = (self._windows.sources[rows, 1 : width + 1] == FORCED) & ~self._windows.is_tree[
-            rows, None
-        ]
+        is_forced: Flags = (
+            self._windows.sources[rows, 1 : width + 1] == Source.FORCED
+        ) & ~self._windows.is_tree[rows, None]
         origins: list[list[Origin]] = _ORIGINS[
             np.where(np.arange(width) < accepted[:, None], is_forced, 2)
         ].tolist()

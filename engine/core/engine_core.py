@@ -132,7 +132,7 @@ class EngineCore:
             depths=windows.depths[rows, nodes],
             hidden=roots.repeat(sampled.counts) + nodes,
             masks=windows.masks[rows, nodes],
-            entries=self.buffers.drafts.chain_entries(rows, nodes > 0),
+            entries=self.buffers.drafts.chain_entries(rows, np.minimum(nodes, 1)),
         )
         return self.sampler.sample(points)
 

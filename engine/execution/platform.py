@@ -66,7 +66,7 @@ class Platform:
             free = min(free, limit - psutil.Process().memory_info().rss)
         return Memory(int(free), host.total, 0)
 
-    def scratch_bytes(self, work: Launch) -> int:
+    def scratch_bytes(self, work: Callable[[], object]) -> int:
         """Run `work`, and say how much memory it took for the while. A CPU plans for none."""
         work()
         return 0
@@ -104,7 +104,7 @@ class CudaPlatform(Platform):
         torch.cuda.empty_cache()
         return Memory(*torch.cuda.mem_get_info(self.device), torch.cuda.memory_reserved(self.device))
 
-    def scratch_bytes(self, work: Launch) -> int:
+    def scratch_bytes(self, work: Callable[[], object]) -> int:
         """As the allocator reserves it, with the gaps between tensors."""
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)

@@ -55,7 +55,7 @@ class AutoregressiveDrafter(Drafter):
             self._forward(batch, self._newest[rows].repeat(counts) if self.tokens_ahead else 0)
             self._newest[rows] = batch.offsets + counts - 1
 
-    def propose(self, rows: Ints, masks: NDArray[np.int32], count: int) -> Candidates:
+    def propose(self, rows: Ints, masks: NDArray[np.integer], count: int) -> Candidates:
         sizes = self._windows.sizes[rows]
         entries = self._buffers.drafts.chain_entries(rows, sizes)
         points = SamplePoints(rows, sizes, sizes, self._newest[rows], masks, entries)

@@ -29,9 +29,9 @@ Drafts = tuple[NDArray[np.integer], Chances]
 
 
 class Candidates(NamedTuple):
-    """A drafter's next `count` tokens for each of some rows."""
+    """A drafter's next `length` tokens for each of some rows."""
 
-    count: int
+    length: int
     wait: Callable[[], Drafts]
     on_device: bool = False
     """They are in the rows' chains of the draft table, so that the host need not wait for them."""
@@ -118,7 +118,7 @@ class Drafter:
     def feed(self, rows: Ints) -> None:
         """Launches its model on the tokens of these windows that it has not seen."""
 
-    def propose(self, rows: Ints, masks: NDArray[np.int32], count: int) -> Candidates:
+    def propose(self, rows: Ints, masks: NDArray[np.integer], count: int) -> Candidates:
         """Returns up to `count` tokens to follow each window. `masks` has the mask of the first."""
         return Candidates(
             count, lambda: (np.zeros((len(rows), count), np.int32), np.zeros((len(rows), count)))

@@ -80,7 +80,7 @@ class BlockDrafter(Drafter):
         self._columns[rows] = np.arange(len(rows))
         return rows
 
-    def propose(self, rows: Ints, masks: NDArray[np.int32], count: int) -> Candidates:
+    def propose(self, rows: Ints, masks: NDArray[np.integer], count: int) -> Candidates:
         picks, columns = self._picks, self._columns[rows]
         if self._is_followed:
             drafts = self._follow(rows, masks)
@@ -95,7 +95,7 @@ class BlockDrafter(Drafter):
     def rank(self, rows: Ints, depth: int, width: int) -> Ints:
         return (depth * self._picks.stride + self._columns[rows, None]).repeat(width, 1)
 
-    def _follow(self, rows: Ints, masks: NDArray[np.int32]) -> Drafts:
+    def _follow(self, rows: Ints, masks: NDArray[np.integer]) -> Drafts:
         """Returns each window's next pick. Only the picks that no longer serve cost a launch."""
         (picks, confidence), sizes, columns = (
             self._picks.wait(),

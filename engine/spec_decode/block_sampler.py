@@ -96,7 +96,7 @@ class BlockSampler:
         self._launch_blocks(batch, tokens, self._pad(self._inputs.pack(points), size * length), size)
         return self._download(size, size * length)
 
-    def repick(self, rows: Ints, columns: Ints, masks: NDArray[np.int32]) -> Picks:
+    def repick(self, rows: Ints, columns: Ints, masks: NDArray[np.integer]) -> Picks:
         """Makes one pick for each row, which follows its window as that now is."""
         table, sizes, stored = (
             self._buffers.requests,
@@ -124,7 +124,7 @@ class BlockSampler:
         self._launch_blocks(batch, tokens, self._inputs.dummies(count, num_states), size, eager)
         results = [self._runner.hidden[: len(tokens)].clone(), self._tokens[size : size + count].clone()]
         packed = np.vstack(
-            [np.tile(np.int32([[1], [0]]), size), self._inputs.dummies(size, num_states)]
+            [np.tile(np.array([[1], [0]], np.int32), size), self._inputs.dummies(size, num_states)]
         ).ravel()
         for stored in dict.fromkeys((False, self._stores(size))):
             self._repicks[stored].run(packed, size, eager)

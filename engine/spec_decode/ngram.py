@@ -15,15 +15,17 @@ _NUM_SIZES = 4
 class NgramDrafter(Drafter):
     def __init__(self, context: DraftContext) -> None:
         super().__init__(context)
-        bounds = np.minimum((self._config.prompt_lookup_max, self._config.prompt_lookup_min), LONGEST_MATCH)
-        sizes = np.geomspace(*bounds, _NUM_SIZES).round().astype(int).tolist()
+        longest, shortest = np.minimum(
+            (self._config.prompt_lookup_max, self._config.prompt_lookup_min), LONGEST_MATCH
+        )
+        sizes = np.geomspace(longest, shortest, _NUM_SIZES).round().astype(int).tolist()
         self._matches = Matches(self._table, list(dict.fromkeys(sizes)))
 
     def begin(self, rows: Ints, rounds: int) -> Ints:
         self._matches.update(rows)
         return rows
 
-    def propose(self, rows: Ints, masks: NDArray[np.int32], count: int) -> Candidates:
+    def propose(self, rows: Ints, masks: NDArray[np.integer], count: int) -> Candidates:
         ends = self._table.lengths[rows] + self._windows.sizes[rows]
         lengths, distances = self._matches.find(rows, ends)
         tokens = self._matches.continuation(rows, ends, distances, count)

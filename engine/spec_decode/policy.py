@@ -21,7 +21,7 @@ from thinkgate.engine.execution.buffers import BufferLimits
 from thinkgate.engine.kernels.reference.sampling import MAX_WIDTH
 from thinkgate.engine.spec_decode.acceptance import Acceptance
 from thinkgate.engine.spec_decode.step_cost import StepCost, StepShape
-from thinkgate.engine.state.batch import Chances, Ints
+from thinkgate.engine.state.batch import Chances, Flags, Ints
 
 _TREE_SIZES = (7, 15, 31, 63)
 _MISS_EXPONENT = 0.35  # With n nodes at each depth, a real drafter misses about n ** -0.35 times as often.
@@ -122,22 +122,26 @@ class DraftPolicy:
                 self._chosen, self._steady_steps = chosen, 0
         return self._plans[self._chosen]
 
-    def record_windows(self, rounds: Ints, accepted: Ints, along_chain: Ints, tree: DraftPlan | None) -> None:
-        """Each array has an entry for every sequence that was sampled. `tree` is the plan of their trees, if any.
+    def record_windows(
+        self, plan: DraftPlan, rounds: Ints, accepted: Ints, is_tree: Flags, along_chain: Ints
+    ) -> None:
+        """Takes the windows that `plan` made, one for every sequence that was sampled.
 
-        `along_chain` counts the accepted drafts that a chain would have had too, and is -1 where the window was one.
+        For each tree among them, `along_chain` counts the accepted drafts that a chain would have had too.
         """
         self._last_tokens = 1 + int(accepted.sum()) / len(accepted)
-        if self._adaptive and rounds.any():
-            is_tree = along_chain >= 0
-            if tree and (count := int(is_tree.sum())):
-                gains = (
-                    (accepted - along_chain)[is_tree].sum(),
-                    count * self._tree_yields[self._plans.index(tree)],
-                )
-                self._tree_gains = (self._tree_gains - 1) * math.exp(-count / _MEMORY) + gains + 1
-            self._by_depth.record(self._depths, rounds, np.where(is_tree, along_chain, accepted), pooled=True)
-            self._estimate_yields()
+        if not (self._adaptive and rounds.any()):
+            return
+        if count := len(along_chain):
+            gains = (
+                (accepted[is_tree] - along_chain).sum(),
+                count * self._tree_yields[self._plans.index(plan)],
+            )
+            self._tree_gains = (self._tree_gains - 1) * math.exp(-count / _MEMORY) + gains + 1
+            accepted = accepted.copy()
+            accepted[is_tree] = along_chain
+        self._by_depth.record(self._depths, rounds, accepted, pooled=True)
+        self._estimate_yields()
 
     def record_step(self, shape: StepShape, seconds: float, ordinary: bool) -> None:
         """`seconds` run from one commit to the next. A step is `ordinary` if it ran no prompt and no backlog."""

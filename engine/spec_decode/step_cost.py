@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from thinkgate.engine.state.batch import Ints
+
 _MEMORY = 300  # Steps.
 FIRST_DRAFTS = 5
 """Verifying so many hides behind the read of the weights, where later ones may not."""
@@ -36,6 +38,14 @@ class StepShape(NamedTuple):
         """Returns the shape of a step in which every window is a full chain, or a tree of so many `nodes`."""
         drafts = nodes or rounds
         return cls(rounds > 0, rounds, drafts, max(drafts - FIRST_DRAFTS, 0), rounds * (nodes > 0))
+
+    @classmethod
+    def of_windows(cls, rounds: Ints, drafts: Ints, tree_rounds: int) -> StepShape:
+        """The arrays have an entry for each sequence, and `tree_rounds` is the sum over all."""
+        most, late = int(rounds.max()), np.maximum(drafts - FIRST_DRAFTS, 0)
+        return cls(
+            most > 0, most, *(int(total) / len(drafts) for total in (drafts.sum(), late.sum(), tree_rounds))
+        )
 
 
 class StepCost:

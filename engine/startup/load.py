@@ -21,8 +21,8 @@ from thinkgate.engine.modeling.shard import Shard
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.spec_decode.base import DraftLoader, DraftSource
 from thinkgate.engine.spec_decode.methods import drafter_class
-from thinkgate.engine.spec_decode.recognition import point_out_mtp, resolve
 from thinkgate.engine.startup.assemble import LoadedModels, assemble
+from thinkgate.engine.startup.draft_recognition import point_out_mtp, resolve
 from thinkgate.engine.startup.memory import check_fit
 from thinkgate.grammar.compiler import Compiler
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkgate.engine.state.batch import Flags, Ints
+from thinkgate.engine.state.batch import Flags
 from thinkgate.grammar.matcher import Mask
 
 NO_MASK = -1
@@ -34,7 +34,7 @@ class MaskTable:
             bitmask[:], found = mask, self._shared.setdefault(id(mask), (index, mask))
         return found[0]
 
-    def allows(self, indices: Ints, tokens: Ints) -> Flags:
+    def allows(self, indices: NDArray[np.integer], tokens: NDArray[np.integer]) -> Flags:
         return (indices == NO_MASK) | (self.words[indices, tokens >> 5] >> (tokens & 31) & 1).astype(bool)
 
     def take_unsent(self) -> slice:

@@ -7,6 +7,7 @@ A draft that only the device has yet is pending: its place holds `~entry`, a ref
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,14 @@ from thinkgate.engine.state.masks import NO_MASK
 from thinkgate.engine.state.requests import RequestTable
 
 NO_TOKEN = -1
+
+
+class Source(IntEnum):
+    """Where a draft came from. The drafter's have one value for each band of its confidence, from `DRAFTER` on."""
+
+    FORCED = 0
+    LOOKUP = 1
+    DRAFTER = 2
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,6 @@ class Windows:
         self.parents = np.tile(np.maximum(self._chain - 1, 0), (num_rows, 1))
         self.depths = np.tile(self._chain, (num_rows, 1))
         self.sources = np.zeros(shape, np.intp)
-        """Where each draft came from, as the window builder codes it."""
         self.masks = np.full(shape, NO_MASK, np.int32)
         """The index of the mask under which the token after the node is sampled. The gates write it."""
 

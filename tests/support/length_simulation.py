@@ -15,9 +15,10 @@ def build_policy(length, adaptive=True, trees=False):
     return DraftPolicy(SpeculativeConfig("draft_model", None, None, length, adaptive), limits)
 
 
-def record(policy, plan, accepted, seconds, ordinary=True, along_chain=-1):
+def record(policy, plan, accepted, seconds, ordinary=True, along_chain=()):
     accepted = np.array(accepted)
-    policy.record_windows(np.full_like(accepted, plan.rounds), accepted, along_chain + 0 * accepted, plan)
+    is_tree = np.full(len(accepted), plan.nodes > 0)
+    policy.record_windows(plan, np.full_like(accepted, plan.rounds), accepted, is_tree, along_chain)
     policy.record_step(StepShape.of(*plan), seconds, ordinary)
 
 

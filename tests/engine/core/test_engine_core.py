@@ -21,7 +21,7 @@ def test_the_step_tells_the_length_policy_and_the_pacer_what_it_did():
     )
     generate(core, [EngineCoreRequest("r", [1] * 20, 10, SamplingParams(temperature=0))], stats)
 
-    outcomes = [(*call.args[0], *call.args[1]) for call in windows.call_args_list]
+    outcomes = [(*call.args[1], *call.args[2]) for call in windows.call_args_list]
     assert outcomes == [(0, 0), (4, 2), (4, 2), (2, 2)]
     assert [call.kwargs["ordinary"] for call in steps.call_args_list] == [False, False, True, True]
     assert steps.call_args_list[1].args[0] == (1, 4, 4, 0, 0)

@@ -18,7 +18,7 @@ from thinkgate.engine.kernels.reference.sampling import gumbel_noise
 from thinkgate.engine.protocol import EngineCoreRequest, Origin, SamplingParams
 from thinkgate.engine.spec_decode import block_sampler
 from thinkgate.engine.spec_decode.policy import DraftPlan
-from thinkgate.engine.spec_decode.window_builder import FORCED
+from thinkgate.engine.state.windows import Source
 from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.formats import Phase, find_format
 from thinkgate.reasoning.vocabulary import Vocabulary
@@ -109,7 +109,7 @@ def windows(core, requests):
                         key=core.buffers.requests.params[row, :2].tolist(),
                         drafts=state.drafts[row, nodes].tolist(),
                         origins=[
-                            Origin.FORCED if s == FORCED else Origin.DRAFTED
+                            Origin.FORCED if s == Source.FORCED else Origin.DRAFTED
                             for s in state.sources[row, nodes]
                         ],
                         masks=[

@@ -50,7 +50,7 @@ def test_costs_are_what_a_draft_and_a_round_cost_in_tokens():
     policy, rng = build_policy(6), random.Random(0)
     for _ in range(600):
         policy.choose(2, 0)
-        policy.record_windows(np.zeros(1, int), np.array([2]), np.array([-1]), None)
+        record(policy, DraftPlan(0), [2], 0.1, ordinary=False)
         rounds = rng.randrange(4)
         shape = StepShape(rounds > 0, rounds, rounds + rng.randrange(4))
         policy.record_step(shape, 0.1 + 0.03 * shape.rounds + 0.01 * shape.drafts, ordinary=True)
@@ -63,7 +63,7 @@ def test_late_drafts_cost_more_where_only_the_first_few_are_free():
     policy, rng = build_policy(0), random.Random(0)
     for _ in range(300):
         policy.choose(1, 0)
-        policy.record_windows(np.zeros(1, int), np.array([1]), np.array([-1]), None)
+        record(policy, DraftPlan(0), [1], 0.1, ordinary=False)
         shape = StepShape.of(rng.randrange(16))._replace(drafting=0, rounds=0)
         policy.record_step(shape, 0.1 + 0.02 * shape.late_drafts, ordinary=True)
     assert policy.draft_cost < 0.05 and 0.15 < policy.late_draft_cost < 0.35
@@ -82,7 +82,7 @@ def test_trees_are_chosen_where_their_nodes_pay(node_seconds, recovery, free, wa
         spread = max(verified.nodes / max(verified.rounds, 1), 1)
         along_chain, accepted = ((draws > 0.3 * share).cumprod(1).sum(1) for share in (1, spread**-recovery))
         seconds = 0.006 + 0.0005 * verified.rounds + node_seconds * (verified.nodes or verified.rounds)
-        record(policy, verified, accepted, seconds, along_chain=along_chain if verified.nodes else -1)
+        record(policy, verified, accepted, seconds, along_chain=along_chain if verified.nodes else ())
         chosen.append(plan)
     ((usual, _),) = Counter(chosen[750:]).most_common(1)
     assert usual.nodes >= 15 if wants_trees else not usual.nodes

@@ -6,7 +6,7 @@ from tests.support.heads import TinyEagle3, TinyMtp
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import LOOKUP_ONLY, SpeculativeConfig, StartupError
 from thinkgate.engine.spec_decode.methods import AUTO, OWN_LENGTH
-from thinkgate.engine.spec_decode.recognition import point_out_mtp, resolve
+from thinkgate.engine.startup.draft_recognition import point_out_mtp, resolve
 
 
 @pytest.fixture(scope="module")
