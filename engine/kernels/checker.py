@@ -13,11 +13,14 @@ from torch import Tensor
 from thinkgate.engine.config import first_line
 from thinkgate.engine.kernels.reference import attention as reference_attention
 from thinkgate.engine.kernels.reference.sampling import MaskReport, SamplingMetadata
-from thinkgate.engine.kernels.types import LayerCache, LayerState
+from thinkgate.engine.kernels.types import LayerCache, LayerState, Stream
 
 # Relative, for a token. Wrong code is off by far more, and rounding in 16 bits by far less.
 _TOLERANCE = 0.1
 _TOLERANCES_BY_KERNEL = {"sample": 1e-3}
+# A kernel may round the inputs of FP8 weights, and one outlier among them may then be off by 0.06 in each GEMM.
+_FP8_TOLERANCE = 0.3
+_GEMMS = ("gemm", "gemm_add_norm", "expert_gemm", "fused_moe")
 _PLAN_PLACES = {"attend": 2, "rotate_and_attend": 5}
 
 
@@ -63,8 +66,11 @@ class Checker:
         if (at := _PLAN_PLACES.get(name)) is not None:
             plan = reference_attention.plan_attention(operands[at].metadata, 0, 0)
             operands = *operands[:at], plan, *operands[at + 1 :]
+        tolerance = _TOLERANCES_BY_KERNEL.get(name, _TOLERANCE)
+        if name in _GEMMS and str(torch.float8_e4m3fn) in str(_shapes(operands)):
+            tolerance = _FP8_TOLERANCE
         for ours, expected in zip(actual, _results(name, self._references[name], operands), strict=True):
-            if problem := difference(ours, expected.cpu(), _TOLERANCES_BY_KERNEL.get(name, _TOLERANCE)):
+            if problem := difference(ours, expected.cpu(), tolerance):
                 raise KernelError(name, f"differs from its reference ({problem})")
 
 
@@ -104,6 +110,8 @@ def _results(name: str, kernel: Callable[..., Any], operands: tuple[Any, ...]) -
     if name == "sample":
         return _sample_results(kernel, *operands)
     result = kernel(*operands)
+    if isinstance(result, Stream):  # The next GEMM's check covers its norm.
+        return [result.values]
     return list(result) if isinstance(result, tuple) else [result]
 
 

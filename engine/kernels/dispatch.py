@@ -21,7 +21,8 @@ from thinkgate.engine.kernels.cpu import abi, ops
 from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
 from thinkgate.engine.kernels.cpu.sampling import Sampling
 from thinkgate.engine.kernels.gpu.hardware import Gpu
-from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
+from thinkgate.engine.kernels.matrices import AnyMatrix
+from thinkgate.engine.kernels.planar import GemmMatrix, arranged
 from thinkgate.engine.kernels.reference import attention as reference_attention
 from thinkgate.engine.kernels.reference import delta_rule as reference_delta_rule
 from thinkgate.engine.kernels.reference import elementwise as reference_elementwise
@@ -35,12 +36,13 @@ from thinkgate.engine.kernels.types import (
     AttentionParams,
     DeltaParams,
     Experts,
-    Fusion,
+    Launch,
     LayerCache,
     LayerState,
     RMSNorm,
     RotaryEmbedding,
     StateMetadata,
+    Stream,
 )
 
 logger = logging.getLogger(__name__)
@@ -60,16 +62,19 @@ class Kernels:
     plan_attention: Callable[[AttentionMetadata, int, int], Any]
     attend: Callable[[Tensor, LayerCache, Any, AttentionParams], Tensor]
     fused_moe: Callable[[Tensor, Tensor, Experts], Tensor]
-    expert_gemm: Callable[[Tensor, AnyMatrix, Tensor], Tensor]
-    quantized_gemm: Callable[[Tensor, AnyMatrix, Fusion], Tensor]
+    expert_gemm: Callable[[Tensor, GemmMatrix, Tensor], Tensor]
+    gemm: Callable[[Tensor | Stream, Any, bool, Launch], Tensor]
+    gemm_add_norm: Callable[[Tensor, Any, Tensor, RMSNorm, Launch], Stream]
     sample: Callable[[Tensor, SamplingMetadata], Tensor]
     rank: Callable[[Tensor, SamplingMetadata, int], tuple[Tensor, Tensor]]
     sigmoid_multiply: Callable[[Tensor, Tensor], Tensor]
     delta_rule: Callable[[Tensor, Tensor, DeltaParams, LayerState, StateMetadata], Tensor]
     rotate_and_attend: Callable[..., Tensor] | None = None
     """Only where one call is faster than the two."""
-    fp8_gemm: Callable[[Tensor, Matrix], Tensor] | None = None
-    """None on a device with no FP8 arithmetic, where such weights are widened as they are loaded."""
+    has_fp8: bool = False
+    """False on a device with no FP8 arithmetic, where such weights are widened as they are loaded."""
+    arrange: Callable[[AnyMatrix, torch.dtype], GemmMatrix] = lambda matrix, dtype: matrix
+    """Puts a matrix into the layout that the GEMMs above read."""
     pack: Callable[[Sequence[AnyMatrix], torch.dtype], PackedMatrix] | None = None
     """For kernels whose GEMMs read a layout of their own."""
     graphable: bool = True
@@ -90,7 +95,8 @@ REFERENCE = Kernels(
     attend=reference_attention.attend,
     fused_moe=reference_moe.fused_moe,
     expert_gemm=reference_moe.expert_gemm,
-    quantized_gemm=reference_gemm.quantized_gemm,
+    gemm=reference_gemm.gemm,
+    gemm_add_norm=reference_gemm.gemm_add_norm,
     sample=reference_sampling.sample,
     rank=reference_sampling.rank,
     sigmoid_multiply=reference_elementwise.sigmoid_multiply,
@@ -105,14 +111,14 @@ _CHECKED = (
     "delta_rule",
     "fused_moe",
     "expert_gemm",
-    "quantized_gemm",
+    "gemm",
+    "gemm_add_norm",
     "sample",
     "rank",
 )
 _REFERENCES: dict[str, Callable[..., Any]] = {
     **{name: getattr(REFERENCE, name) for name in _CHECKED},
     "rotate_and_attend": reference_attention.rotate_and_attend,
-    "fp8_gemm": reference_gemm.gemm,
 }
 
 
@@ -157,9 +163,8 @@ def triton_kernels(gpu: Gpu, replaced: str = "") -> Kernels:
         attention_plan,
         delta_rule,
         elementwise,
-        gemm,
+        linear,
         moe,
-        quantized_gemm,
         rotary,
         sampling,
     )
@@ -178,14 +183,16 @@ def triton_kernels(gpu: Gpu, replaced: str = "") -> Kernels:
         plan_attention=partial(attention_plan.Plan, gpu),
         attend=partial(attention.attend, choices),
         rotate_and_attend=partial(attention.rotate_and_attend, choices),
-        fused_moe=moe.fused_moe,
-        expert_gemm=moe.expert_gemm,
-        quantized_gemm=quantized_gemm.quantized_gemm,
+        fused_moe=partial(moe.fused_moe, choices),
+        expert_gemm=partial(moe.expert_gemm, choices),
+        gemm=partial(linear.gemm, choices),
+        gemm_add_norm=partial(linear.gemm_add_norm, choices),
         sample=sampling.sample,
         rank=sampling.rank,
         sigmoid_multiply=elementwise.sigmoid_multiply,
         delta_rule=delta_rule.delta_rule,
-        fp8_gemm=gemm.gemm if gpu.has_fp8 else None,
+        has_fp8=gpu.has_fp8,
+        arrange=arranged,
         choices=choices,
         end_warm_up=warn_of_compilations,
     )

@@ -84,8 +84,7 @@ class Matrix4Bit:
             weight = (codes - zeros) * scales
         else:
             kind = torch.float8_e8m0fnu if self.encoding is Encoding.MXFP4 else torch.float8_e4m3fn
-            values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=codes.device)
-            weight = values[codes.int()] * self.parameters.view(kind).float()[..., None]
+            weight = e2m1(codes) * self.parameters.view(kind).float()[..., None]
         weight = weight.flatten(-2)[..., : self.inputs]
         if self.output_scales is not None:
             weight = weight * self.output_scales[..., None]
@@ -109,6 +108,11 @@ class Matrix4Bit:
 
 
 AnyMatrix = Matrix | Matrix4Bit
+
+
+def e2m1(codes: Tensor) -> Tensor:
+    """The values of FP4 codes."""
+    return torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=codes.device)[codes.int()]
 
 
 def int4_parameters(parameters: Tensor) -> tuple[Tensor, Tensor]:

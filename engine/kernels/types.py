@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from torch import Tensor
 
-from thinkgate.engine.kernels.matrices import AnyMatrix
+from thinkgate.engine.kernels.planar import GemmMatrix
 
 DELTA_CHUNK = 16
 """A recurrent state is kept only at multiples of this many tokens."""
@@ -24,15 +25,27 @@ class RMSNorm:
 
 
 @dataclass(frozen=True)
-class Fusion:
-    """The steps that are fused into a GEMM, in their order."""
+class Stream:
+    """The residual stream, on its way through a norm into a GEMM."""
 
-    norm: RMSNorm | None = None
-    """Of the inputs."""
-    gated: bool = False
-    """Return SiLU of the first half of the outputs, times the second half."""
-    residual: Tensor | None = None
-    """To add."""
+    values: Tensor
+    """[tokens, hidden size]"""
+    norm: RMSNorm
+    scaled: Tensor
+    """The values, normed. Where there are `squares`, each token's factor is still to be applied."""
+    squares: Tensor | None = None
+    """[parts, tokens or more] in float32, which add up to each token's sum of squares."""
+
+
+class Launch(StrEnum):
+    """How a dense layer's GEMMs are launched. The result is the same."""
+
+    IN_TURN = "fused"
+    """Each takes on the steps around it, unless a library is faster."""
+    DEPENDENT = "overlapped"
+    """The same, with programmatic dependent launch: each of our kernels starts while the one before it runs."""
+    CUBLAS = "cuBLAS"
+    """All go to cuBLAS, whichever kernel is fastest for one alone."""
 
 
 @dataclass(frozen=True)
@@ -84,9 +97,9 @@ class RotaryEmbedding:
 
 @dataclass(frozen=True)
 class Experts:
-    gate_up: AnyMatrix
+    gate_up: GemmMatrix
     """[experts, 2 * intermediate size, hidden size]"""
-    down: AnyMatrix
+    down: GemmMatrix
     """[experts, hidden size, intermediate size]"""
     top_k: int
     renormalize: bool

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from thinkgate.engine.kernels.cpu import abi, ops
 from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
-from thinkgate.engine.kernels.types import Fusion
 from thinkgate.engine.layers.decoder_layer import Attention, DecoderLayer
 from thinkgate.engine.layers.kv_cache import CacheView
-from thinkgate.engine.layers.linear import Linear, QuantizedLinear
+from thinkgate.engine.layers.linear import Linear
 from thinkgate.engine.layers.mlp import Mlp
 
 Stage = Callable[[Tensor, Tensor | None, CacheView], tuple[Tensor, Tensor | None]]
@@ -37,23 +36,8 @@ def fuse(layers: Sequence[DecoderLayer], breaks: Collection[int]) -> dict[int, S
             run.append(layer)
         else:
             run = []
-            stages[index] = EpilogueLayer(layer) if kinds == {QuantizedLinear} else layer
+            stages[index] = layer
     return dict(sorted((stages | {first: CLayers(run) for first, run in runs.items()}).items()))
-
-
-class EpilogueLayer:
-    """A quantized layer whose four GEMMs take on the norms, the activation and the sums."""
-
-    def __init__(self, layer: DecoderLayer) -> None:
-        self._layer = layer
-        self._linears = cast(list[QuantizedLinear], _linears(layer))
-
-    def __call__(self, update: Tensor, residual: Tensor | None, cache: CacheView) -> tuple[Tensor, None]:
-        layer, (qkv, out, gate_up, down) = self._layer, self._linears
-        stream = update if residual is None else update + residual
-        mixed = _attention(layer).mix(qkv(stream, Fusion(layer.attention_norm)), cache)
-        stream = out(mixed, Fusion(residual=stream))
-        return down(gate_up(stream, Fusion(layer.mlp_norm, gated=True)), Fusion(residual=stream)), None
 
 
 class CLayers:

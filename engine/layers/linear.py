@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.dispatch import Kernels, kernels_for
 from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix, Matrix4Bit, merge, same_layout
+from thinkgate.engine.kernels.planar import GemmMatrix
 from thinkgate.engine.kernels.quantize import quantize
-from thinkgate.engine.kernels.types import Fusion
+from thinkgate.engine.kernels.types import Launch
 from thinkgate.engine.modeling.base import LoadOptions
-
-_FEW_TOKENS = range(1, 65)
 
 
 class Linear(Protocol):
@@ -43,56 +40,32 @@ def linear(parts: Sequence[AnyMatrix], options: LoadOptions) -> Linear:
         return JoinedLinear([linear([by_column], options)], first.input_order)
     if kernels.pack:
         layer = kernels.pack(parts, options.dtype)
-    elif isinstance(matrix := merge(parts), Matrix4Bit):
-        layer = QuantizedLinear(matrix, kernels)
-    elif stays_fp8(matrix, options):
-        layer = Fp8Linear(matrix, kernels)
     else:
-        layer = DenseLinear(widened(matrix, options), kernels)
+        matrix = merge(parts)
+        matrix = matrix if stays_packed(matrix, options) else widened(matrix, options)
+        layer = GemmLinear(kernels.arrange(matrix, options.dtype), kernels, options.dtype)
     return layer.quantized(options.quantization) if options.quantization else layer
 
 
 @dataclass(frozen=True)
-class DenseLinear:
-    matrix: Matrix
+class GemmLinear:
+    """One matrix, in any format, for `Kernels.gemm`."""
+
+    matrix: GemmMatrix
     kernels: Kernels
+    dtype: torch.dtype
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        weight = self.matrix.weight
-        gemm = _blas_gemm if weight.is_cpu and weight.dtype == torch.float32 else functional.linear
-        return gemm(inputs, weight, self.matrix.bias)
-
-    def rows(self, outputs: Tensor) -> Tensor:
-        return self.matrix.rows(outputs)
-
-    def quantized(self, scheme: Quantization) -> Linear:
-        return QuantizedLinear(quantize(self.matrix, scheme), self.kernels)
-
-
-class Fp8Linear(DenseLinear):
-    def __call__(self, inputs: Tensor) -> Tensor:
-        assert self.kernels.fp8_gemm is not None
-        return self.kernels.fp8_gemm(inputs, self.matrix)
-
-
-@dataclass(frozen=True)
-class QuantizedLinear:
-    """int8 or 4-bit weights. Its inputs keep their precision."""
-
-    matrix: AnyMatrix
-    kernels: Kernels
-
-    def __call__(self, inputs: Tensor, fusion: Fusion | None = None) -> Tensor:
-        return self.kernels.quantized_gemm(inputs, self.matrix, fusion or Fusion())
+    def __call__(self, inputs: Tensor, gated: bool = False) -> Tensor:
+        return self.kernels.gemm(inputs, self.matrix, gated, Launch.IN_TURN)
 
     def rows(self, outputs: Tensor) -> Tensor:
         assert isinstance(self.matrix, Matrix)
         return self.matrix.rows(outputs)
 
     def quantized(self, scheme: Quantization) -> Linear:
-        if isinstance(self.matrix, Matrix4Bit):
+        if not isinstance(self.matrix, Matrix):
             return self
-        return QuantizedLinear(quantize(self.matrix, scheme), self.kernels)
+        return replace(self, matrix=self.kernels.arrange(quantize(self.matrix, scheme), self.dtype))
 
 
 @dataclass(frozen=True)
@@ -114,9 +87,11 @@ class JoinedLinear:
         return replace(self, layers=[layer.quantized(scheme) for layer in self.layers])
 
 
-def stays_fp8(matrix: Matrix, options: LoadOptions) -> bool:
-    """Whether the device can multiply by this matrix as it is stored. An FP8 instruction takes 32 inputs."""
-    if matrix.scales is None or kernels_for(options.device).fp8_gemm is None:
+def stays_packed(matrix: AnyMatrix, options: LoadOptions) -> bool:
+    """Whether the device can multiply by this quantized matrix as it is stored. An FP8 instruction takes 32 inputs."""
+    if isinstance(matrix, Matrix4Bit):
+        return True
+    if matrix.scales is None or not kernels_for(options.device).has_fp8:
         return False
     groups = matrix.scales.shape[-1]
     return groups == 1 or matrix.weight.shape[-1] // groups % 32 == 0
@@ -124,16 +99,3 @@ def stays_fp8(matrix: Matrix, options: LoadOptions) -> bool:
 
 def widened(matrix: AnyMatrix, options: LoadOptions) -> Matrix:
     return Matrix(matrix.dequantized().to(options.dtype), None, matrix.bias)
-
-
-def _blas_gemm(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For a few tokens BLAS is up to twice as fast with the weights on the left."""
-    if len(inputs) not in _FEW_TOKENS:
-        return functional.linear(inputs, weight, bias)
-    columns, parts = inputs.contiguous().T, math.gcd(len(weight), torch.get_num_threads())
-    if len(inputs) == 1 and parts > 1:
-        # BLAS may leave a matrix times a vector to one thread, but a batch of them is shared out.
-        output = torch.bmm(weight.unflatten(0, (parts, -1)), columns.expand(parts, -1, -1)).view(1, -1)
-    else:
-        output = torch.mm(weight, columns).T.contiguous()
-    return output if bias is None else output.add_(bias)

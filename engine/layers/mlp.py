@@ -10,7 +10,7 @@ from torch import Tensor
 from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.kernels.matrices import AnyMatrix
-from thinkgate.engine.layers.linear import linear
+from thinkgate.engine.layers.linear import GemmLinear, linear
 from thinkgate.engine.modeling.base import LoadOptions
 from thinkgate.engine.modeling.weights import Weights
 
@@ -31,6 +31,8 @@ class Mlp:
 
     def partial(self, hidden: Tensor) -> Tensor:
         """This rank's term of the result."""
+        if isinstance(self.gate_up, GemmLinear):
+            return self.down(self.gate_up(hidden, gated=True))
         return self.down(self._kernels.silu_multiply(self.gate_up(hidden)))
 
     def quantized(self, scheme: Quantization) -> Mlp:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix4Bit, merge, same_layout, stack
+from thinkgate.engine.kernels.matrices import AnyMatrix, merge, same_layout, stack
+from thinkgate.engine.kernels.planar import GemmMatrix
 from thinkgate.engine.kernels.reference.moe import route
 from thinkgate.engine.kernels.types import Experts
-from thinkgate.engine.layers.linear import linear, stays_fp8, widened
+from thinkgate.engine.layers.linear import linear, stays_packed, widened
 from thinkgate.engine.layers.mlp import Mlp, MlpMatrices, intermediate_part, read_mlp
 from thinkgate.engine.modeling.base import LoadOptions
 from thinkgate.engine.modeling.config import MoeConfig
@@ -78,7 +79,7 @@ class ExpertMlp:
         return result
 
 
-def stack_experts(experts: Sequence[Sequence[AnyMatrix]], options: LoadOptions, module: str) -> AnyMatrix:
+def stack_experts(experts: Sequence[Sequence[AnyMatrix]], options: LoadOptions, module: str) -> GemmMatrix:
     """Each expert's parts, merged, in one stack. They stay quantized if one GEMM can read them all."""
     parts = [part for expert in experts for part in expert]
     uniform, first = same_layout(parts), parts[0]
@@ -88,8 +89,10 @@ def stack_experts(experts: Sequence[Sequence[AnyMatrix]], options: LoadOptions, 
             module,
             options.dtype,
         )
-    if uniform and (isinstance(first, Matrix4Bit) or stays_fp8(first, options)):
-        return stack([merge(expert) for expert in experts])
+    if uniform and stays_packed(first, options):
+        return kernels_for(options.device).arrange(
+            stack([merge(expert) for expert in experts]), options.dtype
+        )
     return stack([merge([widened(part, options) for part in expert]) for expert in experts])
 
 

@@ -44,7 +44,7 @@ class Weights:
             return ""
         words = f", {self.format.name} weights"
         if any(each.dtype == "F8_E4M3" and "scale" not in each.name for each in self.files.headers.values()):
-            words += " (FP8 GEMMs)" if kernels_for(self.options.device).fp8_gemm else " (FP8 widened on load)"
+            words += " (FP8 GEMMs)" if kernels_for(self.options.device).has_fp8 else " (FP8 widened on load)"
         return words
 
     def is_quantized(self, tensor: str) -> bool:

@@ -119,7 +119,7 @@ class Footprint:
             return tensor.numel * (
                 1 if "embed" in tensor.name or "lm_head" in tensor.name else _ROUNDED_BYTES[scheme]
             )
-        if is_fp8 and loaded.ours and self._kernels.fp8_gemm:
+        if is_fp8 and loaded.ours and self._kernels.has_fp8:
             return tensor.numel * (1 + 4 / _FP8_BLOCK)
         packs = self._kernels.pack and (loaded.ours or self._can_round(tensor))
         return tensor.numel * (2 if packs and tensor.dtype in ("BF16", "F16") else wide)

@@ -13,8 +13,9 @@ from tqdm import tqdm
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.layers import fused_cpu, fused_gpu
 from thinkgate.engine.layers.decoder_layer import DecoderLayer, Embedding, read_norm
-from thinkgate.engine.layers.fused_cpu import Stage, fuse
+from thinkgate.engine.layers.fused_cpu import Stage
 from thinkgate.engine.layers.kv_cache import CacheView, PagedCache
 from thinkgate.engine.layers.linear import Linear, linear
 from thinkgate.engine.modeling.base import Batch, LoadOptions, ModelTraits
@@ -57,7 +58,7 @@ class LlamaModel:
         The final norm counts as one more layer.
         """
         self._aux_layers = tuple(layers)
-        whole = self._shard.size == 1
+        whole, fuse = self._shard.size == 1, fused_gpu.fuse if self._kernels.choices else fused_cpu.fuse
         self._stages: dict[int, Stage] = (
             fuse(self._layers, layers) if whole else dict(enumerate(self._layers))
         )

@@ -52,9 +52,9 @@ def _prmt(a, b, selectors):
 _INSTRUCTIONS = {
     "mov.b32": lambda a: a,
     "and.b32": np.bitwise_and,
-    "shl.b32": np.left_shift,
     "shr.u32": np.right_shift,
-    "mul.lo.u32": np.multiply,
+    "cvt.u32.u16": lambda a: a,
+    "mad.lo.u32": lambda a, b, c: a * b + c,
     "lop3.b32": _lop3,
     "prmt.b32": _prmt,
     "fma.rn.f16x2": lambda *words: _fma("f16", *words),
@@ -63,17 +63,18 @@ _INSTRUCTIONS = {
 
 
 def _run(builder, text, constraints, arguments, types, is_pure, pack):
-    """Every `pack` elements of an operand fill one or more 32-bit registers. The results' registers come first."""
+    """Every `pack` elements of an operand fill one or more registers. The results' registers come first."""
     dtype, shape = types[0].scalar, arguments[0].data.shape
     result = np.zeros(shape, _get_np_dtype(dtype))
     if not text.startswith("prefetch"):
         count = result.size // pack
-        outputs, *inputs = (
-            np.ascontiguousarray(each).reshape(count, pack).view(np.uint32).T
-            for each in (result, *(argument.data for argument in arguments))
-        )
-        columns = [column for each in inputs for column in each]
-        assert constraints.split(",") == ["=r"] * len(outputs) + ["r"] * len(columns)
+        outputs = result.reshape(count, pack).view(np.uint32).T
+        packed = [np.ascontiguousarray(each.data).reshape(count, pack) for each in arguments]
+        columns = [column for each in packed for column in each.view(f"u{min(each[0].nbytes, 4)}").T]
+        assert constraints.split(",") == ["=r"] * len(outputs) + [
+            "r" if each.itemsize == 4 else "h" for each in columns
+        ]
+        columns = [column.astype(np.uint32) for column in columns]
         registers = {f"${len(outputs) + index}": column for index, column in enumerate(columns)}
         for statement in filter(str.strip, re.sub(r"\.reg[^;]*;|[{}]", "", text).split(";")):
             name, target, *operands = statement.replace(",", " ").split()

@@ -1,23 +1,37 @@
-"""The GEMMs that cuBLAS lacks: with FP8 scales by block, and with an expert chosen for each row.
+"""Our GEMM, for weights in any format and for experts. `reference/gemm.py` defines the result.
 
-For FP8 weights the inputs are rounded to FP8 too, with a scale for each token and each group of the weights'
-inputs. `reference/gemm.py` defines that result.
+- The main loop only loads, unpacks and multiplies. All else is done once, after it.
+- A norm is a gain for each input and a factor for each token, so it is shared between two GEMMs. The one that adds
+  to the residual stream also writes the stream times the gains, and each tile's sum of squares. The next applies
+  the factor to its outputs.
+- A small matrix has too few tiles to draw the memory's bandwidth, so several programs may split a tile's sum. The
+  last to finish adds the terms in a fixed order, so results repeat.
+- No token's values enter another's sums.
 """
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from thinkgate.engine.kernels.gpu.four_bit import load_4bit
-from thinkgate.engine.kernels.gpu.hardware import grouped_4bit_tile, grouped_tile
-from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix4Bit
-from thinkgate.engine.kernels.reference.gemm import FP8_LARGEST
+from thinkgate.engine.kernels.gpu.fp8 import to_fp8
+from thinkgate.engine.kernels.gpu.gemm_tiles import GemmTile
+from thinkgate.engine.kernels.gpu.ptx import prefetch, wait_for_inputs
+from thinkgate.engine.kernels.gpu.unpack import FP8, Weights, as_floats, input_columns, load_stored
+from thinkgate.engine.kernels.planar import GpuMatrix, PlanarMatrix
+from thinkgate.engine.kernels.types import RMSNorm, Stream
 
-_FP8_LARGEST = tl.constexpr(FP8_LARGEST)
+HEADROOM = tl.constexpr(16)
+"""Before its factor, a normed value may pass the largest float16, so it is kept this much smaller."""
+SQUARES_MULTIPLE = 16
+"""The tokens of `Stream.squares` are padded to this, so that they are loaded in vectors."""
+_SPLIT_TILES = 1 << 12
+_PREFETCHED_LINES = tl.constexpr(4)
+_SQUARES_AT_ONCE = tl.constexpr(64)
 
 
 @dataclass(frozen=True)
@@ -28,87 +42,232 @@ class Routes:
     """[experts]"""
     rows: Tensor
     """[experts, capacity], each filled up to its count."""
-    output: Tensor
-    """[rows, outputs]. A row that no expert serves is left as it is."""
 
 
-def gemm(inputs: Tensor, matrix: AnyMatrix, routes: Routes | None = None) -> Tensor:
-    """[tokens, inputs] to [tokens, outputs]. With routes, [tokens or rows, inputs] to their output."""
-    out_features = matrix.weight.shape[-2]
-    experts, capacity = routes.rows.shape if routes else (1, len(inputs))
-    output = routes.output if routes else inputs.new_empty(len(inputs), out_features)
-    inputs, rows = inputs.contiguous(), len(output)
-    scales = input_scales = output_scales = None
-    groups, encoding = 1, 0
-    if isinstance(matrix, Matrix4Bit):
-        inputs = inputs if matrix.input_order is None else inputs.index_select(1, matrix.input_order)
-        scales, output_scales, encoding = matrix.parameters, matrix.output_scales, int(matrix.encoding)
-        tile, group_size = grouped_4bit_tile(rows / experts, inputs.element_size()), matrix.group_size
-        step = max(tile.depth, group_size)
-    else:
-        if matrix.scales is not None:
-            scales, groups = matrix.scales, matrix.scales.shape[-1]
-            inputs, input_scales = _to_fp8(inputs, groups)
-        tile, group_size = grouped_tile(rows / experts, inputs.element_size()), inputs.shape[1] // groups
-        step = tile.depth if groups == 1 else math.gcd(tile.depth, group_size)
+def gemm(
+    tile: GemmTile,
+    inputs: Tensor | Stream,
+    matrix: GpuMatrix,
+    output: Tensor,
+    *,
+    gated: bool = False,
+    add_norm: tuple[Tensor, RMSNorm] | None = None,
+    routes: Routes | None = None,
+    dependent: bool = False,
+) -> Stream | None:
+    """Writes [tokens, outputs] to `output`. Given a residual and a norm, it adds that, and returns the stream.
+
+    With routes, `output` has a row for each route, and `inputs` has one for each route or for each token. A row
+    that no expert serves is left as it is.
+    """
+    weights, rows = Weights.of(matrix), len(output)
+    width, row_size = weights.values.shape[-2:]
+    values, squares, epsilon = inputs, None, 0.0
+    if isinstance(values, Stream):
+        values, squares, epsilon = values.scaled, values.squares, values.norm.epsilon
+    if isinstance(matrix, PlanarMatrix) and matrix.input_order is not None:
+        assert squares is None
+        values = values.index_select(1, matrix.input_order)
+    values, input_scales, (input_rows, depth) = values.contiguous(), None, values.shape
+    if tile.fp8_inputs:
+        values, input_scales = to_fp8(values, depth // (weights.group_size or depth), input_rows)
+    step = tile.step if weights.plane_size else math.gcd(tile.step, weights.group_size)
+
+    experts, capacity = routes.rows.shape if routes else (0, 0)
     # Each expert in use may leave one tile part empty.
-    tiles = min(rows, experts + rows // tile.rows) if routes else triton.cdiv(rows, tile.rows)
-    _gemm[(tiles, triton.cdiv(out_features, tile.columns))](
-        inputs, input_scales, matrix.weight, scales, output_scales, matrix.bias, output,
-        routes and routes.counts, routes and routes.rows, capacity, rows // len(inputs), out_features,
-        inputs.shape[1], group_size, encoding, experts, triton.next_power_of_2(experts),
-        tile.rows, tile.columns, step, num_warps=tile.warps, num_stages=tile.stages,
+    row_tiles = min(rows, experts + rows // tile.rows) if routes else triton.cdiv(rows, tile.rows)
+    tiles, splits = triton.cdiv(width, tile.outputs), tile.splits
+    assert splits == 1 or row_tiles * tiles <= _SPLIT_TILES
+    terms = output.new_empty(splits, rows, width, dtype=torch.float32) if splits > 1 else None
+    residual, norm = add_norm or (None, None)
+    padded_rows = rows + -rows % SQUARES_MULTIPLE
+    stream = norm and Stream(
+        output, norm, torch.empty_like(output), output.new_empty(tiles, padded_rows, dtype=torch.float32)
+    )
+    counters = _counters(output.device)
+    # Whether a norm is left to finish depends on the GEMM before, so it must not be compiled in.
+    parts, squares = (0, counters.view(torch.float32)) if squares is None else (len(squares), squares)
+    _gemm[(row_tiles, tiles, splits)](
+        values, input_scales, None if routes or norm else squares, parts, epsilon,
+        weights.values.view(values.dtype) if tile.fp8_inputs else weights.values,
+        weights.parameters, weights.scales, matrix.bias, output,
+        None if residual is None else residual.contiguous(), norm and norm.weight,
+        stream and stream.scaled, stream and stream.squares, terms, counters,
+        routes and routes.counts, routes and routes.rows, capacity, rows // input_rows,
+        0 if weights.parameters is None or not routes else weights.parameters.stride(0),
+        rows, padded_rows, width, row_size, depth,
+        weights.format, weights.group_size, weights.plane_size, gated, experts, triton.next_power_of_2(experts),
+        tile.rows, tile.outputs, step, tile.stages, tile.weights_left, tile.wgmma,
+        depth % step != 0, dependent, weights.ptx(output.dtype),
+        num_warps=tile.warps, num_stages=tile.stages, launch_pdl=dependent,
     )  # fmt: skip
-    return output
+    return stream
 
 
-@triton.jit(do_not_specialize=["capacity", "rows_per_input"])
+@cache
+def _counters(device: torch.device) -> Tensor:
+    """How many of each tile's programs have finished. All are zero between launches, which share one stream."""
+    return torch.zeros(_SPLIT_TILES, dtype=torch.int32, device=device)
+
+
+@triton.jit(do_not_specialize=["parts", "capacity", "rows_per_input", "row_count"])
 def _gemm(
-    inputs: tl.tensor, input_scales: tl.tensor, weight: tl.tensor, scales: tl.tensor, output_scales: tl.tensor,
-    bias: tl.tensor, output: tl.tensor, counts: tl.tensor, routed: tl.tensor,
-    capacity: tl.tensor, rows_per_input: tl.tensor, out_features: tl.tensor,
-    IN_FEATURES: tl.constexpr, GROUP: tl.constexpr, ENCODING: tl.constexpr,
+    inputs: tl.tensor, input_scales: tl.tensor, squares: tl.tensor, parts: tl.tensor, epsilon: tl.tensor,
+    weight: tl.tensor, parameters: tl.tensor, scales: tl.tensor, bias: tl.tensor, output: tl.tensor,
+    residual: tl.tensor, gains: tl.tensor, scaled: tl.tensor, new_squares: tl.tensor,
+    terms: tl.tensor, counters: tl.tensor,
+    counts: tl.tensor, routed: tl.tensor, capacity: tl.tensor, rows_per_input: tl.tensor, expert_parameters: tl.tensor,
+    row_count: tl.tensor, padded_rows: tl.tensor, width: tl.tensor, row_size: tl.tensor, depth: tl.tensor,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, PLANE: tl.constexpr, GATED: tl.constexpr,
     EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
-    TILE: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr, LEFT: tl.constexpr,
+    WGMMA: tl.constexpr, RAGGED: tl.constexpr, DEPENDENT: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Weights are the left operand: Hopper's matrix instruction wants 64 rows there, and tokens may be few."""
-    outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    weight_rows = tl.minimum(outputs, out_features - 1).to(tl.int64)
-    if counts is None:
-        rows = tl.program_id(0) * TILE + tl.arange(0, TILE)
-        used = rows < capacity
-    else:
-        expert, first, count = _find_tile(counts, EXPERTS, PADDED_EXPERTS, TILE)
-        if first >= count:
-            return
-        used = first + tl.arange(0, TILE) < count
-        rows = tl.load(routed + expert * capacity + first + tl.arange(0, TILE), used, 0)
-        weight_rows += expert.to(tl.int64) * out_features
-    sources = tl.where(used, rows // rows_per_input, 0).to(tl.int64)
+    """The grid is (tiles of rows, tiles of outputs, splits). `width` is the matrix's outputs, and `depth` its inputs."""
+    columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    outputs = tl.minimum(columns, width - 1)
+    if GATED:  # Each gate lies beside the output that it multiplies.
+        outputs = outputs // 2 + outputs % 2 * (width // 2)
+    steps, split, splits = tl.cdiv(depth, STEP), tl.program_id(2), tl.num_programs(2)
+    first, stop = (0, steps) if terms is None else (split * steps // splits, (split + 1) * steps // splits)
+    tl.assume(
+        first < stop
+    )  # If the loop could be empty, ptxas would wait after each of Hopper's matrix instructions.
+    weight += outputs.to(tl.int64)[:, None] * row_size
+    if DEPENDENT:
+        lines = tl.arange(0, _PREFETCHED_LINES)[None, :] * (
+            1024 // weight.dtype.element_ty.primitive_bitwidth
+        )
+        prefetch(weight + tl.minimum(first * (STEP // 4 if PLANE else STEP) + lines, row_size - 1))
+        wait_for_inputs()
 
-    total = tl.zeros([OUTPUTS, TILE], tl.float32)
-    for start in range(0, IN_FEATURES, STEP):
-        columns = start + tl.arange(0, STEP)[None, :]
-        inside = columns < IN_FEATURES
-        if ENCODING:
-            left = load_4bit(weight, scales, weight_rows, start, IN_FEATURES, STEP, GROUP, ENCODING)
-        else:
-            left = tl.load(weight + weight_rows[:, None] * IN_FEATURES + columns, inside, 0.0)
-        right = tl.trans(tl.load(inputs + sources[:, None] * IN_FEATURES + columns, inside, 0.0))
-        if input_scales is None:
-            total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
-        else:
-            # Adding each step in float32 also makes up for the short accumulator of FP8 tensor cores.
-            group = start // GROUP
-            left_scales = tl.load(scales + weight_rows * (IN_FEATURES // GROUP) + group)
-            right_scales = tl.load(input_scales + sources * (IN_FEATURES // GROUP) + group)
-            total += tl.dot(left, right) * left_scales[:, None] * right_scales[None, :]
-    if output_scales is not None:
-        total *= tl.load(output_scales + weight_rows)[:, None]
+    if counts is None:
+        rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+        used, sources, input_count, stacked = (
+            rows < row_count,
+            tl.minimum(rows, row_count - 1),
+            row_count,
+            outputs,
+        )
+    else:
+        expert, entry, count = _find_tile(counts, EXPERTS, PADDED_EXPERTS, ROWS)
+        if entry >= count:
+            return
+        used = entry + tl.arange(0, ROWS) < count
+        rows = tl.load(routed + expert * capacity + entry + tl.arange(0, ROWS), used, 0)
+        sources, input_count, stacked = (
+            rows // rows_per_input,
+            row_count // rows_per_input,
+            expert * width + outputs,
+        )
+        weight += expert.to(tl.int64) * width * row_size
+        if parameters is not None:
+            parameters += expert.to(tl.int64) * expert_parameters
+
+    inputs += sources.to(tl.int64)[:, None] * depth
+    total = tl.zeros([OUTPUTS, ROWS] if LEFT else [ROWS, OUTPUTS], tl.float32)
+    for turn in tl.range(first, stop, num_stages=STAGES):
+        start = turn * STEP
+        stored = load_stored(weight, start, row_size, STEP, PLANE, RAGGED)
+        for plane in tl.static_range(4 if PLANE else 1):
+            at = input_columns(start, plane, STEP, PLANE)[None, :]
+            values = tl.load(inputs + at, at < depth, 0.0) if RAGGED else tl.load(inputs + at)
+            if input_scales is None:
+                weights = as_floats(
+                    stored, parameters, outputs, width, row_size, start, plane,
+                    FORMAT, GROUP, PLANE, values.dtype, RAGGED, PTX, WGMMA,
+                )  # fmt: skip
+            else:
+                weights = stored
+            if FORMAT == FP8 and GROUP:
+                factors = _by_output(tl.load(parameters + start // GROUP * width + outputs), LEFT)
+                if input_scales is not None:
+                    factors *= _by_output(
+                        tl.load(input_scales + start // GROUP * input_count + sources), not LEFT
+                    )
+                total += _dot(weights, values, None, LEFT) * factors
+            else:
+                total = _dot(weights, values, total, LEFT)
+    result = tl.trans(total) if LEFT else total
+
+    starts, inside = rows.to(tl.int64)[:, None] * width, used[:, None] & (columns < width)[None, :]
+    if terms is not None:
+        terms += starts + columns[None, :]
+        tl.store(terms + split * row_count * width, result, inside)
+        tl.debug_barrier()
+        counters += tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        if tl.atomic_add(counters, 1, sem="acq_rel") != splits - 1:
+            return
+        tl.store(counters, 0)
+        result = _add_terms(terms, splits, row_count * width, inside)
+
+    if scales is not None:
+        result *= tl.load(scales + stacked)[None, :]
+        if input_scales is not None:
+            result *= tl.load(input_scales + sources)[:, None]
+    if squares is not None:
+        result *= _norm_factors(squares, parts, rows, padded_rows, depth, epsilon)[:, None]
     if bias is not None:
-        total += tl.load(bias + weight_rows).to(tl.float32)[:, None]
-    offsets = rows.to(tl.int64)[None, :] * out_features + outputs[:, None]
-    tl.store(output + offsets, total, used[None, :] & (outputs < out_features)[:, None])
+        result += tl.load(bias + stacked).to(tl.float32)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(result, [ROWS, OUTPUTS // 2, 2]))
+        halves = tl.program_id(1) * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[None, :]
+        inside = used[:, None] & (halves < width // 2)
+        tl.store(
+            output + rows.to(tl.int64)[:, None] * (width // 2) + halves, gate * tl.sigmoid(gate) * up, inside
+        )
+    else:
+        places = starts + columns[None, :]
+        if residual is not None:
+            result += tl.load(residual + places, inside, 0.0).to(tl.float32)
+            result = tl.where(inside, result.to(output.dtype.element_ty).to(tl.float32), 0.0)
+            gain = tl.load(gains + columns, columns < width, 0.0).to(tl.float32) / HEADROOM
+            tl.store(scaled + places, result * gain[None, :], inside)
+            tl.store(
+                new_squares + tl.program_id(1) * padded_rows + rows,
+                tl.sum(result * result, 1),
+                rows < padded_rows,
+            )
+        tl.store(output + places, result, inside)
+
+
+@triton.jit
+def _dot(weights: tl.tensor, values: tl.tensor, total: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
+    """FP8 tensor cores keep a short sum, so each step's is added in float32."""
+    left, right = (weights, values) if LEFT else (values, weights)
+    IMPRECISE: tl.constexpr = weights.shape[1] if weights.dtype.is_fp8() and total is not None else None
+    return tl.dot(left, tl.trans(right), total, input_precision="ieee", max_num_imprecise_acc=IMPRECISE)
+
+
+@triton.jit
+def _by_output(values: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
+    return values[:, None] if LEFT else values[None, :]
+
+
+@triton.jit
+def _add_terms(terms: tl.tensor, count: tl.tensor, stride: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """In their order, with as many loads on their way as the registers hold. Other multiprocessors wrote them."""
+    AT_ONCE: tl.constexpr = 8 if terms.shape[0] == 16 else 4
+    total = tl.zeros(terms.shape, tl.float32)
+    for first in tl.range(0, count, AT_ONCE, num_stages=1):
+        for term in tl.static_range(AT_ONCE):
+            wanted = inside & (first + term < count)
+            total += tl.load(terms + (first + term) * stride, wanted, 0.0, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
+def _norm_factors(
+    squares: tl.tensor, parts: tl.tensor, rows: tl.tensor, padded_rows: tl.tensor, size: tl.tensor, epsilon: tl.tensor
+) -> tl.tensor:  # fmt: skip
+    """What finishes each row's norm. With no parts, the inputs are normed already."""
+    total = tl.zeros([_SQUARES_AT_ONCE, rows.shape[0]], tl.float32)
+    for first in tl.range(0, parts, _SQUARES_AT_ONCE, num_stages=1):
+        at = first + tl.arange(0, _SQUARES_AT_ONCE)[:, None]
+        total += tl.load(
+            squares + at * padded_rows + rows[None, :], (at < parts) & (rows < padded_rows)[None, :], 0.0
+        )
+    return tl.where(parts > 0, HEADROOM * tl.rsqrt(tl.sum(total, 0) / size + epsilon), 1.0)
 
 
 @triton.jit
@@ -123,28 +282,3 @@ def _find_tile(
     expert = tl.sum(before.to(tl.int32))
     first = (tl.program_id(0) - tl.sum(tl.where(before, tiles, 0))) * TILE
     return expert, first, tl.sum(tl.where(experts == expert, lengths, 0))
-
-
-def _to_fp8(inputs: Tensor, groups: int) -> tuple[Tensor, Tensor]:
-    rounded = torch.empty_like(inputs, dtype=torch.float8_e4m3fn)
-    scales = inputs.new_empty(len(inputs), groups, dtype=torch.float32)
-    run = inputs.shape[1] // groups
-    padded = triton.next_power_of_2(run)
-    runs = max(2048 // padded, 1)
-    _round_to_fp8[(triton.cdiv(scales.numel(), runs),)](
-        inputs, rounded, scales, scales.numel(), run, padded, runs, num_warps=4 if padded <= 4096 else 16
-    )
-    return rounded, scales
-
-
-@triton.jit(do_not_specialize=["count"])
-def _round_to_fp8(
-    inputs: tl.tensor, rounded: tl.tensor, scales: tl.tensor, count: tl.tensor,
-    RUN: tl.constexpr, PADDED: tl.constexpr, RUNS: tl.constexpr,
-) -> None:  # fmt: skip
-    runs, columns = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS), tl.arange(0, PADDED)[None, :]
-    offsets, inside = runs[:, None] * RUN + columns, (runs < count)[:, None] & (columns < RUN)
-    values = tl.load(inputs + offsets, inside, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / _FP8_LARGEST
-    tl.store(rounded + offsets, (values / scale[:, None]).to(tl.float8e4nv), inside)
-    tl.store(scales + runs, scale, runs < count)

@@ -4,21 +4,81 @@ Tokens join their experts' lists in whatever order they arrive. Each result has 
 rows are added in a fixed order, so that order never shows.
 """
 
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from thinkgate.engine.kernels.gpu.elementwise import silu_multiply
 from thinkgate.engine.kernels.gpu.gemm import Routes, gemm
-from thinkgate.engine.kernels.matrices import AnyMatrix
+from thinkgate.engine.kernels.gpu.gemm_tiles import GemmTile, expert_tiles
+from thinkgate.engine.kernels.gpu.hardware import Gpu
+from thinkgate.engine.kernels.matrix_spec import MatrixSpec
+from thinkgate.engine.kernels.planar import GemmMatrix, GpuMatrix
+from thinkgate.engine.kernels.reference import moe as reference
+from thinkgate.engine.kernels.reference.elementwise import silu_multiply
+from thinkgate.engine.kernels.tuning.choices import Choices
+from thinkgate.engine.kernels.tuning.operation import Case, Operation
 from thinkgate.engine.kernels.types import Experts
 
 _COLUMNS = 512
 _LISTED_ROWS = 128
 
 
-def fused_moe(hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+class Operands(NamedTuple):
+    inputs: Tensor
+    stacked: GpuMatrix
+    expert_ids: Tensor
+
+
+@dataclass(frozen=True)
+class ExpertGemm(Operation[GemmTile, Operands]):
+    """cuBLAS is no candidate here: the host would have to wait for the routes."""
+
+    name = "experts"
+    bands = (16, 64, 256, 2048)
+
+    spec: MatrixSpec
+    top_k: int
+    gated: bool
+
+    def __str__(self) -> str:
+        return f"{self.spec}, top {self.top_k}{', gate' * self.gated}"
+
+    @property
+    def tolerance(self) -> float:  # type: ignore[override]
+        return self.spec.tolerance
+
+    def candidates(self, gpu: Gpu, band: int) -> Sequence[GemmTile]:
+        return expert_tiles(gpu, self.spec, band * self.top_k)
+
+    def operands(self, case: Case, device: torch.device) -> Operands:
+        ids = torch.randint(self.spec.experts, (case.tokens, self.top_k), device=device)
+        inputs = self.spec.random_inputs(case.tokens if self.gated else ids.numel(), device)
+        return Operands(inputs, self.spec.random(device), ids)
+
+    def run(self, candidate: GemmTile, operands: Operands) -> Sequence[Tensor]:
+        inputs, stacked, ids = operands
+        output = inputs.new_empty(ids.numel(), self.spec.outputs // (2 if self.gated else 1))
+        gemm(candidate, inputs, stacked, output, gated=self.gated, routes=_routes(ids, self.spec.experts))
+        return [output]
+
+    def reference(self, operands: Operands) -> Sequence[Tensor]:
+        output = reference.expert_gemm(*operands)
+        return [silu_multiply(output) if self.gated else output]
+
+    def bytes_read(self, case: Case) -> int:
+        experts = self.spec.experts
+        in_use: float = experts * (1 - (1 - 1 / experts) ** (case.tokens * self.top_k))
+        return int(in_use * self.spec.weight_bytes)
+
+
+def fused_moe(choices: Choices, hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
     (tokens, count), hidden_size, top_k = router_logits.shape, hidden.shape[1], experts.top_k
     counts = hidden.new_zeros(count, dtype=torch.int32)
     lists = counts.new_empty(count, tokens)
@@ -29,12 +89,11 @@ def fused_moe(hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tensor
         num_warps=1,
     )  # fmt: skip
 
-    def project(inputs: Tensor, stacked: AnyMatrix) -> Tensor:
-        return gemm(
-            inputs, stacked, Routes(counts, lists, inputs.new_empty(tokens * top_k, stacked.weight.shape[1]))
-        )
-
-    results = project(silu_multiply(project(hidden, experts.gate_up)), experts.down)
+    routes, rows = Routes(counts, lists), tokens * top_k
+    active = hidden.new_empty(rows, experts.gate_up.weight.shape[1] // 2)
+    _project(choices, hidden, experts.gate_up, routes, active, top_k, gated=True)
+    results = hidden.new_empty(rows, hidden_size)
+    _project(choices, active, experts.down, routes, results, top_k)
     output = hidden.new_empty(tokens, hidden_size)
     _combine[(tokens, triton.cdiv(hidden_size, _COLUMNS))](
         results, shares, output, hidden_size, top_k, _COLUMNS
@@ -42,15 +101,35 @@ def fused_moe(hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tensor
     return output
 
 
-def expert_gemm(inputs: Tensor, stacked: AnyMatrix, expert_ids: Tensor) -> Tensor:
-    (count, outputs), rows = stacked.weight.shape[:2], expert_ids.numel()
-    counts = inputs.new_zeros(count, dtype=torch.int32)
+def expert_gemm(choices: Choices, inputs: Tensor, stacked: GemmMatrix, expert_ids: Tensor) -> Tensor:
+    count, outputs = stacked.weight.shape[:2]
+    output = inputs.new_zeros(expert_ids.numel(), outputs)
+    _project(choices, inputs, stacked, _routes(expert_ids, count), output, expert_ids.shape[-1])
+    return output
+
+
+def _project(
+    choices: Choices,
+    inputs: Tensor,
+    stacked: GemmMatrix,
+    routes: Routes,
+    output: Tensor,
+    top_k: int,
+    gated: bool = False,
+) -> None:
+    matrix = cast(GpuMatrix, stacked)
+    tile = choices.of(ExpertGemm(MatrixSpec.of(matrix, inputs.dtype), top_k, gated), len(output) // top_k)
+    gemm(tile, inputs, matrix, output, gated=gated, routes=routes)
+
+
+def _routes(expert_ids: Tensor, experts: int) -> Routes:
+    counts, rows = expert_ids.new_zeros(experts, dtype=torch.int32), expert_ids.numel()
     # A router may give one token the same expert twice, so each list has room for all the rows.
-    routes = Routes(counts, counts.new_empty(count, rows), inputs.new_zeros(rows, outputs))
+    lists = counts.new_empty(experts, rows)
     _list_rows[(triton.cdiv(rows, _LISTED_ROWS),)](
-        expert_ids.contiguous(), counts, routes.rows, rows, count, _LISTED_ROWS
+        expert_ids.contiguous(), counts, lists, rows, experts, _LISTED_ROWS
     )
-    return gemm(inputs, stacked, routes)
+    return Routes(counts, lists)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -73,12 +152,13 @@ def _route(
     token, experts = tl.program_id(0), tl.arange(0, PADDED)
     scores = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, float("-inf")).to(tl.float32)
     weights = tl.exp(scores - tl.max(scores))
-    # Even a token full of NaN must choose distinct experts that exist.
-    open_weights = tl.where(experts < EXPERTS, tl.where(weights >= 0, weights, 0.0), -1.0)
+    # Even a token full of NaN must choose distinct experts that exist, so the weights are ranked by their bits.
+    # Among floats, a NaN makes the lanes disagree on the largest, and ptxas removes a test of exp(x) >= 0.
+    open_weights = tl.where(experts < EXPERTS, weights.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
     ranks = tl.full([PADDED], -1, tl.int32)
     for rank in range(TOP_K):
         winner = experts == tl.argmax(open_weights, 0)
-        ranks, open_weights = tl.where(winner, rank, ranks), tl.where(winner, -1.0, open_weights)
+        ranks, open_weights = tl.where(winner, rank, ranks), tl.where(winner, -1, open_weights)
     chosen, row = ranks >= 0, token * TOP_K + ranks
     total = tl.sum(tl.where(chosen, weights, 0.0) if RENORMALIZE else weights)
     tl.store(shares + row, weights / total, chosen)

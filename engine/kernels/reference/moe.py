@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from thinkgate.engine.kernels.matrices import AnyMatrix
+from thinkgate.engine.kernels.planar import GemmMatrix
 from thinkgate.engine.kernels.reference.elementwise import silu_multiply
 from thinkgate.engine.kernels.reference.gemm import gemm
 from thinkgate.engine.kernels.types import Experts
@@ -41,7 +41,7 @@ def route(
     return output.to(hidden.dtype)
 
 
-def expert_gemm(inputs: Tensor, stacked: AnyMatrix, expert_ids: Tensor) -> Tensor:
+def expert_gemm(inputs: Tensor, stacked: GemmMatrix, expert_ids: Tensor) -> Tensor:
     """For a router of the model's own: [tokens * top k, outputs], a row for each of [tokens, top k] ids.
 
     `inputs` has a row for each token, or one for each id. An id outside the stack, as another rank's is, gets zeros.
@@ -67,5 +67,5 @@ def _run_expert(experts: Experts, expert: int, inputs: Tensor) -> Tensor:
     return _expert_gemm(experts.down, expert, silu_multiply(_expert_gemm(experts.gate_up, expert, inputs)))
 
 
-def _expert_gemm(stacked: AnyMatrix, expert: int, inputs: Tensor) -> Tensor:
+def _expert_gemm(stacked: GemmMatrix, expert: int, inputs: Tensor) -> Tensor:
     return gemm(inputs, stacked.select(expert))

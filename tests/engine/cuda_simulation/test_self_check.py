@@ -101,7 +101,7 @@ def spoiled(kernel):
         "silu_multiply",
         "attend",
         "fused_moe",
-        "quantized_gemm",
+        "gemm",
         "sample",
         "rank",
     ],

@@ -1,28 +1,174 @@
+from contextlib import ExitStack
+from dataclasses import replace
+from unittest.mock import patch
+
 import pytest
 import torch
 
-from tests.support.kernels import DEVICE, DTYPES, TRITON, assert_close, normal, relative_error, use_fp8
-from tests.support.operands import KINDS_OF_4_BITS, matrix_4bit
+from tests.support.dependent_launch import checked_waits
+from tests.support.gpus import GPUS
+from tests.support.kernels import DEVICE, DTYPES, GPU, TRITON, assert_close, normal, relative_error, use_fp8
+from tests.support.operands import matrix_4bit
+from thinkgate.engine.kernels.checker import difference
 from thinkgate.engine.kernels.dispatch import REFERENCE
-from thinkgate.engine.kernels.matrices import Matrix
-from thinkgate.engine.kernels.quantize import quantize
-from thinkgate.engine.kernels.reference import gemm as reference_gemm
-from thinkgate.engine.kernels.types import Experts, Fusion, RMSNorm
+from thinkgate.engine.kernels.gpu import gemm, linear
+from thinkgate.engine.kernels.gpu.gemm_tiles import GemmTile
+from thinkgate.engine.kernels.gpu.linear import Epilogue, Gemm, Library
+from thinkgate.engine.kernels.gpu.moe import ExpertGemm
+from thinkgate.engine.kernels.matrices import Encoding, Matrix
+from thinkgate.engine.kernels.matrix_spec import Format, MatrixSpec
+from thinkgate.engine.kernels.planar import arranged
+from thinkgate.engine.kernels.tuning.operation import Case
+from thinkgate.engine.kernels.types import Experts, Launch, RMSNorm
+
+HALF = DTYPES[1]
+FORMATS = pytest.mark.parametrize(
+    ("kind", "group_size"),
+    [
+        *[(kind, 0) for kind in (Format.FLOATS, Format.INT8, Format.FP8)],
+        *[(kind, 128) for kind in (Format.FP8, Format.INT4)],
+        *[(kind, 32) for kind in (Format.INT4, Format.FP4)],
+        (Format.FP4, 16),
+    ],
+    ids=lambda value: getattr(value, "name", str(value)),
+)
 
 
-def fp8_matrix(*shape, groups, bias=None):
-    scales = (torch.rand(*shape[:-1], groups, device=DEVICE) + 0.2) / 400
-    return Matrix(normal(*shape, scale=60).clamp(-448, 448).to(torch.float8_e4m3fn), scales, bias)
+def every_candidate(operation, real_spec, thorough):
+    """Those of a matrix of real size, once each, with a number of tokens that leaves a tile part empty."""
+    gpus = [GPU] if DEVICE == "cuda" or not thorough else [each.gpu for each in GPUS.values()]
+    found = {}
+    for gpu in gpus:
+        for band in operation.bands:
+            for candidate in replace(operation, spec=real_spec).candidates(gpu, band):
+                if isinstance(candidate, GemmTile):
+                    found[replace(candidate, splits=min(candidate.splits, 2), stages=2)] = (
+                        candidate.rows + 3 if thorough else 19
+                    )
+                elif candidate is Library.CUBLAS or DEVICE == "cuda":
+                    found[candidate] = 5
+    return found.items()
 
 
-@pytest.mark.parametrize(("tokens", "in_features", "groups"), [(3, 200, 1), (70, 256, 2), (5, 96, 3)])
-def test_the_fp8_gemm_matches_its_reference(monkeypatch, tokens, in_features, groups):
+def exact_in_fp8(spec, tokens, device):
+    """Each token's every 128 inputs have a size of their own."""
+    sizes = 2.0 ** torch.randint(-2, 2, (tokens, 3)).repeat_interleave(128, 1)[:, : spec.inputs]
+    return (torch.randint(-2, 3, sizes.shape) * sizes).to(device, spec.dtype)
+
+
+def signs(size, dtype, device):
+    return RMSNorm(normal(size, dtype=dtype).sign(), 1e-6)
+
+
+def assert_matches(operation, candidate, tokens):
+    with ExitStack() as stack:
+        if getattr(candidate, "fp8_inputs", candidate is Library.SCALED_MM):
+            stack.enter_context(patch.object(MatrixSpec, "random_inputs", exact_in_fp8))
+            stack.enter_context(patch.object(linear, "random_norm", signs))
+        operands = operation.operands(Case(tokens), torch.device(DEVICE))
+    tolerance = 0.03 if DEVICE == "cuda" else 0.01
+    for actual, expected in zip(
+        operation.run(candidate, operands), operation.reference(operands), strict=True
+    ):
+        assert difference(actual, expected, tolerance) is None, candidate
+
+
+@FORMATS
+def test_every_candidate_matches_its_reference(monkeypatch, pytestconfig, kind, group_size):
+    if kind is Format.FP8:
+        use_fp8(monkeypatch)
+    thorough = pytestconfig.getoption("thorough")
+    real = MatrixSpec(kind, HALF, 4096, 4096, group_size)
+    spec = replace(real, outputs=48, inputs=384 if group_size == 128 else 320, bias=True)
+    for turn, (candidate, tokens) in enumerate(every_candidate(Gemm(spec), real, thorough)):
+        for epilogue in Epilogue if thorough else [list(Epilogue)[turn % 3]]:
+            assert_matches(Gemm(spec, epilogue, epilogue is not Epilogue.ADD_NORM), candidate, tokens)
+
+
+@FORMATS
+def test_every_candidate_for_experts_matches_its_reference(monkeypatch, pytestconfig, kind, group_size):
+    if kind is Format.FP8:
+        use_fp8(monkeypatch)
+    real = MatrixSpec(kind, HALF, 2048, 2048, group_size, experts=128)
+    spec = replace(real, outputs=48, inputs=256 if group_size == 128 else 192, bias=True, experts=2)
+    candidates = every_candidate(ExpertGemm(spec, 8, False), real, pytestconfig.getoption("thorough"))
+    for turn, (tile, tokens) in enumerate(candidates):
+        assert_matches(ExpertGemm(spec, 2, gated=turn % 2 == 0), tile, tokens)
+
+
+@pytest.mark.parametrize("group_size", [0, 128])
+def test_torchs_fp8_gemm_is_given_the_layouts_that_it_takes(monkeypatch, group_size):
+    def scaled_mm(left, right, left_scales, right_scales, out_dtype):
+        """As on CUDA, where torch tells the kind of scaling from the scales' shapes and strides."""
+        assert left.is_contiguous() and right.T.is_contiguous() and len(left) % 4 == 0
+        widened = []
+        for values, scales in ((left, left_scales), (right.T, right_scales.T)):
+            assert scales.shape == (len(values), 2 if group_size else 1)
+            assert scales.stride() == (1, len(values)) if group_size else scales.is_contiguous()
+            widened.append(Matrix(values, scales).dequantized())
+        return (widened[0] @ widened[1].T).to(out_dtype)
+
     use_fp8(monkeypatch)
-    inputs = normal(tokens, in_features) * torch.logspace(-1, 1, in_features, device=DEVICE)
-    matrix = fp8_matrix(80, in_features, groups=groups, bias=normal(80))
-    actual = TRITON.fp8_gemm(inputs, matrix)
-    assert relative_error(actual, reference_gemm.gemm(inputs, matrix)) < 5e-3
-    assert relative_error(actual, inputs @ matrix.dequantized().T + matrix.bias) < 5e-2
+    operation = Gemm(MatrixSpec(Format.FP8, HALF, 32, 256, group_size, bias=True))
+    if DEVICE == "cpu":
+        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    elif Library.SCALED_MM not in operation.candidates(GPU, 16):
+        pytest.skip("torch has no such GEMM for this GPU")
+    assert_matches(operation, Library.SCALED_MM, 5)
+
+
+def test_a_matrix_that_is_larger_than_the_scratch_memory_is_unpacked_in_parts(monkeypatch):
+    monkeypatch.setattr(linear, "_SCRATCH_WEIGHTS", 1)
+    assert_matches(Gemm(MatrixSpec(Format.INT4, HALF, 272, 64, 64, bias=True)), Library.CUBLAS, 2)
+
+
+def test_a_split_sum_does_not_depend_on_which_program_ends_last(monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    operation, tile = (
+        Gemm(MatrixSpec(Format.FLOATS, torch.float32, 40, 640)),
+        GemmTile(16, 32, 64, 4, 2, splits=8),
+    )
+    operands = operation.operands(Case(3), torch.device(DEVICE))
+    (first,) = operation.run(tile, operands)
+    start = InterpreterBuilder.set_grid_idx
+    monkeypatch.setattr(
+        InterpreterBuilder, "set_grid_idx", lambda self, x, y, z: start(self, x, y, 3 * z % 8)
+    )
+    assert operation.run(tile, operands)[0].equal(first)
+    assert_close(first, operation.reference(operands)[0])
+
+
+def two_gemms(inputs, residual, dependent=False):
+    """A norm that one GEMM begins and the next finishes, in more parts than that loads at once, and the reference."""
+    size, tile = residual.shape[1], GemmTile(16, 16, 64, 4, 2, weights_left=False)
+    down = Matrix(normal(size, inputs.shape[1], dtype=HALF, scale=0.1))
+    up, norm = (
+        Matrix(normal(16, size, dtype=HALF, scale=0.03)),
+        RMSNorm(normal(size, dtype=HALF, scale=3), 0.5),
+    )
+    output = inputs.new_empty(len(inputs), 16)
+    stream = gemm.gemm(
+        tile, inputs, down, torch.empty_like(residual), add_norm=(residual, norm), dependent=dependent
+    )
+    gemm.gemm(replace(tile, step=256, splits=2), stream, up, output, dependent=dependent)
+    return output, REFERENCE.gemm(REFERENCE.gemm_add_norm(inputs, down, residual, norm), up)
+
+
+def test_a_norm_is_shared_between_two_gemms_whatever_other_tokens_hold():
+    inputs, residual = normal(4, 64, dtype=HALF), normal(4, 1048, dtype=HALF)
+    inputs[1], residual[2, :8], inputs[3], residual[3] = torch.nan, 30_000, 0, 0
+    actual, expected = two_gemms(inputs, residual)
+    assert actual[[0, 2, 3]].isfinite().all()
+    assert_close(actual / 4, expected / 4)
+
+
+@pytest.mark.skipif(GPU.capability < 90, reason="dependent launch needs sm_90")
+def test_a_dependent_launch_waits_before_it_reads():
+    with checked_waits() as launches:
+        actual, expected = two_gemms(normal(2, 64, dtype=HALF), normal(2, 512, dtype=HALF)[:, :272], True)
+    assert launches == [("_gemm", True)] * 2 or DEVICE == "cuda"
+    assert relative_error(actual, expected) < 2e-2
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -38,65 +184,21 @@ def test_experts_match_their_reference(dtype, tokens, count, renormalize):
     assert_close(*(kernels.fused_moe(hidden, router_logits, experts) for kernels in (TRITON, REFERENCE)))
 
 
-def test_fp8_experts_match_their_reference(monkeypatch):
-    use_fp8(monkeypatch)
-    experts = Experts(fp8_matrix(4, 128, 64, groups=2), fp8_matrix(4, 64, 64, groups=1), 2, True)
-    operands = normal(5, 64), normal(5, 4), experts
-    assert relative_error(TRITON.fused_moe(*operands), REFERENCE.fused_moe(*operands)) < 2e-2
-
-
-def test_a_token_full_of_nan_disturbs_no_other():
+@pytest.mark.parametrize("spoilt", [slice(None), 0], ids=["all logits", "one logit"])
+def test_a_token_full_of_nan_disturbs_no_other(spoilt):
     experts = Experts(Matrix(normal(3, 32, 16)), Matrix(normal(3, 16, 16, scale=0.1)), 2, True)
     hidden, router_logits = normal(3, 16), normal(3, 3)
-    hidden[1], router_logits[1] = torch.nan, torch.nan
+    hidden[1], router_logits[1, spoilt] = torch.nan, torch.nan
     assert_close(*(kernels.fused_moe(hidden, router_logits, experts) for kernels in (TRITON, REFERENCE)))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("tokens", "in_features"), [(2, 288), (19, 72)])
-@pytest.mark.parametrize("steps", ["none", "norm", "norm and gate", "residual"])
-def test_the_fused_int8_gemm_matches_its_reference(dtype, tokens, in_features, steps):
-    weight = torch.randint(-127, 128, (80, in_features), dtype=torch.int8, device=DEVICE)
-    bias = normal(80, dtype=dtype) if tokens == 2 else None
-    matrix = Matrix(weight, (torch.rand(80, 1, device=DEVICE) + 0.5) / 1000, bias)
-    fusion = Fusion(
-        RMSNorm(normal(in_features, dtype=dtype), 0.5) if "norm" in steps else None,
-        "gate" in steps,
-        normal(tokens, 80, dtype=dtype) if steps == "residual" else None,
+def test_experts_may_take_their_inputs_in_another_order():
+    stacked = replace(
+        matrix_4bit(Encoding.INT4, 2, 24, 96), input_order=torch.randperm(96, device=DEVICE) % 80
     )
-    operands = normal(tokens, in_features, dtype=dtype, scale=2), matrix, fusion
-    assert relative_error(TRITON.quantized_gemm(*operands), REFERENCE.quantized_gemm(*operands)) < 1e-2
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("tokens", "in_features"), [(2, 320), (19, 72)])
-@pytest.mark.parametrize("fused", [False, True])
-def test_the_int4_gemm_matches_its_reference(dtype, tokens, in_features, fused):
-    matrix = quantize(Matrix(normal(80, in_features, scale=0.1), None, normal(80, dtype=dtype)), "int4")
-    fusion = (
-        Fusion(RMSNorm(normal(in_features, dtype=dtype), 0.5), True, normal(tokens, 40, dtype=dtype))
-        if fused
-        else Fusion()
-    )
-    operands = normal(tokens, in_features, dtype=dtype), matrix, fusion
-    tolerance = 1e-5 if dtype == torch.float32 else 1e-2
-    assert relative_error(TRITON.quantized_gemm(*operands), REFERENCE.quantized_gemm(*operands)) < tolerance
-
-
-@pytest.mark.parametrize(("encoding", "group_size"), KINDS_OF_4_BITS)
-@pytest.mark.parametrize(("tokens", "dtype"), [(2, DTYPES[0]), (19, DTYPES[1])])
-def test_a_checkpoints_4_bit_weights_match_their_reference_alone_and_as_experts(
-    encoding, group_size, tokens, dtype
-):
-    stacked, inputs = (
-        matrix_4bit(encoding, 2, 40, 176, group_size=group_size),
-        normal(tokens, 176, dtype=dtype),
-    )
-    tolerance = 1e-5 if dtype == torch.float32 else 1e-2
-    operands = inputs, stacked.select(1), Fusion(gated=True)
-    assert relative_error(TRITON.quantized_gemm(*operands), REFERENCE.quantized_gemm(*operands)) < tolerance
-    operands = inputs, stacked, torch.arange(2 * tokens, device=DEVICE).view(-1, 2) % 2
-    assert relative_error(TRITON.expert_gemm(*operands), REFERENCE.expert_gemm(*operands)) < tolerance
+    inputs, ids = normal(3, 80), torch.tensor([[0, 1]] * 3, device=DEVICE)
+    actual = TRITON.expert_gemm(inputs, arranged(stacked, torch.float32), ids)
+    assert_close(actual, REFERENCE.expert_gemm(inputs, stacked, ids))
 
 
 @pytest.mark.parametrize("rows", [3, 6])
@@ -106,3 +208,8 @@ def test_an_expert_may_be_chosen_twice_and_another_ranks_gives_zeros(rows):
     expected = inputs.repeat_interleave(6 // rows, 0) @ stacked.weight[1].T + stacked.bias[1]
     for kernels in (TRITON, REFERENCE):
         assert_close(kernels.expert_gemm(inputs, stacked, ids), expected * (ids == 1).view(-1, 1))
+
+
+def test_no_tokens_give_no_rows():
+    matrix = arranged(matrix_4bit(Encoding.INT4, 24, 64), torch.float32)
+    assert TRITON.gemm(normal(0, 64), matrix, False, Launch.IN_TURN).shape == (0, 24)

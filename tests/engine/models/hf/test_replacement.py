@@ -53,7 +53,7 @@ def test_packed_experts_run_on_the_triton_kernel(tmp_path, monkeypatch):
     settings = {"intermediate_size": 32, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
     folder, hf_model = packed(tmp_path, "gpt_oss", "gpt-oss", **settings)
     # The interpreter is too slow for the trials of start-up.
-    kernels = type(TRITON)(**vars(TRITON if DEVICE == "cuda" else REFERENCE))
+    kernels = type(TRITON)(**vars(TRITON if DEVICE == "cuda" else REFERENCE) | {"arrange": TRITON.arrange})
     monkeypatch.setattr("thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name: kernels)
     model, calls = load(folder, DEVICE), []
     monkeypatch.setitem(
