@@ -9,7 +9,7 @@ from tests.support.fake_cuda import FakeGpu, save_hollow
 from tests.support.gpus import ARCHITECTURES, GPUS, QWEN3_06B, QWEN3_8B
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
 
-KERNELS = {"Attention": "_attend", "Experts and FP8": "_gemm", "int8 and int4": "_quantized_gemm"}
+KERNELS = {"Attention": "_attend", "GEMMs and experts": "_gemm"}
 
 
 def print_table(head, rows):

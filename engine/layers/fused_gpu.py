@@ -67,19 +67,24 @@ class FusedLayers:
     def __call__(self, update: Tensor, residual: Tensor | None, cache: CacheView) -> tuple[Tensor, None]:
         kernels = self._kernels
         assert kernels.choices is not None
-        normed, values = kernels.add_norm(update, residual, self._first_norm)
-        stream = Stream(values, self._first_norm, normed)
+        stream = _enter(kernels, update, residual, self._first_norm)
         for attention, weights, operation in self._layers:
             launch = kernels.choices.of(operation, len(update))
-            mixed = attention.mix(kernels.gemm(stream, weights.qkv, False, launch), cache)
-            stream = _after_attention(kernels, mixed, stream.values, weights, launch)
+            # No name holds a tensor past its use, since the peak of memory comes out of the KV cache.
+            hidden = kernels.gemm(stream, weights.qkv, False, launch)
+            hidden = attention.mix(hidden, cache, launch is Launch.DEPENDENT)
+            stream = kernels.gemm_add_norm(hidden, weights.out, stream.values, weights.mlp_norm, launch)
+            del hidden
+            stream = _mlp(kernels, stream, weights, launch)
         return stream.values, None
 
 
-def _after_attention(
-    kernels: Kernels, mixed: Tensor, residual: Tensor, weights: _Weights, launch: Launch
-) -> Stream:
-    stream = kernels.gemm_add_norm(mixed, weights.out, residual, weights.mlp_norm, launch)
+def _enter(kernels: Kernels, update: Tensor, residual: Tensor | None, norm: RMSNorm) -> Stream:
+    normed, values = kernels.add_norm(update, residual, norm)
+    return Stream(values, norm, normed)
+
+
+def _mlp(kernels: Kernels, stream: Stream, weights: _Weights, launch: Launch) -> Stream:
     active = kernels.gemm(stream, weights.gate_up, True, launch)
     return kernels.gemm_add_norm(active, weights.down, stream.values, weights.next_norm, launch)
 
@@ -125,8 +130,10 @@ class DenseLayer(Operation[Launch, Operands]):
         return Operands(kernels_for(device), mixed, residual, _Weights(qkv, out, gate_up, down, *norms))
 
     def run(self, candidate: Launch, operands: Operands) -> Sequence[Tensor]:
-        stream = _after_attention(*operands, candidate)
-        return [stream.values, operands.kernels.gemm(stream, operands.weights.qkv, False, candidate)]
+        kernels, mixed, residual, weights = operands
+        stream = kernels.gemm_add_norm(mixed, weights.out, residual, weights.mlp_norm, candidate)
+        stream = _mlp(kernels, stream, weights, candidate)
+        return [stream.values, kernels.gemm(stream, weights.qkv, False, candidate)]
 
     def reference(self, operands: Operands) -> Sequence[Tensor]:
         return self.run(Launch.IN_TURN, operands._replace(kernels=REFERENCE))

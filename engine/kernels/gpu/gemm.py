@@ -77,7 +77,7 @@ def gemm(
     # Each expert in use may leave one tile part empty.
     row_tiles = min(rows, experts + rows // tile.rows) if routes else triton.cdiv(rows, tile.rows)
     tiles, splits = triton.cdiv(width, tile.outputs), tile.splits
-    assert splits == 1 or row_tiles * tiles <= _SPLIT_TILES
+    assert splits == 1 or (row_tiles * tiles <= _SPLIT_TILES and splits <= triton.cdiv(depth, step))
     terms = output.new_empty(splits, rows, width, dtype=torch.float32) if splits > 1 else None
     residual, norm = add_norm or (None, None)
     padded_rows = rows + -rows % SQUARES_MULTIPLE
@@ -99,7 +99,7 @@ def gemm(
         weights.format, weights.group_size, weights.plane_size, gated, experts, triton.next_power_of_2(experts),
         tile.rows, tile.outputs, step, tile.stages, tile.weights_left, tile.wgmma,
         depth % step != 0, dependent, weights.ptx(output.dtype),
-        num_warps=tile.warps, num_stages=tile.stages, launch_pdl=dependent,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, launch_pdl=dependent,
     )  # fmt: skip
     return stream
 
@@ -123,43 +123,34 @@ def _gemm(
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr, LEFT: tl.constexpr,
     WGMMA: tl.constexpr, RAGGED: tl.constexpr, DEPENDENT: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (tiles of rows, tiles of outputs, splits). `width` is the matrix's outputs, and `depth` its inputs."""
+    """The grid is (tiles of rows, tiles of outputs, splits). The matrix has `width` outputs and `depth` inputs."""
     columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     outputs = tl.minimum(columns, width - 1)
     if GATED:  # Each gate lies beside the output that it multiplies.
         outputs = outputs // 2 + outputs % 2 * (width // 2)
     steps, split, splits = tl.cdiv(depth, STEP), tl.program_id(2), tl.num_programs(2)
     first, stop = (0, steps) if terms is None else (split * steps // splits, (split + 1) * steps // splits)
-    tl.assume(
-        first < stop
-    )  # If the loop could be empty, ptxas would wait after each of Hopper's matrix instructions.
+    # If the loop could be empty, ptxas would wait after each of Hopper's matrix instructions.
+    tl.assume(first < stop)
     weight += outputs.to(tl.int64)[:, None] * row_size
     if DEPENDENT:
-        lines = tl.arange(0, _PREFETCHED_LINES)[None, :] * (
-            1024 // weight.dtype.element_ty.primitive_bitwidth
-        )
-        prefetch(weight + tl.minimum(first * (STEP // 4 if PLANE else STEP) + lines, row_size - 1))
+        LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
+        lines = first * (STEP // 4 if PLANE else STEP) + tl.arange(0, _PREFETCHED_LINES)[None, :] * LINE
+        prefetch(weight + tl.minimum(lines, row_size - 1))
         wait_for_inputs()
 
     if counts is None:
         rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-        used, sources, input_count, stacked = (
-            rows < row_count,
-            tl.minimum(rows, row_count - 1),
-            row_count,
-            outputs,
-        )
+        used, sources = rows < row_count, tl.minimum(rows, row_count - 1)
+        input_count, stacked = row_count, outputs
     else:
         expert, entry, count = _find_tile(counts, EXPERTS, PADDED_EXPERTS, ROWS)
         if entry >= count:
             return
         used = entry + tl.arange(0, ROWS) < count
         rows = tl.load(routed + expert * capacity + entry + tl.arange(0, ROWS), used, 0)
-        sources, input_count, stacked = (
-            rows // rows_per_input,
-            row_count // rows_per_input,
-            expert * width + outputs,
-        )
+        sources = rows // rows_per_input
+        input_count, stacked = row_count // rows_per_input, expert * width + outputs
         weight += expert.to(tl.int64) * width * row_size
         if parameters is not None:
             parameters += expert.to(tl.int64) * expert_parameters
@@ -180,27 +171,24 @@ def _gemm(
             else:
                 weights = stored
             if FORMAT == FP8 and GROUP:
-                factors = _by_output(tl.load(parameters + start // GROUP * width + outputs), LEFT)
+                group = start // GROUP
+                factors = _as_column(tl.load(parameters + group * width + outputs), LEFT)
                 if input_scales is not None:
-                    factors *= _by_output(
-                        tl.load(input_scales + start // GROUP * input_count + sources), not LEFT
-                    )
+                    factors *= _as_column(tl.load(input_scales + group * input_count + sources), not LEFT)
                 total += _dot(weights, values, None, LEFT) * factors
             else:
                 total = _dot(weights, values, total, LEFT)
     result = tl.trans(total) if LEFT else total
 
-    starts, inside = rows.to(tl.int64)[:, None] * width, used[:, None] & (columns < width)[None, :]
     if terms is not None:
-        terms += starts + columns[None, :]
-        tl.store(terms + split * row_count * width, result, inside)
+        places, inside = _places(rows, used, columns, width)
+        tl.store(terms + split * row_count * width + places, result, inside)
         tl.debug_barrier()
         counters += tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
         if tl.atomic_add(counters, 1, sem="acq_rel") != splits - 1:
             return
         tl.store(counters, 0)
-        result = _add_terms(terms, splits, row_count * width, inside)
-
+        result = _add_terms(terms + places, splits, row_count * width, inside)
     if scales is not None:
         result *= tl.load(scales + stacked)[None, :]
         if input_scales is not None:
@@ -209,26 +197,34 @@ def _gemm(
         result *= _norm_factors(squares, parts, rows, padded_rows, depth, epsilon)[:, None]
     if bias is not None:
         result += tl.load(bias + stacked).to(tl.float32)[None, :]
+    _store(result, output, residual, gains, scaled, new_squares, rows, used, padded_rows, width, GATED)
+
+
+@triton.jit
+def _store(
+    result: tl.tensor, output: tl.tensor, residual: tl.tensor, gains: tl.tensor, scaled: tl.tensor, squares: tl.tensor,
+    rows: tl.tensor, used: tl.tensor, padded_rows: tl.tensor, width: tl.tensor, GATED: tl.constexpr,
+) -> None:  # fmt: skip
+    """A tile's [rows, outputs], through the gate or onto the residual stream."""
     if GATED:
-        gate, up = tl.split(tl.reshape(result, [ROWS, OUTPUTS // 2, 2]))
-        halves = tl.program_id(1) * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[None, :]
-        inside = used[:, None] & (halves < width // 2)
-        tl.store(
-            output + rows.to(tl.int64)[:, None] * (width // 2) + halves, gate * tl.sigmoid(gate) * up, inside
-        )
-    else:
-        places = starts + columns[None, :]
-        if residual is not None:
-            result += tl.load(residual + places, inside, 0.0).to(tl.float32)
-            result = tl.where(inside, result.to(output.dtype.element_ty).to(tl.float32), 0.0)
-            gain = tl.load(gains + columns, columns < width, 0.0).to(tl.float32) / HEADROOM
-            tl.store(scaled + places, result * gain[None, :], inside)
-            tl.store(
-                new_squares + tl.program_id(1) * padded_rows + rows,
-                tl.sum(result * result, 1),
-                rows < padded_rows,
-            )
-        tl.store(output + places, result, inside)
+        gate, up = tl.split(tl.reshape(result, [result.shape[0], result.shape[1] // 2, 2]))
+        result, width = gate * tl.sigmoid(gate) * up, width // 2
+    columns = tl.program_id(1) * result.shape[1] + tl.arange(0, result.shape[1])
+    places, inside = _places(rows, used, columns, width)
+    if residual is not None:
+        result += tl.load(residual + places, inside, 0.0).to(tl.float32)
+        # The norm is of the stream as it is stored.
+        result = tl.where(inside, result.to(output.dtype.element_ty).to(tl.float32), 0.0)
+        gain = tl.load(gains + columns, columns < width, 0.0).to(tl.float32) / HEADROOM
+        tl.store(scaled + places, result * gain[None, :], inside)
+        squares += tl.program_id(1) * padded_rows
+        tl.store(squares + rows, tl.sum(result * result, 1), rows < padded_rows)
+    tl.store(output + places, result, inside)
+
+
+@triton.jit
+def _places(rows: tl.tensor, used: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tuple:
+    return rows.to(tl.int64)[:, None] * width + columns[None, :], used[:, None] & (columns < width)[None, :]
 
 
 @triton.jit
@@ -240,8 +236,9 @@ def _dot(weights: tl.tensor, values: tl.tensor, total: tl.tensor, LEFT: tl.const
 
 
 @triton.jit
-def _by_output(values: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
-    return values[:, None] if LEFT else values[None, :]
+def _as_column(values: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
+    """Or else as a row."""
+    return values[:, None] if COLUMN else values[None, :]
 
 
 @triton.jit

@@ -34,6 +34,14 @@ class GemmTile:
     wgmma: bool = False
     """Whether Hopper's matrix instruction takes the weights, which changes how threads hold them."""
 
+    @property
+    def registers(self) -> int | None:
+        """The most for a thread. Given no limit, ptxas may spill to stay under 128.
+
+        That is left to it where two programs of eight warps can share a multiprocessor.
+        """
+        return None if self.rows == 16 and self.warps == 8 else 255
+
     def __str__(self) -> str:
         split, rounded = f"/{self.splits}" * (self.splits > 1), " in FP8" * self.fp8_inputs
         return f"Triton {self.rows}x{self.outputs}x{self.step}{split}{rounded}"

@@ -165,10 +165,7 @@ def _parameters(
     SHARING: tl.constexpr = GROUP // RUN  # The planes that one group spans.
     runs = first_word // RUN + tl.arange(0, max(WORDS // RUN, 1))[None, :]
     groups = runs * (4 // SHARING) + INDEX // SHARING
-    if FORMAT == INT4:
-        places = groups
-    else:
-        places = runs // SHARING
+    places = groups if FORMAT == INT4 else runs // SHARING
     pointers = parameters + places * width + outputs[:, None]
     found = tl.load(pointers, runs * RUN < row_size, 0) if RAGGED else tl.load(pointers)
     if FORMAT == FP4:

@@ -98,7 +98,6 @@ def spoiled(kernel):
     [
         "add_norm",
         "rotate_and_store",
-        "silu_multiply",
         "attend",
         "fused_moe",
         "gemm",

@@ -1,52 +1,51 @@
-"""GEMMs and experts, at the sizes of Qwen3-8B, Qwen3-0.6B and Qwen3-30B-A3B."""
+"""GEMMs and experts, at the sizes of Qwen3-8B, Qwen3-30B-A3B and gpt-oss.
+
+A thorough run looks each operation up, so that all of its candidates are compiled. The formats take turns with the
+epilogues, since all pairs would take an hour. A quick run compiles a few defaults.
+"""
 
 import torch
 
-from tests.support.launches import blank, indices
-from thinkgate.engine.kernels.matrices import Encoding, Matrix, Matrix4Bit
-from thinkgate.engine.kernels.types import (
-    Experts,
-    Fusion,
-    RMSNorm,
-)
+from tests.support.launches import blank
+from thinkgate.engine.kernels.gpu import gemm
+from thinkgate.engine.kernels.gpu.linear import Epilogue, Gemm
+from thinkgate.engine.kernels.gpu.moe import ExpertGemm, fused_moe
+from thinkgate.engine.kernels.matrix_spec import Format, MatrixSpec
+from thinkgate.engine.kernels.tuning.choices import Choices
+from thinkgate.engine.kernels.tuning.operation import Case
+from thinkgate.engine.kernels.types import Experts
 
-KINDS_OF_4_BITS = [(Encoding.INT4, 32), (Encoding.INT4, 128), (Encoding.MXFP4, 32), (Encoding.NVFP4, 32)]
-
-
-def scaled(dtype, *shape, groups):
-    return Matrix(blank(*shape, dtype=dtype), blank(*shape[:-1], groups, dtype=torch.float32))
-
-
-def four_bits(encoding, group_size, *shape):
-    *outputs, inputs = shape
-    groups, nvfp4 = inputs // group_size, encoding is Encoding.NVFP4
-    parameters = blank(
-        *outputs, groups << nvfp4, dtype=torch.int32 if encoding is Encoding.INT4 else torch.uint8
-    )
-    output_scales = blank(*outputs, dtype=torch.float32) if nvfp4 else None
-    return Matrix4Bit(
-        blank(*outputs, inputs // 2, dtype=torch.uint8), parameters, inputs, None, encoding, output_scales
-    )
+META, BF16 = torch.device("meta"), torch.bfloat16
+OPERATIONS = [
+    Gemm(MatrixSpec(Format.INT4, BF16, 24576, 4096, 128), Epilogue.GATE, normed=True),
+    Gemm(MatrixSpec(Format.INT8, BF16, 4096, 12288), Epilogue.ADD_NORM),
+    ExpertGemm(MatrixSpec(Format.FP8, BF16, 1536, 2048, 128, experts=128), 8, gated=True),
+    ExpertGemm(MatrixSpec(Format.FP4, BF16, 5760, 2880, 32, bias=True, experts=128), 4, gated=False),
+    Gemm(MatrixSpec(Format.FLOATS, BF16, 4096, 4096), Epilogue.ADD_NORM),
+    Gemm(MatrixSpec(Format.FP8, BF16, 6144, 4096, 128), normed=True),
+    Gemm(MatrixSpec(Format.FP4, BF16, 24576, 4096, 16), Epilogue.GATE, normed=True),
+    ExpertGemm(MatrixSpec(Format.FLOATS, BF16, 2048, 768, experts=128), 8, gated=False),
+    ExpertGemm(MatrixSpec(Format.INT4, BF16, 1536, 2048, 128, experts=128), 8, gated=True),
+]
+_QUICK = 4
 
 
 def launch(kernels, tokens, share):
-    hidden, fp8 = blank(tokens, 4096), torch.float8_e4m3fn
-    experts = [(Matrix(blank(128, 2048, 2048)), Matrix(blank(128, 2048, 1024)))]
-    if kernels.fp8_gemm:
-        kernels.fp8_gemm(hidden, scaled(fp8, 6144, 4096, groups=1))
-        experts.append((scaled(fp8, 128, 4096, 2048, groups=16), scaled(fp8, 128, 2048, 2048, groups=16)))
-    for stacks in experts:
-        kernels.fused_moe(blank(tokens, 2048), blank(tokens, 128), Experts(*stacks, 8, True))
-    stream = blank(tokens, 1024)
-    kernels.quantized_gemm(
-        stream, scaled(torch.int8, 6144, 1024, groups=1), Fusion(RMSNorm(blank(1024), 1e-6), True)
+    gpu, thorough = kernels.choices.gpu, share.step is None
+    choices = kernels.choices if thorough else Choices(gpu)
+    if tokens not in (1, 2048):
+        return
+    for operation in OPERATIONS if thorough else OPERATIONS[:_QUICK][share]:
+        if gpu.has_fp8 or operation.spec.format is not Format.FP8:
+            operation.run(choices.of(operation, tokens), operation.operands(Case(tokens), META))
+    if tokens > 1 or share.start:
+        return
+    gate_up, down = (
+        MatrixSpec(Format.FLOATS, BF16, *shape, experts=128) for shape in [(1536, 2048), (2048, 768)]
     )
-    kernels.quantized_gemm(stream, scaled(torch.int8, 1024, 1024, groups=1), Fusion(residual=stream))
-    norm = RMSNorm(blank(4096), 1e-6)
-    kernels.quantized_gemm(hidden, four_bits(Encoding.INT4, 64, 24576, 4096), Fusion(norm, True))
-    kernels.quantized_gemm(hidden, four_bits(Encoding.INT4, 64, 24576, 4096), Fusion())
-    for encoding, size in KINDS_OF_4_BITS[share]:
-        kernels.quantized_gemm(hidden, four_bits(encoding, size, 24576, 4096), Fusion(norm, True))
-        if share.step is None:
-            kernels.quantized_gemm(stream, four_bits(encoding, size, 2048, 1024), Fusion())
-        kernels.expert_gemm(hidden, four_bits(encoding, size, 128, 2048, 4096), indices(tokens, 8))
+    experts = Experts(gate_up.random(META), down.random(META), 8, True)
+    fused_moe(Choices(gpu), blank(1, 2048), blank(1, 128), experts)
+    if gpu.capability >= 90:
+        _, stream, matrix, *_ = OPERATIONS[0].operands(Case(1), META)
+        tile = choices.of(OPERATIONS[0], 1)
+        gemm.gemm(tile, stream, matrix, blank(1, 12288), gated=True, dependent=True)

@@ -8,7 +8,7 @@ from tests.support.gpus import ARCHITECTURES, GPUS
 
 compile_kernels = pytest.importorskip("tests.support.compile_kernels")
 
-GEMMS = ("_attend", "_gemm", "_quantized_gemm")
+GEMMS = ("_attend", "_gemm")
 
 
 @pytest.fixture(scope="module")
@@ -27,9 +27,11 @@ def test_every_kernel_fits_its_gpus_shared_memory_and_no_gemm_spills(compiled, p
         assert kernel["stack"] <= (32 if kernel["name"] == "_search" else 0), kernel
 
 
-def test_two_programs_of_any_kernel_share_a_multiprocessor_of_an_h100(compiled):
-    # Attention's tall tile for prompts is two programs' worth of warps.
-    for kernel in (kernel for kernel in compiled if (kernel["name"], kernel["warps"]) != ("_attend", 8)):
+def test_two_programs_share_a_multiprocessor_of_an_h100(compiled):
+    # Attention's tall tile for prompts is two programs' worth of warps, and the fastest GEMM tiles have more stages.
+    for kernel in compiled:
+        if kernel["name"] == "_gemm" or (kernel["name"], kernel["warps"]) == ("_attend", 8):
+            continue
         assert kernel["gpu"] != "H100" or 2 * (kernel["shared"] + 1024) <= 228 * 1024, kernel
 
 
@@ -40,5 +42,5 @@ def test_attention_and_gemms_use_the_tensor_cores_and_load_ahead(compiled):
 
 
 def test_a_kernel_has_a_decode_and_a_prefill_version_at_most(compiled):
-    tuned = ("_attend", "_plan", "_merge")  # These have one for each band.
+    tuned = ("_attend", "_plan", "_merge", "_gemm")  # These have one for each band.
     assert {kernel["tokens"] for kernel in compiled if kernel["name"] not in tuned} == {1, 2048}
