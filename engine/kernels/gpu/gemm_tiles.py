@@ -89,6 +89,7 @@ _FP8_ARITHMETIC = [
     GemmTile(128, 128, 128, 8, 4, fp8_inputs=True),
 ]
 # By the bits of a weight: for a few rows of each expert, and for many. Only those for 16 bits were swept.
+# Experts are never rounded to int8, so 8 bits are FP8.
 _EXPERTS = {
     16: (
         [GemmTile(16, 64, 128, 4, 4), GemmTile(16, 64, 64, 4, 6)],

@@ -37,7 +37,7 @@ def test_an_fp8_checkpoint_gives_the_logits_of_its_rounded_weights(tmp_path, fam
 
 
 @pytest.mark.parametrize("layout", ["channel", "block"])
-def test_fp8_gemms_stay_near_the_widened_weights(tmp_path, monkeypatch, layout):
+def test_fp8_gemms_for_a_few_tokens_match_the_widened_weights(tmp_path, monkeypatch, layout):
     use_fp8(monkeypatch)
     monkeypatch.setattr("thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name: TRITON)
     save_tiny(tmp_path, "qwen3_moe", **MIXTURE | {"mlp_only_layers": [0], "num_experts": 2})
@@ -45,7 +45,7 @@ def test_fp8_gemms_stay_near_the_widened_weights(tmp_path, monkeypatch, layout):
     model = load(tmp_path, DEVICE)
     logits = model.logits(model.forward(make_batch([(0, 0, texts[0])], device=DEVICE))).cpu()
     assert "FP8 GEMMs" in model.traits.description
-    assert 1e-3 < relative_error(logits, reference_logits(reference, texts)) < 0.15
+    assert relative_error(logits, reference_logits(reference, texts)) < 1e-4
 
 
 @pytest.mark.parametrize(("scheme", "min_error", "max_error"), [("int8", 1e-3, 0.05), ("int4", 0.05, 0.4)])

@@ -22,16 +22,12 @@ from thinkgate.engine.kernels.tuning.operation import Case
 from thinkgate.engine.kernels.types import Experts, Launch, RMSNorm
 
 HALF = DTYPES[1]
-FORMATS = pytest.mark.parametrize(
-    ("kind", "group_size"),
-    [
-        *[(kind, 0) for kind in (Format.FLOATS, Format.INT8, Format.FP8)],
-        *[(kind, 128) for kind in (Format.FP8, Format.INT4)],
-        *[(kind, 32) for kind in (Format.INT4, Format.FP4)],
-        (Format.FP4, 16),
-    ],
-    ids=lambda value: getattr(value, "name", str(value)),
-)
+FORMATS = [(Format.FLOATS, 0), (Format.FP8, 0), (Format.FP8, 128), (Format.INT4, 32), (Format.INT4, 128)]
+FORMATS += [(Format.FP4, 16), (Format.FP4, 32)]
+
+
+def name(value):
+    return getattr(value, "name", str(value))
 
 
 def every_candidate(operation, real_spec, thorough):
@@ -73,7 +69,7 @@ def assert_matches(operation, candidate, tokens):
         assert difference(actual, expected, tolerance) is None, candidate
 
 
-@FORMATS
+@pytest.mark.parametrize(("kind", "group_size"), [*FORMATS, (Format.INT8, 0)], ids=name)
 def test_every_candidate_matches_its_reference(monkeypatch, pytestconfig, kind, group_size):
     if kind is Format.FP8:
         use_fp8(monkeypatch)
@@ -85,7 +81,7 @@ def test_every_candidate_matches_its_reference(monkeypatch, pytestconfig, kind, 
             assert_matches(Gemm(spec, epilogue, epilogue is not Epilogue.ADD_NORM), candidate, tokens)
 
 
-@FORMATS
+@pytest.mark.parametrize(("kind", "group_size"), FORMATS, ids=name)
 def test_every_candidate_for_experts_matches_its_reference(monkeypatch, pytestconfig, kind, group_size):
     if kind is Format.FP8:
         use_fp8(monkeypatch)
