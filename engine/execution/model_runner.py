@@ -16,6 +16,8 @@ from thinkgate.engine.execution.transfer import to_device
 from thinkgate.engine.modeling.base import Batch, Model
 from thinkgate.engine.state.batch import Ints, RowBatch
 
+TREE_GRAPH_TOKENS = 1024
+"""A graph of up to this size takes trees. Larger ones are for prompts, whose fastest kernels take none."""
 _TOKEN_FIELDS = 4  # Its id, place, KV slot and state index.
 
 
@@ -34,7 +36,7 @@ class ModelRunner:
         """Takes each batch and its output, inside the same graph."""
         self._buffers = buffers
         self._is_head = example_state is not None
-        self._takes_trees = self._may_branch = takes_trees
+        self._takes_trees, self._holds_tree = takes_trees, False
         self._capacity = max([graph_config.largest, *graph_config.sizes])
         self.graphs = CudaGraphRunner(self._run, self.num_words(self._capacity), graph_config)
         self._hidden = (
@@ -60,11 +62,11 @@ class ModelRunner:
 
         For a draft head, `states` has the index in `hidden` of each token's preceding state. `size` asks for padding.
         """
-        if self._takes_trees and not self.graph_config.platform.asynchronous:
-            # A CPU has no graphs to keep alike, so its chains need not pay for trees.
-            self._may_branch = tokens.min() <= ~self._buffers.drafts.first_tree_entry
         size = size or self.graphs.padded(len(tokens))
-        self.graphs.run(self.pack(batch, tokens, size, states), size, eager)
+        if self._takes_trees and not self._always_branches(size):
+            self._holds_tree = tokens.min() <= ~self._buffers.drafts.first_tree_entry
+        self.graphs.run(self.pack(batch, tokens, size, states), size, eager or self._holds_tree)
+        self._holds_tree = False
 
     def move_kv(self, rows: Ints, sources: Ints, destinations: Ints) -> None:
         """Launches a copy of KV from some places of rows to others."""
@@ -102,6 +104,10 @@ class ModelRunner:
             packed[:, index * size : index * size + len(batch)] = field
         return packed
 
+    def _always_branches(self, size: int) -> bool:
+        """A CPU has no graphs to keep alike, so its chains need not pay for trees."""
+        return self._takes_trees and self.graph_config.platform.asynchronous and size <= TREE_GRAPH_TOKENS
+
     def _run(self, inputs: Tensor, size: int) -> None:
         """This is what a graph holds."""
         num_reqs, drafts = min(size, self._buffers.limits.max_num_seqs), self._buffers.drafts
@@ -112,11 +118,11 @@ class ModelRunner:
         # The target may sample a padding id that lies past a draft's embedding.
         tokens = tokens.clamp(max=self.model.traits.vocab_size - 1)
         batch = Batch(tokens, places, slots, bounds, rows, self._buffers.blocks.device)
-        if self._may_branch:
+        if may_branch := self._holds_tree or self._always_branches(size):
             positions = places - drafts.num_skipped.index_select(0, entries)
             batch = replace(batch, skips=drafts.skips.index_select(0, entries), rope_positions=positions)
         if self._is_head:
-            if self._may_branch:
+            if may_branch:
                 state_indices = state_indices + drafts.parent_ranks.index_select(0, entries)
             batch = replace(batch, states=self.hidden.index_select(0, state_indices))
         output = self.model.forward(batch)

@@ -42,6 +42,7 @@ from thinkgate.engine.spec_decode.trees import TreeBuilder
 from thinkgate.engine.spec_decode.window_builder import MAX_FORCED_TOKENS, WindowBuilder
 from thinkgate.engine.startup.memory import CachePlan, cache_bytes, plan_cache, slot_bytes
 from thinkgate.engine.startup.self_check import check_graphs, check_kernels, checking_kernels
+from thinkgate.engine.state.batch import RowBatch
 from thinkgate.grammar.compiler import Compiler
 from thinkgate.reasoning.vocabulary import Vocabulary
 
@@ -100,7 +101,7 @@ def assemble(
     scratch = 0
     if platform.asynchronous:
         check_kernels(runners, buffers, platform, len(vocabulary))
-        ungraphed = [sampler.warm_up_logprobs, penalties.warm_up, *_ungraphed_work(runners, limits)]
+        ungraphed = [sampler.warm_up_logprobs, penalties.warm_up, *_ungraphed_work(runners, buffers)]
         scratch = warm_up(launchers, ungraphed, platform)
     cache = _allocate_cache(config, loaded, limits, scratch)
     capture_graphs(launchers)
@@ -194,12 +195,14 @@ def _runners(config: EngineConfig, loaded: LoadedModels, buffers: Buffers, padde
     return runners
 
 
-def _ungraphed_work(runners: list[ModelRunner], limits: BufferLimits) -> Iterator[Callable[[], object]]:
-    """Yields each model's largest forward, and the largest move of KV after trees."""
+def _ungraphed_work(runners: list[ModelRunner], buffers: Buffers) -> Iterator[Callable[[], object]]:
+    """Yields each model's largest forward, with a tree too, and the largest move of KV after trees."""
+    limits, node = buffers.limits, np.array([~buffers.drafts.first_tree_entry])
     places = np.zeros(limits.tree_rows * limits.tree_depth, np.intp)
     for runner in runners:
         yield partial(Forwards(runner, limits).dummy_run, limits.batch_tokens)
         if places.size:
+            yield partial(runner.forward, RowBatch.single(0, 0, 1), node, size=limits.batch_tokens)
             yield partial(runner.move_kv, places, places, places)
 
 

@@ -263,3 +263,10 @@ def test_the_way_round_a_wrong_graph_works(folder, expected, rehearse, rebound_b
     replies, _, platform = rehearse(replace(configure(folder), enforce_eager=True))
     assert_same(replies, expected["target"])
     assert platform.replays == 0
+
+
+def test_a_tree_in_a_batch_too_large_for_the_graphs_of_trees_runs_eagerly(
+    folder, expected, rehearse, monkeypatch
+):
+    monkeypatch.setattr("thinkgate.engine.execution.model_runner.TREE_GRAPH_TOKENS", 4)
+    assert_same(rehearse(configure(folder, "draft_model", nodes=7))[0], expected["target"])
