@@ -84,7 +84,7 @@ class EngineConfig:
     reasoning: ReasoningFormat | None = None
     grammar: GrammarSettings = field(default_factory=GrammarSettings)
     max_redraws: int = 4
-    stop_loops: bool = False
+    stop_loops: bool = True
     """End an answer as `length` once it repeats itself without end."""
     stall_seconds: float = 120.0
     """An engine that makes no progress for this long counts as dead."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,15 @@ class BoundaryMasks:
             if (rest := piece.lstrip(WHITESPACE)) != piece and (not rest or rest in symbol_table.ordinary)
         ]
         self._tokens, self._spaces, self._rests = np.array(table, np.intp).reshape(-1, 3).T.copy()
+        self._words = self.flags(False)
+        self._words[[token for piece, token in symbol_table.ordinary.items() if piece.strip()]] = True
+        self.words_mask = cache(self._words_mask)
+
+    def _words_mask(self, excluded: frozenset[int]) -> Mask:
+        """Allows every ordinary token that is not blank, but for `excluded`."""
+        flags = self._words.copy()
+        flags[list(excluded)] = False
+        return self.pack(flags)
 
     def flags(self, value: bool) -> Flags:
         return np.full(self.words * 32, value)

@@ -20,6 +20,7 @@ from thinkgate.grammar.backends.unique_keys import KeyTokens, UniqueKeys
 from thinkgate.grammar.backends.xgrammar import XGrammar
 from thinkgate.grammar.constraints import Constraint, ConstraintError, GrammarSettings, ToolUse, Violation
 from thinkgate.grammar.matcher import Grammar, Matcher
+from thinkgate.grammar.overruling import Objection, Wish
 from thinkgate.grammar.vocabulary import TokenizerInfo
 from thinkgate.grammar.workers.pool import WorkerLost, WorkerPool, as_refusal
 from thinkgate.grammar.workers.protocol import Compiled
@@ -65,6 +66,13 @@ class CompiledGrammar:
             return no_calls
         return self._workers.submit(
             "check", (self._constraint, answer, cut), partial(_as_violation, self._constraint)
+        )
+
+    def objections(self, answer: bytes, wishes: list[Wish]) -> Future[list[Objection]]:
+        # A lost worker must not cost a valid answer.
+        arguments = self._constraint, answer, wishes
+        return self._workers.submit(
+            "objections", arguments, lambda found: found if isinstance(found, list) else []
         )
 
 

@@ -7,6 +7,7 @@ good. The matcher has always been fed exactly the answer bytes of those states, 
 from __future__ import annotations
 
 from copy import copy
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from thinkgate.reasoning.tracker import (
     GAP,
     OPENING,
     THINKING,
+    ReasoningEnd,
+    ThoughtLimit,
     TokenState,
     Tracker,
 )
@@ -28,7 +31,7 @@ class Gate:
     __slots__ = (
         *("_boundary", "_committed", "_edge_masks", "_grammar", "_mark", "_matcher"),
         *("_min_tokens", "_pending", "_prefetched", "_stalled", "_tracker", "ending", "last"),
-        *("notable", "visible"),
+        *("_first_word", "fork", "notable", "visible"),
     )
 
     def __init__(
@@ -37,7 +40,9 @@ class Gate:
         boundary: BoundaryMasks,
         first: TokenState,
         min_tokens: int = 0,
+        must_think: bool = False,
     ) -> None:
+        """With `must_think`, a thought that `first` opens must start with a word."""
         self._tracker = tracker
         self._boundary = boundary
         self._min_tokens = min_tokens
@@ -49,11 +54,15 @@ class Gate:
         self._edge_masks: dict[object, Mask] = {}
         self._committed = first
         self._mark = first  # The end of reasoning, once it has been passed.
+        opens_thought = must_think and (first.stage is THINKING or first.resumes)
+        self._first_word = len(first.forced) if opens_thought else -1
+        self.fork = first if first.stage in (OPENING, THINKING) else None
+        """Where the committed thought could go on from: before its closing, or at the start while it is blank."""
         self.ending = first.ending
         """Why the thought ended, once that is committed."""
         self.last = first
         """The state after the last token pushed."""
-        self.notable: frozenset[int] = tracker.markers.notable(tracker.stops)
+        self.notable = tracker.notable
         """The tokens that must be pushed even while the gate is quiet: stops, and those that may begin a marker."""
         self.visible = tracker.markers.symbol_table.visible
         """The text of each token id when it is skipped. All gates share this list."""
@@ -68,12 +77,12 @@ class Gate:
         last, grammar = self.last, self._grammar
         if self._matcher is not None or not self._tracker.constrained:
             return last.stage is not DONE and not (grammar and grammar.slow and self.lacks_mask)
-        return not self._stalled and (last.stage is CLOSING or not self.needs_mask)
+        return not self._stalled and not self.needs_grammar and last.stage is not DONE
 
     @property
     def needs_mask(self) -> bool:
         last, tracker = self.last, self._tracker
-        if last.stage is CLOSING:
+        if last.stage is CLOSING or last.length == self._first_word:
             return True
         if not tracker.constrained:
             return last.length < self._min_tokens
@@ -82,7 +91,9 @@ class Gate:
     @property
     def needs_grammar(self) -> bool:
         """The next mask is the matcher's work."""
-        return self._tracker.constrained and self.last.stage not in (CLOSING, DONE) and self.needs_mask
+        last = self.last
+        is_open = last.stage not in (CLOSING, DONE) and last.length != self._first_word
+        return self._tracker.constrained and is_open and self.needs_mask
 
     @property
     def plain_matcher(self) -> Matcher | None:
@@ -122,7 +133,7 @@ class Gate:
         if tokens:
             self.last = self._committed = self._tracker.skip(self.last, tokens)
             if self.last.stage is THINKING:
-                self._mark = self.last
+                self._mark = self.fork = self.last
 
     def push(self, token: int) -> bool:
         """Advance by `token`, unless it is forbidden here."""
@@ -155,14 +166,11 @@ class Gate:
         """Make every pushed token final."""
         states, previous = self._pending, self._committed
         self._pending, self._committed = [], self.last
-        if self.last.stage is THINKING:
-            self._mark = self.last
-        elif previous.stage < GAP:
-            for state in states:
-                self.ending = state.ending or self.ending
-                if state.stage < GAP or previous.stage in (THINKING, CLOSING):
-                    self._mark = state
-                previous = state
+        for state in states:
+            if previous.stage >= GAP:
+                break
+            self._follow_thought(previous, state)
+            previous = state
         if self.last.feed and self._matcher is not None:
             self._matcher.commit()
         return states
@@ -174,6 +182,10 @@ class Gate:
             token, _ = last.forced[0]
             mask[:] = 0
             mask.view(np.uint32)[token >> 5] = 1 << (token & 31)
+            return
+        if last.length == self._first_word:
+            mask[:] = self._boundary.words_mask(self._tracker.markers.scanner.starters)
+            self._boundary.forbid_unless_alone(mask, self._tracker.stops)
             return
         if self._prefetched is not None and self._prefetched[0] is last:
             if isinstance(outcome := self._prefetched[1], Exception):
@@ -222,15 +234,51 @@ class Gate:
     def flush(self, state: TokenState) -> TokenState:
         return self._tracker.flush(state)
 
-    def restart_answer(self) -> int:
-        """Go back to the end of reasoning, and say how many tokens that drops."""
+    def restart_answer(self) -> None:
+        """Go back to the end of the thought, for another answer."""
+        self._go_back(self._mark)
+
+    def resume_thought(self, trials: range) -> None:
+        """Go back to where the thought was closed for a trial, as if nothing had been tried."""
+        assert self.fork is not None
+        self._tracker, self.ending = replace(self._tracker, trials=trials), None
+        self._go_back(self.fork)
+
+    def think_again(self, text: str, limit: ThoughtLimit, room: int) -> int:
+        """Go back to the thought, add `text`, and let the model think within `limit`.
+
+        Returns the greatest length at which the answer can then start. If that is past `room`, nothing changes,
+        and it returns 0.
+        """
+        if self.fork is None or not self._tracker.markers.end:
+            return 0
+        tracker = replace(self._tracker, limit=limit, trials=range(0))
+        state = tracker.interject(self.fork, text, limit.budget)
+        closing = tracker.closing.cost + len(tracker.markers.end_tokens)
+        if (latest := state.length + len(state.forced) + limit.budget + closing) > room:
+            return 0
+        self._tracker, self._first_word = tracker, -1
+        self._go_back(state)
+        return latest
+
+    def _go_back(self, state: TokenState) -> None:
         assert self._grammar is not None
-        dropped, self._prefetched = self._committed.length - self._mark.length, None
-        self.last = self._committed = self._mark
+        self.last = self._committed = self._mark = state
+        self._prefetched = None
         self.bind(self._grammar)
-        if not self._feed(self._mark.feed):
+        if not self._feed(state.feed):
             raise MatcherError("The grammar refuses the bytes that it took after the end marker.")
-        return dropped
+
+    def _follow_thought(self, previous: TokenState, state: TokenState) -> None:
+        """Notes how the thought ends, where it ends, and where it could go on from."""
+        self.ending = state.ending or self.ending
+        if state.stage < GAP or previous.stage is not OPENING:
+            self._mark = state
+        if state.stage is THINKING and not state.held:
+            if self.fork is None or self.fork.stage is THINKING or state.reasoning.strip():
+                self.fork = state
+        elif state.stage is CLOSING and state.ending and state.ending is not ReasoningEnd.END_OF_TURN:
+            self.fork = state._replace(stage=THINKING, forced=(), ending=None)
 
     def _feed(self, tokens: tuple[int, ...]) -> bool:
         """Give the matcher all of `tokens` or none."""

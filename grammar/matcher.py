@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinkgate.grammar.constraints import Violation
+from thinkgate.grammar.overruling import Objection, Wish
 
 Mask = NDArray[np.int32]
 """[ceil(vocabulary / 32)]: bit `id % 32` of word `id // 32` is set where the token is allowed."""
@@ -62,3 +63,6 @@ class Grammar(Protocol):
 
         Of an answer that was `cut`, only the calls whose arguments are whole are validated.
         """
+
+    def objections(self, answer: bytes, wishes: list[Wish]) -> Future[list[Objection]]:
+        """The values of a valid answer at which the mask overruled the model, found off the caller's thread."""

@@ -1,4 +1,4 @@
-"""What the server writes when it ends a thought: a message, then the end marker in the template's whitespace."""
+"""What the server writes around a thought. A closing is a message, then the end marker in the template's whitespace."""
 
 from __future__ import annotations
 
@@ -32,13 +32,10 @@ class Closing:
         before, after = padding
         hidden = silent(table, (*marker, *after.encode()))
 
-        def writing(text: str) -> ForcedTokens:
-            # Spelled in ordinary tokens, so that nothing in a client's message can be a control token.
-            tokens = table.to_tokens(tuple(text.encode(errors="replace")))
-            return (*((token, table.visible[token]) for token in tokens if token >= 0), *hidden)
-
         gap = _PARAGRAPH if message[:1].strip() else ""
-        mid_line, line_start, paragraph_start = (writing(gap[cut:] + message + before) for cut in range(3))
+        mid_line, line_start, paragraph_start = (
+            (*written(table, gap[cut:] + message + before), *hidden) for cut in range(3)
+        )
         longest = max(map(len, (mid_line, line_start, paragraph_start)))
         return cls(mid_line, line_start, paragraph_start, longest - len(table.to_tokens(marker)))
 
@@ -47,6 +44,23 @@ class Closing:
         if tail.endswith(_PARAGRAPH.encode()):
             return self.paragraph_start
         return self.line_start if tail.endswith(b"\n") else self.mid_line
+
+
+def opening(table: SymbolTable, marker: Symbols, padding: str) -> ForcedTokens:
+    """The start marker, and the whitespace that templates put on both sides of a thought."""
+    has_own = not marker or table.to_bytes(marker)[-1:].isspace()
+    return (*silent(table, marker), *written(table, "" if has_own else padding))
+
+
+def written(table: SymbolTable, text: str) -> ForcedTokens:
+    """Spells `text` in ordinary tokens, so that nothing in it can be a control token."""
+    data = text.encode(errors="replace")
+    tokens = table.vocabulary.encode(data.decode())
+    pieces = [table.visible[token] if token < len(table.visible) else b"" for token in tokens]
+    # The tokenizer's own spelling is the one that the model knows, but it may hold added tokens, or add a space.
+    if b"".join(pieces) != data or [table.ordinary.get(piece) for piece in pieces] != tokens:
+        tokens = [token for token in table.to_tokens(tuple(data)) if token >= 0]
+    return tuple((token, table.visible[token]) for token in tokens)
 
 
 def silent(table: SymbolTable, symbols: Symbols) -> ForcedTokens:

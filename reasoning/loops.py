@@ -26,21 +26,14 @@ class LoopRule(NamedTuple):
     """The same for any other. A blank grid or a recurring decimal repeats for a long time, and then ends."""
     max_period: int
 
-    @property
-    def reach(self) -> int:
-        """How many of the latest tokens the rule looks at."""
-        return max(self.data_span, _MIN_COPIES * self.max_period)
-
-    def matches(self, tokens: list[int], pieces: Sequence[bytes] = ()) -> bool:
+    def matches(self, tokens: list[int], pieces: Sequence[bytes]) -> bool:
         """Whether `tokens` end in one passage over and over. `pieces` has the text of each token id."""
         if len(tokens) < self.prose_span:
             return False
         period = _last_period(tokens[-self.max_period - self.prose_span // 2 :], self.prose_span // 2)
         if not period:
             return False
-        twice = b"".join([pieces[token] for token in tokens[-2 * period :] if pieces]).decode(
-            errors="replace"
-        )
+        twice = b"".join([pieces[token] for token in tokens[-2 * period :]]).decode(errors="replace")
         span = max(self.prose_span if _PROSE.search(twice) else self.data_span, _MIN_COPIES * period)
         return span <= len(tokens) and tokens[-span:-period] == tokens[period - span :]
 
@@ -54,4 +47,7 @@ def _last_period(tokens: list[int], size: int) -> int:
 
 
 THOUGHT_LOOP = LoopRule(prose_span=512, data_span=4096, max_period=512)
-ANSWER_LOOP = LoopRule(prose_span=256, data_span=256, max_period=64)
+ANSWER_LOOP = LoopRule(prose_span=1024, data_span=4096, max_period=512)
+"""An answer that is taken for a loop is lost, so it gets longer."""
+FREE_ANSWER_LOOP = LoopRule(prose_span=4096, data_span=4096, max_period=512)
+"""With no constraint, a user may well have asked for one line a few hundred times."""

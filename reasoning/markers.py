@@ -81,7 +81,7 @@ class Scanner:
 
     def __init__(self, symbol_table: SymbolTable, markers: tuple[Symbols, ...]) -> None:
         self._symbol_table = symbol_table
-        self._markers = markers
+        self.markers = markers
         self._prefixes = {marker[:size] for marker in markers for size in range(len(marker))}
         self.starters = frozenset(token for marker in markers for token in symbol_table.holding(marker[0]))
         """With nothing held, any other token is plain text."""
@@ -92,7 +92,7 @@ class Scanner:
     def _scan(self, held: Symbols, token: int) -> Scan:
         symbols = held + self._symbol_table.of_token(token)
         for end in range(len(held) + 1, len(symbols) + 1):
-            for marker in self._markers:
+            for marker in self.markers:
                 if symbols[:end][-len(marker) :] == marker:
                     return Scan(
                         self._symbol_table.to_bytes(symbols[: end - len(marker)]), marker, symbols[end:]

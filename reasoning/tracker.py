@@ -5,8 +5,9 @@
        |                       '--------------call opener-------------|
        '--------------------------------anything else-----------------'
 
-The server closes a thought at its budget, at an end of turn, and in a loop. A `TokenState` is
-immutable, so taking a token back is going on from the state before it.
+The server closes a thought at its budget, at an end of turn, in a loop, and to try an answer. Whatever the server
+writes is CLOSING. That includes the opening of a thought and the start of a second thought, which lead on to THINKING.
+A `TokenState` is immutable, so taking a token back is going on from the state before it.
 """
 
 from __future__ import annotations
@@ -17,15 +18,16 @@ from enum import IntEnum, StrEnum, auto
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from thinkgate.reasoning.closing import Closing, ForcedTokens, ends_sentence, silent
+from thinkgate.reasoning.closing import Closing, ForcedTokens, ends_sentence, silent, written
 from thinkgate.reasoning.formats import Phase, ReasoningFormat
-from thinkgate.reasoning.loops import CHECK_EVERY, THOUGHT_LOOP
+from thinkgate.reasoning.loops import CHECK_EVERY, LoopRule
 from thinkgate.reasoning.markers import Scanner, Symbols, SymbolTable
 
 MAX_GAP = 8
 """Bytes of whitespace that may stand before the answer. They are not returned."""
 WHITESPACE = b" \t\r\n"
 UNLIMITED = sys.maxsize
+_PARAGRAPH = b"\n\n"
 
 
 class Stage(IntEnum):
@@ -77,7 +79,9 @@ class TokenState(NamedTuple):
     forced: ForcedTokens = ()
     """CLOSING: what is still to be written."""
     ending: ReasoningEnd | None = None
-    """Set on the token that decides how the thought ends."""
+    """Set on the token that decides how the thought ends. DONE: the answer was ended because it loops."""
+    resumes: int = 0
+    """CLOSING: the budget of the thought that follows the forced tokens, if one does."""
 
 
 # A named tuple's own constructor is Python code, and half the cost of the two paths that most tokens take.
@@ -104,8 +108,13 @@ class Markers:
         )
         self.scanner = Scanner(symbol_table, tuple(marker for marker in (self.end, opener) if marker))
         self.continuing = cache(self._continuing)
-        self.notable = lru_cache(64)(self.scanner.starters.union)
-        """Given a reply's stop tokens: those, and the tokens that may begin a marker."""
+        self.notable = lru_cache(64)(self._notable)
+
+    def _notable(self, stops: frozenset[int], has_trials: bool) -> frozenset[int]:
+        """A reply's stop tokens, those that may begin a marker and, for trials, those that may end a paragraph."""
+        pieces = enumerate(self.symbol_table.visible if has_trials else ())
+        breaks = (token for token, piece in pieces if piece == b"\n" or piece.endswith(_PARAGRAPH))
+        return self.scanner.starters.union(stops, breaks)
 
     def expected(self, stage: Stage) -> tuple[Symbols, ...]:
         """The markers that may stand at the very start of a reply (OPENING) or of its answer (GAP)."""
@@ -151,11 +160,22 @@ class Tracker:
     """Of those, the ends of turn that close a thought instead."""
     turn_starts: frozenset[int]
     """Of those, the openers of another turn. They close a thought too."""
-    closes_loops: bool
+    notable: frozenset[int]
+    """The tokens that may be more than plain text."""
+    thought_loop: LoopRule | None
+    answer_loop: LoopRule | None
+    opening: ForcedTokens
+    """The start marker, with the whitespace that the chat template puts after it."""
+    trials: range = range(0)
+    """The reply's lengths at which the end of a paragraph starts a trial answer."""
     _tokens: list[int] = field(default_factory=list)
-    """The reply up to the thought's latest token. A token that was taken back is overwritten by the next."""
+    """The reply up to its latest token. A token that was taken back is overwritten by the next."""
 
-    def begin(self, phase: Phase, continues_text: bool = False) -> TokenState:
+    def begin(self, phase: Phase, continues_text: bool = False, must_think: bool = False) -> TokenState:
+        if phase is Phase.UNDECIDED and must_think and self.opening:
+            padding = sum(bool(text) for _, text in self.opening)
+            if (budget := self._room(len(self.opening) - padding) - padding) > 0:
+                return TokenState(CLOSING, 0, forced=self.opening, resumes=budget)
         if phase is Phase.REASONING and self.markers.end:
             return self._open(TokenState(THINKING, 0))
         if phase is Phase.UNDECIDED:
@@ -165,22 +185,23 @@ class Tracker:
     def advance(self, state: TokenState, token: int) -> TokenState | None:
         """The state after `token`, or None where it cannot come."""
         stage, length, table = state.stage, state.length + 1, self.markers.symbol_table
+        self._tokens[length - 1 :] = (token,)
         if stage is THINKING:
-            self._tokens[length - 1 :] = (token,)
             if token in self.stops:
                 return self._stop_thinking(state, token)
             left = state.left - 1
-            if (
-                left <= self.limit.grace
-                or not length % CHECK_EVERY
-                or state.held
-                or token in self.markers.scanner.starters
-            ):
+            if left <= self.limit.grace or not length % CHECK_EVERY or state.held or token in self.notable:
                 return self._think(state, token)
             text = table.visible[token]
-            return _new(TokenState, (THINKING, length, left, (), token, _REASONING, text, b"", (), (), None))
+            return _new(
+                TokenState, (THINKING, length, left, (), token, _REASONING, text, b"", (), (), None, 0)
+            )
         if stage is CLOSING:
-            return self._force(state.length, state.forced) if token == state.forced[0][0] else None
+            return (
+                self._force(state.length, state.forced, state.resumes)
+                if token == state.forced[0][0]
+                else None
+            )
         if stage is DONE:
             return None
         if token in self.stops and not (self.constrained and token in self.turn_starts):
@@ -188,14 +209,18 @@ class Tracker:
             return TokenState(DONE, length, 0, (), token, Phase.DONE, b"", table.to_bytes(state.held), feed)
         if stage is ANSWERING:
             text = (table.vocabulary.pieces if self.constrained else table.visible)[token]
-            return _new(TokenState, (ANSWERING, length, 0, (), token, _ANSWER, b"", text, (token,), (), None))
-        if stage is OPENING:
-            self._tokens[length - 1 :] = (token,)
+            if not length % CHECK_EVERY and self._loops(self.answer_loop):
+                return TokenState(
+                    DONE, length, 0, (), token, _ANSWER, b"", text, (token,), (), ReasoningEnd.LOOP
+                )
+            return _new(
+                TokenState, (ANSWERING, length, 0, (), token, _ANSWER, b"", text, (token,), (), None, 0)
+            )
         return self._lead_in(state, stage, token, state.held + table.of_token(token))
 
     def plain_tokens(self, state: TokenState) -> int:
         """How many tokens can follow `state` before a limit or a check is due, if none of them is notable."""
-        before_check = CHECK_EVERY - 1 - state.length % CHECK_EVERY if self.closes_loops else UNLIMITED
+        before_check = CHECK_EVERY - 1 - state.length % CHECK_EVERY if self.thought_loop else UNLIMITED
         if state.stage is THINKING and not state.held:
             return max(min(before_check, state.left - self.limit.grace - 1), 0)
         return before_check if state.stage is ANSWERING and not self.constrained else 0
@@ -208,6 +233,20 @@ class Tracker:
         if state.stage is THINKING:
             return TokenState(THINKING, length, state.left - len(tokens), (), token, _REASONING, text)
         return TokenState(ANSWERING, length, 0, (), token, _ANSWER, b"", text, (token,))
+
+    def interject(self, state: TokenState, text: str, budget: int) -> TokenState:
+        """Goes on from `state` with `text` as a paragraph of thought, and then `budget` tokens of the model's own."""
+        table = self.markers.symbol_table
+        if state.stage is OPENING:
+            opening, gap = self.opening, ""
+        else:
+            tail = self._tail(state.length)[-2:] or _PARAGRAPH
+            opening, gap = (), "\n" * (2 - len(tail) + len(tail.rstrip(b"\n")))
+        for marker in (self.markers.start, *self.markers.scanner.markers):
+            spelled = table.to_bytes(marker, control=True).decode(errors="replace").rstrip()
+            text = text.replace(spelled, f"{spelled[:1]} {spelled[1:]}")
+        forced = (*opening, *written(table, gap + text))
+        return TokenState(CLOSING, state.length, forced=forced, resumes=budget)
 
     def flush(self, state: TokenState) -> TokenState:
         """`state` as the last of a reply that is cut: a partial marker was only text."""
@@ -230,12 +269,17 @@ class Tracker:
 
     def _maybe_close(self, state: TokenState) -> TokenState:
         """Every reason that the server has to end a thought after this token."""
-        if not state.left or (state.left <= self.limit.grace and ends_sentence(self._tail())):
+        if not state.left or (state.left <= self.limit.grace and ends_sentence(self._tail(state.length))):
             return self._close(state, self.closing, self.limit.reason)
-        is_check_due = self.closes_loops and not state.length % CHECK_EVERY
-        if is_check_due and THOUGHT_LOOP.matches(self._tokens, self.markers.symbol_table.visible):
+        if not state.length % CHECK_EVERY and self._loops(self.thought_loop):
             return self._close(state, self.closing, ReasoningEnd.LOOP)
+        may_try = state.length in self.trials and state.token in self.notable and not state.held
+        if may_try and self._tail(state.length).endswith(_PARAGRAPH):
+            return self._close(state, self.quiet_closing, ReasoningEnd.EARLY_EXIT)
         return state
+
+    def _loops(self, rule: LoopRule | None) -> bool:
+        return rule is not None and rule.matches(self._tokens, self.markers.symbol_table.visible)
 
     def _stop_thinking(self, state: TokenState, token: int) -> TokenState:
         length, text = state.length + 1, self.markers.symbol_table.to_bytes(state.held)
@@ -249,10 +293,14 @@ class Tracker:
         return TokenState(DONE, length, 0, (), token, Phase.DONE, text)
 
     def _open(self, state: TokenState) -> TokenState:
-        room = min(self.limit.budget, self.limit.deadline - state.length - len(self.markers.end_tokens))
-        if room > self.closing.cost:
-            return state._replace(left=room - self.closing.cost)
+        if (room := self._room(state.length)) > 0:
+            return state._replace(left=room)
         return self._close(state, self.closing, self.limit.reason)
+
+    def _room(self, length: int) -> int:
+        """The tokens that the model may write in a thought that opens at `length`."""
+        before_deadline = self.limit.deadline - length - len(self.markers.end_tokens)
+        return min(self.limit.budget, before_deadline) - self.closing.cost
 
     def _close(self, state: TokenState, closing: Closing, ending: ReasoningEnd) -> TokenState:
         table, end, held = self.markers.symbol_table, self.markers.end, state.held
@@ -260,18 +308,21 @@ class Tracker:
             return state._replace(
                 stage=CLOSING, held=(), forced=silent(table, end[len(held) :]), ending=ending
             )
-        text, forced = state.reasoning + table.to_bytes(held), closing.after(self._tail())
+        text, forced = state.reasoning + table.to_bytes(held), closing.after(self._tail(state.length))
         return state._replace(stage=CLOSING, held=(), reasoning=text, forced=forced, ending=ending)
 
-    def _force(self, length: int, forced: ForcedTokens) -> TokenState:
+    def _force(self, length: int, forced: ForcedTokens, resumes: int = 0) -> TokenState:
         (token, text), rest = forced[0], forced[1:]
+        if resumes and not rest:
+            return TokenState(THINKING, length + 1, resumes, (), token, _REASONING, text)
+        stage = CLOSING if rest else GAP
         return TokenState(
-            CLOSING if rest else GAP, length + 1, MAX_GAP, (), token, _REASONING, text, forced=rest
+            stage, length + 1, MAX_GAP, (), token, _REASONING, text, forced=rest, resumes=resumes
         )
 
-    def _tail(self) -> bytes:
+    def _tail(self, length: int) -> bytes:
         visible = self.markers.symbol_table.visible
-        return b"".join([visible[token] for token in self._tokens[-4:]])
+        return b"".join([visible[token] for token in self._tokens[max(length - 4, 0) : length]])
 
     def _lead_in(self, state: TokenState, stage: Stage, token: int, symbols: Symbols) -> TokenState:
         """Before the answer's first byte: a little whitespace, then perhaps an expected marker."""

@@ -1,4 +1,4 @@
-"""A request's life around the step: its gate and grammar, what is sent, final validation, resampling, its end.
+"""A request's life around the step: its grammar, what is sent, final validation, returns to its thought, its end.
 
 Every request ends in exactly one output with a finish or an error, unless it is aborted.
 """
@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from functools import partial
 from itertools import repeat
 from queue import SimpleQueue
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,22 +34,19 @@ from thinkgate.engine.protocol import (
     Stats,
     Token,
 )
+from thinkgate.engine.reply import MaskEffects, Turn
 from thinkgate.engine.state.batch import Ints
 from thinkgate.grammar.compiler import Compiler
 from thinkgate.grammar.constraints import Constraint, ConstraintError, Violation
 from thinkgate.grammar.matcher import Grammar, MatcherError
-from thinkgate.reasoning.formats import Phase
-from thinkgate.reasoning.tracker import DONE, GAP, TokenState
+from thinkgate.grammar.overruling import Objection
+from thinkgate.reasoning.second_thought import on_overruling, on_violation
+from thinkgate.reasoning.tracker import TokenState
 
 logger = logging.getLogger(__name__)
 _FinishReason = Literal["stop", "length"]
-
-
-class MaskEffects(NamedTuple):
-    """How far the masks overruled the model at each token of a commit."""
-
-    allowed_logprobs: list[float]
-    unmasked_tokens: list[int]
+_HELD_REPORT = 16
+"""While an answer is held back, its length is reported once in this many tokens."""
 
 
 class RequestManager:
@@ -75,6 +72,7 @@ class RequestManager:
         self._scheduler = scheduler
         self._compile_seconds: SimpleQueue[float] = SimpleQueue()
         self._table, self._gates = buffers.requests, buffers.gates
+        self._max_model_len = buffers.limits.max_model_len
         self._outputs: dict[str, EngineCoreOutput] = {}
         self._spans: Spans | None = None
         self._headers = np.empty(config.max_num_seqs, object)
@@ -144,15 +142,19 @@ class RequestManager:
         effects: MaskEffects,
     ) -> None:
         """Goes on from tokens that the sequence and its gate have just committed. There may be none."""
+        reply, turn = sequence.reply, None
         if states:
-            # A path never reaches past the limit, so only its last token can meet it.
-            done = states[-1].stage is DONE
-            cut = not done and sequence.length >= sequence.max_length
-            if cut:
-                states[-1] = sequence.gate.flush(states[-1])
-            self._release(sequence, states, _tokens(states, origins, logprobs, sequence.logprobs))
-            if cut or done:
-                self._validate(sequence, "length" if cut else "stop")
+            tokens = _tokens(states, origins, logprobs, sequence.request.sampling.logprobs)
+            turn = reply.take(states, tokens, logprobs, effects)
+        if turn is Turn.DROP_TRIAL:
+            reply.drop_trial()
+            self._rewind(sequence)
+        elif turn:
+            self._validate(sequence, "stop" if turn is Turn.STOP else "length")
+        elif (released := reply.release()) or 0 < len(reply.held) % _HELD_REPORT <= len(states):
+            self._output(sequence).tokens += released
+        if reply.in_trial and sequence.logprobs is None:
+            self._table.logprobs[sequence.row] = sequence.logprobs = 0
         if sequence.is_running:
             self._classify(sequence)
 
@@ -174,27 +176,10 @@ class RequestManager:
 
     def _classify(self, sequence: Sequence) -> None:
         """A row may turn quiet only if its tokens can be sent as they come, with nothing beside their text."""
-        is_plain = sequence.held_output is None and sequence.logprobs is None
+        is_plain = sequence.held_output is None and sequence.logprobs is None and not sequence.reply.held
         if self._gates.classify(sequence.row, (sequence.max_length - sequence.length - 1) * is_plain):
             blank = _with_totals(EngineCoreOutput(sequence.request.id), sequence)
             self._headers[sequence.row] = header_of(blank, sequence.gate.answering)
-
-    def _release(self, sequence: Sequence, states: list[TokenState], tokens: list[Token]) -> None:
-        """Send what may be sent. A constrained answer's stop token always waits for final validation."""
-        sent = len(tokens)
-        if sequence.request.constraint is not None and states[-1].stage >= GAP:
-            sequence.answer += b"".join([state.answer for state in states])
-            if self._withholds(sequence):
-                sent = sum([state.stage < GAP or _only_ends_reasoning(state) for state in states])
-            elif states[-1].stage is DONE:
-                sent -= 1
-            sequence.withheld += tokens[sent:]
-        if sent:
-            self._output(sequence).tokens += tokens[:sent]
-
-    def _withholds(self, sequence: Sequence) -> bool:
-        grammar = sequence.grammar
-        return not sequence.request.streamed or (grammar is not None and grammar.checked_afterwards)
 
     def _validate(self, sequence: Sequence, reason: _FinishReason) -> None:
         """The reply has ended. This is the only way to `_finish`, which releases what was held back."""
@@ -203,26 +188,58 @@ class RequestManager:
             return
         self._scheduler.pause_for_validation(sequence)
         try:
-            verdict = sequence.grammar.check(bytes(sequence.answer), cut=reason == "length")
+            verdict = sequence.grammar.check(bytes(sequence.reply.answer), cut=reason == "length")
             self._when_done(sequence, verdict, partial(self._on_validated, reason=reason))
         except Exception as error:
             self.fail(sequence, error)
 
     def _on_validated(self, sequence: Sequence, problem: Violation | None, reason: _FinishReason) -> None:
-        if problem is None:
-            self._finish(sequence, reason)
-        elif self._withholds(sequence) and sequence.attempt < self._config.max_redraws:
-            self.stats.resamples += 1
-            dropped = sequence.gate.restart_answer()
-            del sequence.withheld[-dropped:]
-            sequence.answer = bytearray(sequence.gate.last.answer)
-            sequence.num_discarded_tokens += dropped
-            sequence.attempt += 1
-            self._scheduler.rewind(sequence, sequence.length - dropped)
+        reply, grammar = sequence.reply, sequence.grammar
+        if reply.has_fallback and (problem is not None or reason == "length"):
+            reply.fall_back()
+            self._finish(sequence, "stop")
+        elif problem is not None:
+            self._retry(sequence, problem)
+        elif grammar and reply.wishes and (reason == "stop" or reply.has_calls):
+            found = grammar.objections(bytes(reply.answer), reply.wishes)
+            self._when_done(sequence, found, partial(self._on_objections, reason=reason))
         else:
-            tries = f" in {sequence.attempt + 1} attempts" if sequence.attempt else ""
+            self._on_objections(sequence, [], reason)
+
+    def _on_objections(self, sequence: Sequence, objections: list[Objection], reason: _FinishReason) -> None:
+        sequence.reply.overruled = tuple(each.overruled for each in objections)
+        text = on_overruling([each.sentence for each in objections])
+        if not (objections and reason == "stop" and self._think_again(sequence, text, is_valid=True)):
+            self._finish(sequence, reason)
+
+    def _retry(self, sequence: Sequence, problem: Violation) -> None:
+        """An invalid answer is thought over if it can be, and otherwise redrawn."""
+        reply = sequence.reply
+        if self._think_again(sequence, on_violation(problem), is_valid=False):
+            return
+        retries = sequence.attempt + reply.num_second_thoughts
+        if not reply.holds_answer or retries >= self._config.max_redraws:
+            tries = f" in {retries + 1} attempts" if retries else ""
             message = f"The model gave no valid answer{tries}: {problem}"
             raise RequestError(ErrorCode.INVALID_ANSWER, message, problem.in_tools)
+        self.stats.resamples += 1
+        sequence.attempt += 1
+        reply.redraw()
+        self._rewind(sequence)
+
+    def _think_again(self, sequence: Sequence, text: str, is_valid: bool) -> bool:
+        reply, room = sequence.reply, self._max_model_len - len(sequence.request.prompt_token_ids)
+        may_retry = sequence.attempt + reply.num_second_thoughts < self._config.max_redraws
+        if does := may_retry and reply.think_again(text, room, is_valid):
+            self._rewind(sequence)
+        return does
+
+    def _rewind(self, sequence: Sequence) -> None:
+        """Takes the sequence back to where its reply has gone."""
+        request, reply = sequence.request, sequence.reply
+        sequence.max_length = len(request.prompt_token_ids) + reply.max_length
+        sequence.logprobs = request.sampling.logprobs
+        self._scheduler.rewind(sequence, len(request.prompt_token_ids) + reply.length)
 
     def _compile(self, constraint: Constraint) -> Future[Grammar]:
         started, future = time.monotonic(), self._compiler.compile(constraint)
@@ -237,6 +254,7 @@ class RequestManager:
     def _on_compiled(self, sequence: Sequence, grammar: Grammar) -> None:
         sequence.grammar, sequence.compiling = grammar, None
         sequence.gate.bind(grammar)
+        sequence.reply.is_checked_afterwards = grammar.checked_afterwards
         self._scheduler.grammar_ready(sequence)
         self._outputs[sequence.request.id], sequence.held_output = self._output(sequence), None
         if sequence.status is SequenceStatus.FINISHED:
@@ -255,9 +273,10 @@ class RequestManager:
         work.add_done_callback(lambda _: self.inbox.put(resume))
 
     def _finish(self, sequence: Sequence, reason: _FinishReason) -> None:
+        rest = sequence.reply.finish()
         output = self._output(sequence)
-        output.tokens += sequence.withheld
-        output.finish = reason
+        output.tokens += rest
+        output.finish, output.overruled = reason, sequence.reply.overruled
         self._scheduler.finish(sequence)
         if sequence.held_output is None:
             del self.sequences[sequence.request.id]
@@ -271,24 +290,28 @@ class RequestManager:
 
 
 def _with_totals(output: EngineCoreOutput, sequence: Sequence) -> EngineCoreOutput:
-    output.cached_tokens, output.discarded_tokens = sequence.num_cached_tokens, sequence.num_discarded_tokens
+    reply = sequence.reply
+    output.cached_tokens, output.discarded_tokens = sequence.num_cached_tokens, reply.num_discarded_tokens
     output.drafted_tokens, output.accepted_tokens = sequence.draft_totals
-    output.reasoning_end = sequence.gate.ending
+    output.held_tokens, output.reasoning_end = len(reply.held), reply.ending
+    output.second_thoughts = reply.num_second_thoughts
+    if reply.early_exit:
+        output.trial_tokens = reply.early_exit.num_dropped_tokens
     return output
 
 
 def _tokens(
     states: list[TokenState], origins: list[Origin], logprobs: list[Logprobs], alternatives: int | None
 ) -> list[Token]:
-    reports = [Logprobs(chosen, top[:alternatives]) for chosen, top in logprobs] if logprobs else repeat(None)
+    reports = (
+        [Logprobs(chosen, top[:alternatives]) for chosen, top in logprobs]
+        if logprobs and alternatives is not None
+        else repeat(None)
+    )
     return [
         Token(state.token, state.phase, state.reasoning, state.answer, origin, report)
         for state, origin, report in zip(states, origins, reports, strict=False)
     ]
-
-
-def _only_ends_reasoning(state: TokenState) -> bool:
-    return state.phase is Phase.REASONING and not state.answer
 
 
 def _as_request_error(error: Exception) -> RequestError:

@@ -10,7 +10,8 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkgate.engine.protocol import EngineCoreOutput, EngineCoreRequest, Logprobs, Token
+from thinkgate.engine.protocol import EngineCoreOutput, EngineCoreRequest, Logprobs
+from thinkgate.engine.reply import Reply
 from thinkgate.engine.state.requests import NO_LOGPROBS, RequestTable, pack_params
 from thinkgate.grammar.gate import Gate
 from thinkgate.grammar.matcher import Grammar
@@ -61,14 +62,11 @@ class Sequence:
         self.max_length = len(request.prompt_token_ids) + request.max_tokens
         self.logprobs = request.sampling.logprobs
         self.attempt = 0
-        self.num_discarded_tokens = 0
+        self.reply = Reply(request, gate)
         self.compiling: Future[Grammar] | None = None
         self.grammar: Grammar | None = None
         self.held_output: EngineCoreOutput | None = None
         """All of its output so far, while its constraint is compiling and may still be refused."""
-        self.answer = bytearray()
-        self.withheld: list[Token] = []
-        """The tokens that are committed, and are not sent before final validation."""
         self.prompt_logprobs: list[Logprobs] | None = None if request.sampling.prompt_logprobs is None else []
         """Those that have been gathered so far, until all are sent."""
 

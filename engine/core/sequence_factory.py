@@ -11,8 +11,10 @@ from thinkgate.grammar.constraints import ToolUse
 from thinkgate.grammar.gate import Gate
 from thinkgate.grammar.tools import find_call_format
 from thinkgate.reasoning.budget import grace_tokens
-from thinkgate.reasoning.closing import Closing
+from thinkgate.reasoning.closing import Closing, opening
+from thinkgate.reasoning.early_exit import first_trials
 from thinkgate.reasoning.formats import ReasoningFormat
+from thinkgate.reasoning.loops import ANSWER_LOOP, FREE_ANSWER_LOOP, THOUGHT_LOOP, LoopRule
 from thinkgate.reasoning.markers import SymbolTable
 from thinkgate.reasoning.tracker import UNLIMITED, Markers, ReasoningEnd, ThoughtLimit, Tracker
 from thinkgate.reasoning.vocabulary import Vocabulary
@@ -21,7 +23,10 @@ _NO_PADDING = ("", "")
 
 
 class SequenceFactory:
-    def __init__(self, vocabulary: Vocabulary, reasoning_format: ReasoningFormat | None) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, reasoning_format: ReasoningFormat | None, stop_loops: bool = True
+    ) -> None:
+        self._stop_loops = stop_loops
         self._vocabulary = vocabulary
         self._symbol_table = symbol_table = SymbolTable(vocabulary)
         self.visible_texts = symbol_table.visible
@@ -29,6 +34,7 @@ class SequenceFactory:
         self._markers = cache(partial(Markers, symbol_table, reasoning_format))
         plain = self._markers("")
         self._closing = lru_cache(64)(partial(Closing.of, symbol_table, plain.end))
+        self._opening = lru_cache(64)(partial(opening, symbol_table, plain.start))
         spelled = (plain.start, plain.end, *plain.headers)
         self._marker_tokens = {token for marker in spelled for token in symbol_table.to_tokens(marker)}
 
@@ -39,8 +45,8 @@ class SequenceFactory:
             if use.choice == "none":
                 opener, banned = "", self._own_tokens(opener)
         tracker = self._tracker(request, opener)
-        first = tracker.begin(request.first_phase, request.continues_text)
-        gate = Gate(tracker, self.boundary, first, request.min_tokens)
+        first = tracker.begin(request.first_phase, request.continues_text, request.must_think)
+        gate = Gate(tracker, self.boundary, first, request.min_tokens, request.must_think)
         swaps = tracker.turn_ends and tracker.markers.end
         return Sequence(request, gate, tracker.quiet_closing.mid_line[0][0] if swaps else -1, tuple(banned))
 
@@ -51,16 +57,34 @@ class SequenceFactory:
         turn_starts = frozenset(request.turn_start_token_ids if conversation else ())
         turn_starts -= end_of_turn.union(self._marker_tokens, self._own_tokens(opener))
         limit, closing, quiet_closing = self._limit(request)
+        markers = self._markers(opener)
+        stops = end_of_turn.union(turn_starts, () if constrained else request.stop_token_ids)
+        has_trials = request.early_exit and constrained
         return Tracker(
-            self._markers(opener),
+            markers,
             constrained,
             closing,
             quiet_closing,
             limit,
-            stops=end_of_turn.union(turn_starts, () if constrained else request.stop_token_ids),
+            stops=stops,
             turn_ends=end_of_turn if constrained or conversation else frozenset(),
             turn_starts=turn_starts,
-            closes_loops=conversation,
+            notable=markers.notable(stops, has_trials),
+            thought_loop=THOUGHT_LOOP if conversation else None,
+            answer_loop=self._answer_loop(request),
+            opening=self._opening(request.marker_padding[0]),
+            trials=first_trials(request.max_tokens) if has_trials else range(0),
+        )
+
+    def _answer_loop(self, request: EngineCoreRequest) -> LoopRule | None:
+        if not self._stop_loops or request.ignore_eos:
+            return None
+        return (
+            ANSWER_LOOP
+            if request.constraint is not None
+            else FREE_ANSWER_LOOP
+            if request.conversation
+            else None
         )
 
     def _limit(self, request: EngineCoreRequest) -> tuple[ThoughtLimit, Closing, Closing]:

@@ -35,6 +35,7 @@ class Penalties:
         self._last_bias: tuple[object, NDArray[np.float64]] = None, np.empty((2, 0))
         """As it came, and as [token ids, values]. A request's choices share one, which may cover every token."""
 
+    @torch.inference_mode()  # A rewind calls this between steps.
     def admit(self, row: int, request: EngineCoreRequest, banned: tuple[int, ...]) -> None:
         """Starts the row afresh, with its biases and its prompt."""
         counts, biases, pairs = (

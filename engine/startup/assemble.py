@@ -119,7 +119,7 @@ def assemble(
     states = _state_cache(loaded, buffers, cache.slots, prefix_caching)
     scheduler = Scheduler(blocks, states, buffers, penalties, cache.max_num_seqs, free)
     requests = RequestManager(
-        config, SequenceFactory(vocabulary, config.reasoning), compiler, scheduler, buffers
+        config, SequenceFactory(vocabulary, config.reasoning, config.stop_loops), compiler, scheduler, buffers
     )
     summary = _summary(config, loaded, runners[0].graph_config, cache, limits)
     first_chunk = limits.prefill_tokens if platform.asynchronous else _FIRST_CPU_CHUNK

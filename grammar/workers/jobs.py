@@ -30,6 +30,7 @@ from thinkgate.grammar.ir.emit import NotExpressible, to_ebnf, to_lark
 from thinkgate.grammar.json_schema.findings import Findings, SchemaError
 from thinkgate.grammar.json_schema.translator import KeyUse
 from thinkgate.grammar.matcher import Matcher, MatcherError
+from thinkgate.grammar.overruling import objections
 from thinkgate.grammar.tools import find_call_format
 from thinkgate.grammar.validation.answers import CallsValidator, answer_validator
 from thinkgate.grammar.vocabulary import TokenizerInfo
@@ -43,6 +44,8 @@ _HUGE_CHARACTERS = 1_000_000
 
 
 class Jobs:
+    objections = staticmethod(objections)
+
     def __init__(self, tokenizer_info: TokenizerInfo, settings: GrammarSettings) -> None:
         self._tokenizer_info, self._settings = tokenizer_info, settings
         self._guidance = Guidance(tokenizer_info)

@@ -177,7 +177,9 @@ class WorkerPool:
                 task.worker = None
 
     def _take_worker(self, job: Job) -> _Worker:
-        with_xgrammar = job.method != "check" and needs_xgrammar(job.arguments[0], self._settings)
+        with_xgrammar = job.method not in ("check", "objections") and needs_xgrammar(
+            job.arguments[0], self._settings
+        )
         with suppress(IndexError):
             while job.quick_seconds:
                 worker = self._idle.pop()

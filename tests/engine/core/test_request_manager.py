@@ -42,6 +42,9 @@ class Stub:
         self.answers.append(answer.decode())
         return done(Violation(self.problems.pop(0)) if self.problems else None)
 
+    def objections(self, answer, wishes):
+        return done([])
+
 
 def core_for(text, speculative=None, **settings):
     script = reciting(PROMPT, VOCABULARY.encode(text), STOP)
@@ -281,10 +284,10 @@ def test_a_sequence_whose_mask_is_late_sits_out_while_the_others_finish(speculat
     (other,) = generate(core, [request("other", None)])
     assert (other.answer, other.finish) == ("123" + "b" * 40, "stop")
     late = core.requests.sequences["late"]
-    assert late.is_running and len(late.answer) <= 2
+    assert late.is_running and len(late.reply.answer) <= 2
     permits.release(99)
     generate(core, [request("second")])
-    assert late.answer == b"123"
+    assert late.reply.answer == b"123"
 
 
 @with_and_without_drafts

@@ -27,7 +27,7 @@ class Spy:
 
     def __init__(self, vocabulary):
         self.grammar = shared_compiler(vocabulary).compile(SCHEMA).result()
-        self.check = self.grammar.check
+        self.check, self.objections = self.grammar.check, self.grammar.objections
 
     def compile(self, constraint):
         future = Future()

@@ -33,7 +33,7 @@ def test_reasoning_and_the_answer_come_back_apart(reciting):
         chat("A hero.", response_format=HERO_FORMAT, n=3, logprobs=True, top_logprobs=2),
         chat("A hero.", max_tokens=9),
         chat("Oslo?", tools=[WEATHER]),
-        chat("ponder", structured_outputs={"regex": "a{300}"}, thinking_token_budget=2, logprobs=True),
+        chat("ponder", regex="a{300}", thinking_token_budget=2, logprobs=True, second_thoughts=False),
         chat("Count.", stop=["three", "e.\u2028"]),
         chat("Count.", include_reasoning=False, logprobs=True),
     ],

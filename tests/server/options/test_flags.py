@@ -31,7 +31,7 @@ def test_with_no_flags_the_engine_has_its_own_defaults_and_the_templates_formats
 def test_every_setting_of_the_engine_has_a_flag(folder):
     flags = """--revision r --device cpu --dtype half --model-impl transformers --max_model_len 8K --max-num-seqs 2
         --max-num-batched-tokens=1k --gpu-memory-utilization 0.5 --kv-cache-memory-bytes 1.5GiB --block-size 32
-        --no-enable-prefix-caching --enforce-eager --no-async-scheduling -tp 2 --spec-method ngram --stop-loops
+        --no-enable-prefix-caching --enforce-eager --no-async-scheduling -tp 2 --spec-method ngram --no-stop-loops
         --reasoning-parser think --structured-outputs-config.backend guidance --max-redraws 0 --stall-timeout 1
         --max-restarts 0 -q int4 --enable-auto-tool-choice --tool-call-parser hermes
         --download-dir models --rope-theta 1e6 --no-autotune"""
