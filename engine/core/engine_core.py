@@ -78,7 +78,7 @@ class EngineCore:
         shape = self.builder.observe(paths, samples.tokens)
         rows = self.committer.commit(paths, samples, epochs, caught_up)
         verified = time.perf_counter()
-        ordinary = self._pace(batch, caught_up, verified - started)
+        ordinary = self._pace(batch, paths, caught_up, verified - started)
         if shape:
             self.requests.stats.draft_lengths.append(plan.rounds)
             seconds = verified - started + (self._drafting_seconds or 0)
@@ -165,10 +165,10 @@ class EngineCore:
             for runner in (self.target, *self.drafter.written_by_target) if rows.size else ():
                 runner.move_kv(rows, roots + paths.nodes[lines, depths], roots + depths)
 
-    def _pace(self, batch: RowBatch, caught_up: RowBatch, seconds: float) -> bool:
+    def _pace(self, batch: RowBatch, paths: Paths, caught_up: RowBatch, seconds: float) -> bool:
         """Returns whether the step was an ordinary one, with no prompt and no backlog of the drafter's."""
-        longest = self.buffers.limits.max_nodes + 1
-        if prefilled := batch.counts.max() > longest:
+        longest = self.buffers.limits.window_size
+        if prefilled := (batch.counts - paths.drafted).max() > longest:
             self.pacer.record(int(batch.counts.sum()), seconds)
         return not prefilled and caught_up.counts.max(initial=0) <= longest
 

@@ -55,8 +55,7 @@ class DraftPlan(NamedTuple):
 class DraftPolicy:
     def __init__(self, config: SpeculativeConfig, limits: BufferLimits) -> None:
         self._adaptive, self._limits, self._plans = config.adaptive, limits, _plans(config, limits)
-        self._is_size_fixed = config.tree_nodes is not None
-        fewest = min((plan.nodes for plan in self._plans[1:]), default=0)
+        self._fewest_nodes = fewest = min((plan.nodes for plan in self._plans[1:]), default=0)
         self._beside = [
             [index for index, plan in enumerate(self._plans) if _is_beside(plan, best, fewest)]
             for best in self._plans
@@ -108,17 +107,10 @@ class DraftPolicy:
 
     def choose(self, sequences: int, free: int) -> DraftPlan:
         """`free` of the sequences need no mask, and so could have trees."""
-        if self._adaptive and sequences and len(self._plans) > 1:
+        if self._adaptive and sequences:
             self._sequences, self._bucket = sequences, round(math.log(sequences, _BUCKET_RATIO))
             self._tree_share = min(free, self._limits.tree_rows) / sequences
-            allowed = self._nodes * free + self._rounds * sequences <= self._limits.batch_drafts
-            allowed = (allowed & (free > 0)) | (self._nodes == 0) | self._is_size_fixed
-            if self._costs[self._bucket].plain_seconds:
-                self._best = int((self._yields(self._tree_share) / self._relative_costs() * allowed).argmax())
-            if self._trial is None or self._step >= self._trial_ends:
-                self._trial, self._trial_ends = self._next_trial(allowed.tolist()), self._step + _TRIAL_STEPS
-            chosen = self._best if self._trial is None else self._trial
-            if chosen != self._chosen:
+            if len(self._plans) > 1 and (chosen := self._choose_plan(sequences, free)) != self._chosen:
                 self._chosen, self._steady_steps = chosen, 0
         return self._plans[self._chosen]
 
@@ -158,6 +150,20 @@ class DraftPolicy:
         self._recent_cost += (float(cost.relative(shape)) - self._recent_cost) / _RATE_MEMORY
         if self._steady_steps > 1:  # A step verifies the drafts of the choice before it.
             self._last_run[self._bucket][self._chosen], self._trial = self._step, None
+
+    def _choose_plan(self, sequences: int, free: int) -> int:
+        fits = (self._nodes * free + self._rounds * sequences <= self._limits.batch_drafts) & (free > 0)
+        fits |= self._nodes <= self._fewest_nodes
+        if self._costs[self._bucket].plain_seconds:
+            # A large tree may cost many steps, so a size is not relied on before a trial has measured it.
+            measured = max(
+                [self._fewest_nodes, *(self._plans[each].nodes for each in self._last_run[self._bucket])]
+            )
+            rates = self._yields(self._tree_share) / self._relative_costs()
+            self._best = int((rates * (fits & (self._nodes <= measured))).argmax())
+        if self._trial is None or self._step >= self._trial_ends:
+            self._trial, self._trial_ends = self._next_trial(fits.tolist()), self._step + _TRIAL_STEPS
+        return self._best if self._trial is None else self._trial
 
     def _in_tokens(self, plain_steps: float) -> float:
         return plain_steps * self._recent_tokens / self._recent_cost
