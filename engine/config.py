@@ -8,6 +8,7 @@ from typing import Any, Literal
 from thinkgate.grammar.constraints import GrammarSettings
 from thinkgate.reasoning.formats import ReasoningFormat
 
+KvCacheDtype = Literal["auto", "fp8"]
 Quantization = Literal["int8", "int4"]
 
 
@@ -39,6 +40,8 @@ class SpeculativeConfig:
     prompt_lookup_max: int = 5
     quantization: Quantization | None = None
     """Of a draft model's matrices, or of the target's copy, where the default is int4."""
+    kv_cache_dtype: KvCacheDtype | None = None
+    """Of the drafter's own cache. None follows the target's."""
     tree_nodes: int | None = None
     """The number of draft nodes in every tree. None leaves the choice to the engine."""
 
@@ -63,6 +66,7 @@ class EngineConfig:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantization: Quantization | None = None
     """Round the target's matrices as they are loaded."""
+    kv_cache_dtype: KvCacheDtype = "auto"
     download_dir: str | None = None
     """Where hub models are kept, in place of the Hugging Face cache."""
     hf_overrides: dict[str, Any] | None = None

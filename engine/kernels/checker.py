@@ -12,8 +12,9 @@ from torch import Tensor
 
 from thinkgate.engine.config import first_line
 from thinkgate.engine.kernels.reference import attention as reference_attention
+from thinkgate.engine.kernels.reference import cache as reference_cache
 from thinkgate.engine.kernels.reference.sampling import MaskReport, SamplingMetadata
-from thinkgate.engine.kernels.types import LayerCache, LayerState, Stream
+from thinkgate.engine.kernels.types import LayerState, Stream
 
 # Relative, for a token. Wrong code is off by far more, and rounding in 16 bits by far less.
 _TOLERANCE = 0.1
@@ -91,18 +92,13 @@ def difference(actual: Tensor, expected: Tensor, tolerance: float) -> str | None
 
 def _results(name: str, kernel: Callable[..., Any], operands: tuple[Any, ...]) -> list[Tensor]:
     """What a kernel returns, and what it writes, which goes to copies."""
-    if name == "rotate_and_store":
-        *inputs, slot_mapping, cache = operands
-        blank = LayerCache(torch.zeros_like(cache.keys), torch.zeros_like(cache.values))
-        # Padding tokens race for slot 0.
-        return [kernel(*inputs, slot_mapping, blank), blank.keys[1:], blank.values[1:]]
-    if name == "rotate_and_attend":
+    if name in ("rotate_and_store", "rotate_and_attend"):
         slots, cache = operands[3:5]
-        keys, values = cache.keys.clone(), cache.values.clone()
-        keys[slots] = values[slots] = 0
-        output = kernel(*operands[:4], LayerCache(keys, values), *operands[5:])
-        keys[0] = values[0] = 0  # Padding tokens need not be stored.
-        return [output, keys[slots], values[slots]]
+        cache = replace(cache, keys=cache.keys.clone(), values=cache.values.clone())
+        cache.keys[slots] = cache.values[slots] = 0
+        output = kernel(*operands[:4], cache, *operands[5:])
+        cache.keys[0] = cache.values[0] = 0  # Padding tokens race for it, or are not stored.
+        return [output, *reference_cache.load(cache, slots, torch.float32)]
     if name == "delta_rule":
         *inputs, state, metadata = operands
         copy = LayerState(state.states.clone(), state.log.clone())

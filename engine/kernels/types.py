@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import StrEnum
 
+import torch
 from torch import Tensor
 
 from thinkgate.engine.kernels.planar import GemmMatrix
@@ -12,6 +13,9 @@ from thinkgate.engine.kernels.planar import GemmMatrix
 DELTA_CHUNK = 16
 """A recurrent state is kept only at multiples of this many tokens."""
 UNLOGGED_ROW, PADDING_ROW = -1, -2
+FP8_CODES = torch.uint8
+"""An FP8 cache holds E4M3 numbers as plain bytes, which every GPU and every operation of torch can move."""
+FP8_MAX = 448.0
 MAX_SKIPS = 63
 """The bits of a word of `Batch.skips` that are in use."""
 
@@ -54,6 +58,9 @@ class LayerCache:
 
     keys: Tensor
     values: Tensor
+    key_scale: float = 1.0
+    """What an FP8 key is multiplied by when it is read."""
+    value_scale: float = 1.0
 
 
 @dataclass(frozen=True)

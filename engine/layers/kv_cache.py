@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.kernels.dispatch import Kernels, kernels_for
+from thinkgate.engine.kernels.reference.cache import store
 from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, LayerCache, RotaryEmbedding
 from thinkgate.engine.layers.state_pool import StateView
 from thinkgate.engine.modeling.base import Batch, LoadOptions
@@ -26,8 +28,7 @@ class CacheView:
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Each is [tokens, KV heads, head size]."""
-        self.layers[layer].keys[self.batch.slot_mapping] = keys
-        self.layers[layer].values[self.batch.slot_mapping] = values
+        store(self.layers[layer], self.batch.slot_mapping, keys, values)
 
     def rotate_and_store(self, layer: int, qkv: Tensor, rope: RotaryEmbedding) -> Tensor:
         """Store the keys and values of [tokens, heads + 2 * KV heads, head size], and return its queries."""
@@ -51,9 +52,14 @@ class CacheView:
 
 
 class PagedCache:
-    def __init__(self, layers: int, heads: int, kv_heads: int, head_size: int, options: LoadOptions) -> None:
-        self.bytes_per_token = 2 * layers * kv_heads * head_size * options.dtype.itemsize
-        self._depth, self._heads, self._kv_heads, self._head_size = layers, heads, kv_heads, head_size
+    def __init__(
+        self, layers: int | Sequence[int], heads: int, kv_heads: int, head_size: int, options: LoadOptions
+    ) -> None:
+        """`layers` is their count, or each one's number in the model."""
+        numbers = range(layers) if isinstance(layers, int) else layers
+        self._scales = [options.kv_scales.get(number, (1.0, 1.0)) for number in numbers]
+        self.bytes_per_token = 2 * len(numbers) * kv_heads * head_size * options.kv_dtype.itemsize
+        self._heads, self._kv_heads, self._head_size = heads, kv_heads, head_size
         self._options = options
         self._kernels = kernels_for(options.device)
         self._layers: list[LayerCache] = []
@@ -62,11 +68,14 @@ class PagedCache:
 
     def allocate(self, blocks: int, block_size: int) -> None:
         self._layers, self._memory = [], torch.empty(0)  # Both caches may not fit at once.
-        shape = (self._depth, 2, blocks * block_size, self._kv_heads, self._head_size)
+        shape = (len(self._scales), 2, blocks * block_size, self._kv_heads, self._head_size)
         # The C kernels read one head at a time, which is fastest where its slots lie side by side.
         order = (0, 1, 3, 2, 4) if self._kernels.pack else (0, 1, 2, 3, 4)
-        memory = torch.empty_permuted(shape, order, dtype=self._options.dtype, device=self._options.device)
-        self._layers = [LayerCache(keys, values) for keys, values in memory]
+        memory = torch.empty_permuted(shape, order, dtype=self._options.kv_dtype, device=self._options.device)
+        self._layers = [
+            LayerCache(keys, values, *scales)
+            for (keys, values), scales in zip(memory, self._scales, strict=True)
+        ]
         self._memory, self._block_size = memory, block_size
 
     def move(self, sources: Tensor, destinations: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.config import Quantization
+from thinkgate.engine.kernels.types import FP8_CODES
 from thinkgate.engine.modeling.progress import Progress
 from thinkgate.engine.modeling.shard import WHOLE, Shard
 
@@ -65,6 +67,13 @@ class LoadOptions:
     quantization: Quantization | None = None
     shard: Shard = WHOLE
     progress: Progress = field(default_factory=Progress)
+    fp8_kv_cache: bool = False
+    kv_scales: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+    """By layer, the scales of an FP8 cache's keys and values, where they are not 1."""
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return FP8_CODES if self.fp8_kv_cache else self.dtype
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class Footprint:
             return 0
         arch = Architecture.from_config(self._checkpoint.config)
         kv_heads = max(arch.kv_heads, self._options.shard.size)
-        return 2 * len(arch.attention_layers) * kv_heads * arch.head_size * self._options.dtype.itemsize
+        return 2 * len(arch.attention_layers) * kv_heads * arch.head_size * self._options.kv_dtype.itemsize
 
     def _find(self) -> list[_Loaded]:
         root = self._mtp_root()

@@ -47,7 +47,7 @@ class LlamaModel:
         self.set_aux_hidden_state_layers(())
 
         heads, kv_heads = len(shard.part(arch.heads)), len(shard.part(arch.kv_heads))
-        self._cache = PagedCache(len(arch.attention_layers), heads, kv_heads, arch.head_size, options)
+        self._cache = PagedCache(arch.attention_layers, heads, kv_heads, arch.head_size, options)
         self.traits = ModelTraits(
             self._describe(weights), arch.vocab_size, self._cache.bytes_per_token, takes_trees=True
         )

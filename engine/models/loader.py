@@ -2,24 +2,45 @@
 
 from __future__ import annotations
 
+import logging
+from dataclasses import replace
+
 import torch
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.modeling.base import LoadOptions, Model
 from thinkgate.engine.modeling.config import FAMILIES, HYBRID_FAMILIES, Architecture, is_native, unsupported
+from thinkgate.engine.modeling.kv_scales import read_kv_scales
 from thinkgate.engine.models.llama import LlamaModel
 from thinkgate.engine.models.qwen3_5 import HybridModel
+
+logger = logging.getLogger(__name__)
 
 
 def load_model(checkpoint: Checkpoint, options: LoadOptions) -> Model:
     try:
-        return _load(checkpoint, options)
+        return (
+            _load_with_fp8_cache(checkpoint, options) if options.fp8_kv_cache else _load(checkpoint, options)
+        )
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"The weights of {checkpoint.name!r} do not fit in the free memory of {options.device}; free "
             "some, or use a smaller model, a 4-bit or FP8 checkpoint or a larger --tensor-parallel-size."
         ) from error
+
+
+def _load_with_fp8_cache(checkpoint: Checkpoint, options: LoadOptions) -> Model:
+    scales = read_kv_scales(checkpoint)
+    model = _load(checkpoint, replace(options, kv_scales=scales))
+    if model.traits.paged:
+        words = f"{model.traits.description}, an FP8 KV cache{' with its own scales' if scales else ''}"
+        model.traits = replace(model.traits, description=words)
+    else:
+        logger.warning(
+            "The model %r has no paged KV cache, so --kv-cache-dtype has no effect.", checkpoint.name
+        )
+    return model
 
 
 def _load(checkpoint: Checkpoint, options: LoadOptions) -> Model:

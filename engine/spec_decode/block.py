@@ -70,7 +70,7 @@ class BlockDrafter(Drafter):
         return DraftLoader(
             lambda target: load_block_model(checkpoint, target, options),
             int(weights * _WEIGHT_BYTES[options.quantization]),
-            2 * len(arch.windows) * arch.kv_heads * arch.head_size * options.dtype.itemsize,
+            2 * len(arch.windows) * arch.kv_heads * arch.head_size * options.kv_dtype.itemsize,
         )
 
     def begin(self, rows: Ints, rounds: int) -> Ints:

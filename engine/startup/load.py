@@ -46,7 +46,14 @@ def build_core(config: EngineConfig, platform: Platform | None = None) -> Engine
     if config.speculative:
         config = replace(config, speculative=resolve(config.speculative, checkpoint, config.download_dir))
     dtype, context = _dtype(config, checkpoint, device), _context(config, checkpoint)
-    options = LoadOptions(device, dtype, context, config.model_impl, config.quantization)
+    options = LoadOptions(
+        device,
+        dtype,
+        context,
+        config.model_impl,
+        config.quantization,
+        fp8_kv_cache=config.kv_cache_dtype == "fp8",
+    )
     draft_loader = _prepare_draft(config, checkpoint, options)
     ranks = config.tensor_parallel_size
     check_fit(config, checkpoint, draft_loader, replace(options, shard=Shard(0, ranks)), platform)
@@ -120,4 +127,6 @@ def _context(config: EngineConfig, checkpoint: Checkpoint) -> int:
 def _prepare_draft(config: EngineConfig, target: Checkpoint, options: LoadOptions) -> DraftLoader | None:
     if config.speculative is None:
         return None
+    if own := config.speculative.kv_cache_dtype:
+        options = replace(options, fp8_kv_cache=own == "fp8")
     return drafter_class(config.speculative).prepare(DraftSource(config, config.speculative, target, options))

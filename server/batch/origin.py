@@ -33,6 +33,7 @@ class Origin:
         given = vars(args) | {
             "chat_template": args.chat_template and _digest(settings.chat_template),
             "quantization": settings.engine.quantization,
+            "kv_cache_dtype": settings.engine.kv_cache_dtype,
         }
         flags = {name: given[name] for name, default in reply_defaults().items() if given[name] != default}
         from_hub = settings.engine.revision == settings.folder.name

@@ -17,6 +17,7 @@ from thinkgate.server.inputs.templates import BUILT_IN, built_in_template
 from thinkgate.server.options import vllm_flags
 from thinkgate.server.options.generation_config import generation_settings
 from thinkgate.server.options.json_flags import (
+    KV_CACHE_DTYPES,
     budget_message,
     grammar_settings,
     reasoning_format,
@@ -59,6 +60,7 @@ def settings_from(args: argparse.Namespace) -> Settings:
         "hf_overrides": checkpoint.hf_overrides,
         "max_num_seqs": max_num_seqs,
         "quantization": args.quantization if args.quantization in get_args(Quantization) else None,
+        "kv_cache_dtype": KV_CACHE_DTYPES.get(args.kv_cache_dtype, "auto"),
         "speculative": speculative,
         "grammar": grammar,
         "reasoning": reasoning_format(args, template),

@@ -71,7 +71,11 @@ def reply_defaults() -> dict[str, Any]:
     parser = argparse.ArgumentParser()
     for section in (_model, _replies):
         section(partial(_add, parser))
-    defaults = vars(parser.parse_args([])) | {"dtype": EngineConfig.dtype, "quantization": None}
+    defaults = vars(parser.parse_args([])) | {
+        "dtype": EngineConfig.dtype,
+        "quantization": None,
+        "kv_cache_dtype": "auto",
+    }
     return {name: value for name, value in defaults.items() if name not in _NOT_IN_REPLIES}
 
 
@@ -176,6 +180,12 @@ def _engine(add: Any) -> None:
         "--quantization -q",
         "round the model's weights as they are loaded",
         metavar="|".join(get_args(Quantization)),
+    )
+    add(
+        "--kv-cache-dtype",
+        "fp8 keeps keys and values in 8 bits; auto is --dtype",
+        default=EngineConfig.kv_cache_dtype,
+        metavar="auto|fp8",
     )
     add(
         "--model-impl",

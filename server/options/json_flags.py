@@ -26,7 +26,10 @@ _SPECULATIVE_KEYS = {
     "prompt_lookup_min": int,
     "prompt_lookup_max": int,
     "quantization": str,
+    "kv_cache_dtype": str,
 }
+KV_CACHE_DTYPES = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}
+"""By vLLM's names. Its other types are ignored."""
 # vLLM's keys for how drafts are made and verified. Drafts never change a reply here, so nothing is lost.
 SPECULATIVE_TUNING = (
     "attention_backend",
@@ -47,7 +50,6 @@ SPECULATIVE_TUNING = (
     "fly_entropy_top_k",
     "fly_window_size",
     "index_share_for_mtp_iteration",
-    "kv_cache_dtype",
     "max_model_len",
     "moe_backend",
     "num_speculative_tokens_per_batch_size",
@@ -101,6 +103,7 @@ def speculative_config(args: argparse.Namespace) -> SpeculativeConfig | None:
         raise StartupError(
             f"The draft quantization {keys['quantization']!r} is not supported; use int8 or int4."
         )
+    keys["kv_cache_dtype"] = KV_CACHE_DTYPES.get(keys.get("kv_cache_dtype", ""))
     return SpeculativeConfig(**keys)
 
 

@@ -44,7 +44,7 @@ IGNORED_WITH_A_VALUE = """
     elastic-ep-max-dp-size encoder-cache-size engram-config eplb-config expert-placement-strategy
     fault-tolerance-config fingerprint-mode fingerprint-value gdn-prefill-backend guided-decoding-backend
     headless-client-handshake-address ir-op-priority jit-monitor-mode kda-decode-backend kda-prefill-backend
-    kernel-config kv-cache-dtype kv-cache-metrics-sample kv-events-config kv-offloading-backend
+    kernel-config kv-cache-metrics-sample kv-events-config kv-offloading-backend
     kv-offloading-size kv-transfer-config limit-mm-per-prompt linear-backend logging-config
     long-prefill-token-threshold lora-dtype lora-split-k-reduction mamba-backend mamba-block-size
     mamba-cache-dtype mamba-cache-mode mamba-cache-philox-rounds mamba-prefill-backend mamba-ssm-cache-dtype
@@ -87,7 +87,6 @@ NOTES = {
     "--trust-remote-code": "a checkpoint's code is never run",
     "--data-parallel-size": "this is one replica; more run on Ray Serve",
     "--pipeline-parallel-size": "--tensor-parallel-size divides a model",
-    "--kv-cache-dtype": "the KV cache keeps the model's dtype, so it holds fewer tokens",
     "--limit-mm-per-prompt": "only text is served",
     "--reasoning-parser-plugin": "a parser that is not built in is replaced by the chat template's format",
     "--tool-parser-plugin": "a parser that is not built in is replaced by the chat template's format",

@@ -15,7 +15,7 @@ from thinkgate.engine.checkpoint.quantization import quantization_config
 from thinkgate.engine.config import Quantization, StartupError
 from thinkgate.server.inputs.templates import BUILT_IN
 from thinkgate.server.options import vllm_flag_table as table
-from thinkgate.server.options.json_flags import SPECULATIVE_TUNING
+from thinkgate.server.options.json_flags import KV_CACHE_DTYPES, SPECULATIVE_TUNING
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +69,13 @@ def review(args: argparse.Namespace, checkpoint: Callable[[], Checkpoint]) -> No
     ignored += [
         f"--speculative-config.{key}" for key in args.speculative_config or () if key in SPECULATIVE_TUNING
     ]
+    drafts = (args.speculative_config or {}).get("kv_cache_dtype")
+    for flag, value in (
+        ("--kv-cache-dtype", args.kv_cache_dtype),
+        ("--speculative-config.kv_cache_dtype", drafts),
+    ):
+        if value and str(value) not in KV_CACHE_DTYPES:
+            ignored.append(f"{flag} {value} (the types are auto and fp8)")
     if args.quantization not in (None, *get_args(Quantization)):
         # vLLM has several names for a format, one for each kernel.
         if quantization_config(checkpoint()):

@@ -8,7 +8,13 @@ from tests.support.decoders import MAX_NUM_SEQS, make_batch
 from tests.support.kernels import DEVICE, normal
 from thinkgate.engine.kernels.matrices import Encoding, Matrix4Bit
 from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
-from thinkgate.engine.kernels.types import AttentionMetadata, AttentionParams, LayerCache
+from thinkgate.engine.kernels.types import (
+    FP8_CODES,
+    AttentionMetadata,
+    AttentionParams,
+    LayerCache,
+    RotaryEmbedding,
+)
 
 BLOCK_SIZE, BLOCKS_PER_REQUEST = 16, 40
 
@@ -35,6 +41,25 @@ def filled_cache(contexts, kv_heads, size, dtype):
     for slot_mapping in contexts:
         memory[:, slot_mapping] = normal(2, len(slot_mapping), kv_heads, size, dtype=dtype).to(memory.device)
     return LayerCache(*memory)
+
+
+def as_fp8(cache):
+    """With scales, and so with other values."""
+    codes = (each.to(torch.float8_e4m3fn).view(FP8_CODES) for each in (cache.keys, cache.values))
+    return LayerCache(*codes, 0.7, 1.3)
+
+
+def assert_rounds_to_fp8_as_torch(kernels, device):
+    """Every FP8 number, every tie between two, the floats beside those, and some that are too large."""
+    exact = torch.arange(127, dtype=FP8_CODES).view(torch.float8_e4m3fn).float()
+    ties = (exact[1:] + exact[:-1]) / 2
+    values = torch.cat([exact, ties, ties * 1.000001, ties * 0.999999, torch.tensor([470, 1e4, 1e30])])
+    values = torch.cat([values, -values]).to(device)
+    memory = torch.zeros(2, 1, 1, len(values), dtype=FP8_CODES, device=device)
+    zero = torch.zeros(1, dtype=torch.int32, device=device)
+    rope = RotaryEmbedding(values.new_ones(1, len(values)))
+    kernels.rotate_and_store(values.repeat(1, 3, 1) / 4, rope, zero, zero, LayerCache(*memory, 1.0, 0.25))
+    assert memory[1, 0, 0].equal(values.clamp(-448, 448).to(torch.float8_e4m3fn).view(FP8_CODES))
 
 
 def attend(kernels, queries, cache, rows, params):

@@ -19,10 +19,11 @@ class Format(IntEnum):
     FLOAT32 = 0
     BFLOAT16 = 1
     FLOAT16 = 2
-    INT8 = 3
-    INT4 = 4
-    MXFP4 = 5
-    NVFP4 = 6
+    FLOAT8 = 3
+    INT8 = 4
+    INT4 = 5
+    MXFP4 = 6
+    NVFP4 = 7
 
 
 FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
@@ -58,6 +59,7 @@ class KvCache(Structure):
         *_fields(c_void_p, "keys values"),
         *_fields(c_int64, "slot_stride head_stride"),
         *_fields(c_int32, "format kv_heads head_size"),
+        *_fields(c_float, "key_scale value_scale"),
     )
 
 

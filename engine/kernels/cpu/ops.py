@@ -9,6 +9,7 @@ from torch import Tensor
 
 from thinkgate.engine.kernels.cpu import abi
 from thinkgate.engine.kernels.types import (
+    FP8_CODES,
     AttentionMetadata,
     AttentionParams,
     DeltaParams,
@@ -76,9 +77,9 @@ def plan_attention(metadata: AttentionMetadata, heads: int, kv_heads: int) -> At
 
 def kv_cache(cache: LayerCache) -> abi.KvCache:
     keys, values = cache.keys, cache.values
-    return abi.KvCache(
-        keys.data_ptr(), values.data_ptr(), *keys.stride()[:2], abi.FORMATS[keys.dtype], *keys.shape[1:]
-    )
+    kind = abi.Format.FLOAT8 if keys.dtype == FP8_CODES else abi.FORMATS[keys.dtype]
+    layout = *keys.stride()[:2], kind, *keys.shape[1:]
+    return abi.KvCache(keys.data_ptr(), values.data_ptr(), *layout, cache.key_scale, cache.value_scale)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from thinkgate.engine.kernels.reference import attention as reference
 from thinkgate.engine.kernels.tuning.choices import Choices
 from thinkgate.engine.kernels.tuning.operation import Case, Operation
 from thinkgate.engine.kernels.types import (
+    FP8_CODES,
     AttentionMetadata,
     AttentionParams,
     LayerCache,
@@ -68,6 +69,7 @@ class PagedAttention(Operation[Candidate, Operands]):
     name = "attention"
     bands = (16, 64, _DECODE_TOKENS, 1024, 2048)
     in_place = True
+    tolerance = 0.06  # A new key that lies between two FP8 numbers may be rounded to either.
 
     gpu: Gpu
     heads: int
@@ -83,6 +85,7 @@ class PagedAttention(Operation[Candidate, Operands]):
     rotary_size: int = 0
     """0 where the caller has stored the keys and values itself."""
     norms: torch.dtype | None = None
+    fp8_cache: bool = False
 
     @classmethod
     def of(cls, operands: Operands) -> "PagedAttention":
@@ -93,10 +96,12 @@ class PagedAttention(Operation[Candidate, Operands]):
             plan.metadata.skips is not None, params.window, params.softcap, params.causal,
             None if params.sinks is None else params.sinks.dtype,
             rope.table.shape[1] if rope else 0, rope.key_norm.weight.dtype if rope and rope.key_norm else None,
+            operands.cache.keys.dtype == FP8_CODES,
         )  # fmt: skip
 
     def __str__(self) -> str:
         notes = {"trees": self.trees, f"window {self.window}": self.window, "both ways": not self.causal}
+        notes["FP8 cache"] = self.fp8_cache
         shape = f"{self.heads} heads on {self.kv_heads} of {self.size}"
         return ", ".join([shape, *(note for note, applies in notes.items() if applies)])
 
@@ -115,7 +120,7 @@ class PagedAttention(Operation[Candidate, Operands]):
             prompts.insert(0 if gpu.has_wide_mma and band == self.bands[-1] else 1, tall)
             if gpu.has_wide_mma and not self.trees:  # A tree's mask leaves it no registers.
                 prompts.append(replace(tall, keys=128))
-        fits = self.dtype.itemsize == 2 and not self.trees and self.sinks is None
+        fits = self.dtype.itemsize == 2 and not (self.trees or self.sinks or self.fp8_cache)
         library = [FlashAttention()] if fits and FlashAttention.usable(gpu, self.block_size) else []
         return list(dict.fromkeys([prompts[0], *library, many, *prompts[1:]]))
 
@@ -156,6 +161,8 @@ class PagedAttention(Operation[Candidate, Operands]):
         memory = normal(2, self.block_size + slots.numel(), self.kv_heads, self.size)
         unwritten = slots[:, new.start if self.rotary_size else new.stop :]
         memory.index_fill_(1, unwritten.flatten().long().to(device), torch.nan)
+        if self.fp8_cache:
+            memory = memory.to(torch.float8_e4m3fn).view(FP8_CODES)
         # Every fourth token is a second child, whose sibling is just before it.
         skips = (torch.arange(length) % 4 == 3).long().repeat(case.requests) * (length <= 64)
         requests = torch.arange(case.requests + 1, dtype=torch.int32)
@@ -180,7 +187,9 @@ class PagedAttention(Operation[Candidate, Operands]):
             rotation = Rotation(rope, positions, slots[:, new].flatten().to(device))
             heads += 2 * self.kv_heads
         plan = Plan(self.gpu, metadata, self.heads, self.kv_heads)
-        return Operands(normal(len(positions), heads, self.size), LayerCache(*memory), plan, params, rotation)
+        return Operands(
+            normal(len(positions), heads, self.size), LayerCache(memory[0], memory[1]), plan, params, rotation
+        )
 
     def run(self, candidate: Candidate, operands: Operands) -> Sequence[Tensor]:
         inputs, rotation = operands.inputs, operands.rotation
@@ -213,7 +222,7 @@ class PagedAttention(Operation[Candidate, Operands]):
 
     @property
     def _token_bytes(self) -> int:
-        return 2 * self.kv_heads * self.size * self.dtype.itemsize
+        return 2 * self.kv_heads * self.size * (1 if self.fp8_cache else self.dtype.itemsize)
 
     def _tile(self, rows: int) -> Tile:
         rows = max(rows, triton.next_power_of_2(self.heads // self.kv_heads))

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from thinkgate.engine.kernels.gpu.attention_plan import TASK_FIELDS, Plan
+from thinkgate.engine.kernels.gpu.fp8_cache import as_read, store, widened
 from thinkgate.engine.kernels.gpu.ptx import wait_for_inputs
 from thinkgate.engine.kernels.gpu.rotary import rotary_arguments, rotated
 from thinkgate.engine.kernels.types import AttentionParams, LayerCache, RotaryEmbedding
@@ -78,12 +79,17 @@ def launch(
         if rotation
         else [None] * 8
     )
+    keys, values, factor = as_read(cache, plan.gpu)
+    scales = params.scale * cache.key_scale * factor, cache.value_scale * factor
     _attend[(kv_heads, len(division.tasks))](
-        inputs.contiguous(), cache.keys, cache.values, params.sinks, output, partials, masses,
+        inputs.contiguous(), keys, values, params.sinks, output, partials, masses,
         division.tasks, None if merges_apart else division.arrivals, metadata.skips, table, table.stride(0),
-        params.scale, *rotary, params.window, params.softcap, params.causal, metadata.block_size,
+        *scales, 1 / cache.key_scale, 1 / cache.value_scale, *rotary,
+        params.window, params.softcap, params.causal, metadata.block_size,
         kv_heads, queries_per_kv, size, padded, tile.rows, tile.keys, tile.form is Form.PROMPT, dependent,
         num_warps=tile.warps, num_stages=tile.stages, launch_pdl=dependent,
+        # Left to itself, ptxas spills a few bytes of eight warps to stay within 128 registers.
+        maxnreg=255 if tile.warps == 8 else None,
     )  # fmt: skip
     if merges_apart:
         merged = math.gcd(heads, 4 if padded <= 128 else 2)
@@ -99,7 +105,8 @@ def launch(
 def _attend(
     inputs: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor,
     output: tl.tensor, partials: tl.tensor, masses: tl.tensor, tasks: tl.tensor, arrivals: tl.tensor,
-    skips: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor, scale: tl.tensor,
+    skips: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor,
+    scale: tl.tensor, value_scale: tl.tensor, inverse_key_scale: tl.tensor, inverse_value_scale: tl.tensor,
     positions: tl.tensor, slot_mapping: tl.tensor, table: tl.tensor, last_position: tl.tensor,
     query_gains: tl.tensor, key_gains: tl.tensor, epsilon: tl.tensor, PAIRS: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, CAUSAL: tl.constexpr, BLOCK_SIZE: tl.constexpr,
@@ -111,6 +118,11 @@ def _attend(
     ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
     SPLIT_ROWS: tl.constexpr = ROWS // QUERIES_PER_KV * HEADS
     AHEAD: tl.constexpr = max(8192 // (ROWS * max(PADDED, 128)), 1)
+    # FP8 widens to float16 in the fewest instructions.
+    IS_FP8: tl.constexpr = keys.dtype.element_ty.primitive_bitwidth == 8
+    OPERANDS: tl.constexpr = (
+        tl.float16 if IS_FP8 and inputs.dtype.element_ty == tl.bfloat16 else inputs.dtype.element_ty
+    )
     if DEPENDENT:
         wait_for_inputs()
     kv_head, task = tl.program_id(0), tasks + tl.program_id(1) * TASK_FIELDS
@@ -148,18 +160,19 @@ def _attend(
     end_chunk = tl.minimum(first_chunk + span, last_chunk)
 
     if table is None:
-        query = tl.load(inputs + tile_start * HEADS + offsets, used, 0.0)
+        query = tl.load(inputs + tile_start * HEADS + offsets, used, 0.0).to(OPERANDS)
     else:
         sources = inputs + tile_start * ALL_HEADS + (token_offsets * ALL_HEADS + heads)[:, None] * SIZE
         turns = tl.minimum(tl.load(positions + tokens, present, 0), last_position)[:, None]
         query = rotated(sources, used, table, turns, query_gains, epsilon, PAIRS, SIZE, PADDED)
-        query = query.to(inputs.dtype.element_ty)
+        query = query.to(OPERANDS)
         # No program can wait for another's stores, so each stores all the new KV that it is about to read.
         # Those that store the same slot write the same bits.
         first_new = tl.maximum(first_chunk * KEYS + first_token - first_position, request_start)
         new_end = tl.minimum(end_chunk * KEYS, context) + first_token - first_position
         _store(
             inputs + (HEADS + kv_head) * SIZE, keys + kv_head * SIZE, values + kv_head * SIZE,
+            inverse_key_scale, inverse_value_scale,
             tl.minimum(first_new, first_writer), tl.maximum(new_end, writers_end),
             positions, slot_mapping, table, last_position, key_gains, epsilon, PAIRS, HEADS, KV_HEADS, SIZE, PADDED,
         )  # fmt: skip
@@ -193,7 +206,8 @@ def _attend(
             )
             cached = slots.to(tl.int64)[:, None] * (KV_HEADS * SIZE) + columns
             readable = written[:, None] if SIZE == PADDED else written[:, None] & (columns < SIZE)
-            key, value = tl.load(keys + cached, readable, 0.0), tl.load(values + cached, readable, 0.0)
+            key = widened(tl.load(keys + cached, readable, 0.0), OPERANDS)
+            value = widened(tl.load(values + cached, readable, 0.0), OPERANDS)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if SOFTCAP is not None:
                 scores = 2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1
@@ -215,7 +229,7 @@ def _attend(
             mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
 
     total = tl.maximum(total, 1e-30)  # A row may see no key of this split.
-    mixed *= (1 / total)[:, None]
+    mixed *= (value_scale / total)[:, None]
     outputs = output + tile_start * HEADS + offsets
     if splits == 1:
         tl.store(outputs, mixed, used)
@@ -235,7 +249,8 @@ def _attend(
 
 @triton.jit
 def _store(
-    new_keys: tl.tensor, keys: tl.tensor, values: tl.tensor, first: tl.tensor, end: tl.tensor,
+    new_keys: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    inverse_key_scale: tl.tensor, inverse_value_scale: tl.tensor, first: tl.tensor, end: tl.tensor,
     positions: tl.tensor, slot_mapping: tl.tensor, table: tl.tensor, last_position: tl.tensor,
     gains: tl.tensor, epsilon: tl.tensor, PAIRS: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
@@ -249,10 +264,9 @@ def _store(
         turns = tl.minimum(tl.load(positions + tokens, tokens < end, 0), last_position)
         stored = tl.load(slot_mapping + tokens, tokens < end, 0).to(tl.int64) * (KV_HEADS * SIZE) + columns
         value = tl.load(sources + KV_HEADS * SIZE + columns, used)
-        tl.store(
-            keys + stored, rotated(sources, used, table, turns, gains, epsilon, PAIRS, SIZE, PADDED), used
-        )
-        tl.store(values + stored, value, used)
+        key = rotated(sources, used, table, turns, gains, epsilon, PAIRS, SIZE, PADDED)
+        store(keys + stored, key, used, inverse_key_scale)
+        store(values + stored, value, used, inverse_value_scale)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thinkgate.engine.kernels.gpu.fp8_cache import store
 from thinkgate.engine.kernels.types import LayerCache, RotaryEmbedding
 
 
@@ -24,7 +25,8 @@ def rotate_and_store(
     queries_per_kv = all_heads // kv_heads - 2
     queries = qkv.new_empty(tokens, kv_heads * queries_per_kv, size)
     _rotate_and_store[(tokens, kv_heads)](
-        qkv.contiguous(), queries, cache.keys, cache.values, positions, slot_mapping, *rotary_arguments(rope),
+        qkv.contiguous(), queries, cache.keys, cache.values, 1 / cache.key_scale, 1 / cache.value_scale,
+        positions, slot_mapping, *rotary_arguments(rope),
         kv_heads, queries_per_kv, triton.next_power_of_2(queries_per_kv + 1), size, triton.next_power_of_2(size),
         num_warps=2,
     )  # fmt: skip
@@ -34,6 +36,7 @@ def rotate_and_store(
 @triton.jit(do_not_specialize=["positions", "slot_mapping", "last_position"])
 def _rotate_and_store(
     qkv: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    inverse_key_scale: tl.tensor, inverse_value_scale: tl.tensor,
     positions: tl.tensor, slot_mapping: tl.tensor, table: tl.tensor, last_position: tl.tensor,
     query_gains: tl.tensor, key_gains: tl.tensor, epsilon: tl.tensor, PAIRS: tl.constexpr,
     KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, ROWS: tl.constexpr,
@@ -52,8 +55,8 @@ def _rotate_and_store(
     gains = None if key_gains is None else tl.where(is_query, query_gains, key_gains)
     turned = rotated(source + heads * SIZE, used, table, position, gains, epsilon, PAIRS, SIZE, PADDED)
     tl.store(queries + (token * HEADS + heads) * SIZE + columns, turned, used & is_query)
-    tl.store(keys + stored, turned, used & ~is_query)
-    tl.store(values + stored, value, used & ~is_query)
+    store(keys + stored, turned, used & ~is_query, inverse_key_scale)
+    store(values + stored, value, used & ~is_query, inverse_value_scale)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from thinkgate.engine.kernels.reference.cache import load
 from thinkgate.engine.kernels.reference.elementwise import rotate_and_store
 from thinkgate.engine.kernels.types import (
     MAX_SKIPS,
@@ -98,10 +99,8 @@ def attend(queries: Tensor, cache: LayerCache, plan: Plan, params: AttentionPara
     output = queries.new_zeros(queries.shape)
     for group in plan.groups[reach]:
         runs, length = group.tokens.shape
-        keys = cache.keys.index_select(0, group.slot_mapping).view(runs, -1, kv_heads, size).transpose(1, 2)
-        values = (
-            cache.values.index_select(0, group.slot_mapping).view(runs, -1, kv_heads, size).transpose(1, 2)
-        )
+        seen = load(cache, group.slot_mapping, queries.dtype)
+        keys, values = (each.view(runs, -1, kv_heads, size).transpose(1, 2) for each in seen)
         # The heads that share a KV head count as more queries, so that keys are not repeated.
         grouped = queries[group.tokens].unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
         mixed = _mix(grouped, keys, values, group.mask, params)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from thinkgate.engine.kernels.reference.cache import store
 from thinkgate.engine.kernels.types import LayerCache, RMSNorm, RotaryEmbedding
 
 
@@ -26,10 +27,9 @@ def rotate_and_store(
         turning = torch.cat([queries, _normed(turning[:, -kv_heads:], rope.key_norm)], 1)
     cos, sin = rope.table[positions.clamp_max(len(rope.table) - 1), None].chunk(2, -1)
     (low, high), rest = turning[..., : 2 * cos.shape[-1]].chunk(2, -1), turning[..., 2 * cos.shape[-1] :]
-    turned = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(qkv.dtype)
-    cache.keys[slot_mapping] = turned[:, -kv_heads:]
-    cache.values[slot_mapping] = values
-    return turned[:, :-kv_heads]
+    turned = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
+    store(cache, slot_mapping, turned[:, -kv_heads:], values)
+    return turned[:, :-kv_heads].to(qkv.dtype)
 
 
 def silu_multiply(gate_up: Tensor) -> Tensor:

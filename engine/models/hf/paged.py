@@ -6,7 +6,7 @@ it is ours, so it keeps the requests apart.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -43,8 +43,11 @@ class PagedExecutor:
     def __init__(self, backbone: Backbone, calls: Sequence[AttentionCall], options: LoadOptions) -> None:
         self._backbone = backbone
         self._calls = calls
-        depths = Counter(call.shape for call in calls if call.stores)
-        self._caches = {shape: PagedCache(depth, *shape, options) for shape, depth in depths.items()}
+        layers = defaultdict(list)
+        for number, call in enumerate(calls):
+            if call.stores:
+                layers[call.shape].append(number)
+        self._caches = {shape: PagedCache(numbers, *shape, options) for shape, numbers in layers.items()}
         self.bytes_per_token = sum(cache.bytes_per_token for cache in self._caches.values())
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:

@@ -81,10 +81,12 @@ def choose_executor(backbone: Backbone, sample: Tensor, options: LoadOptions) ->
     if rules.rollback is Rollback.RECOMPUTE:
         return _per_request(backbone, sample[: options.max_model_len], rules)
     tolerance = max(3 * rounding, 4 * torch.finfo(options.dtype).eps, 1e-3)
-    paged = functools.cache(lambda: _paged(backbone, inputs, cache, options))
+    # The trial's tolerance leaves no room for an FP8 cache.
+    exact = replace(options, fp8_kv_cache=False, kv_scales={})
+    paged = functools.cache(lambda: _paged(backbone, inputs, cache, exact))
     if rules.rollback is Rollback.CROP:
         if (error := trial.error(lambda: paged()[0])) < tolerance:
-            return paged()
+            return _paged(backbone, inputs, cache, options) if options.fp8_kv_cache else paged()
         reason = trial.failure if error == math.inf else f"Its result is off by {error:.2g}."
         logger.warning(
             "Paged attention does not suit this model, so each request keeps its own cache. %s", reason
@@ -166,7 +168,9 @@ def _paged(
     with _HostWatch() as watch:
         calls = find_attention_calls(backbone, inputs, positions)
     executor = PagedExecutor(backbone, calls, options)
-    if executor.bytes_per_token * len(inputs) != weigh(cache):
+    if executor.bytes_per_token // options.kv_dtype.itemsize * options.dtype.itemsize * len(inputs) != weigh(
+        cache
+    ):
         raise ValueError("Attention does not read what the cache holds, as with MLA's latents.")
     # A short trial would not show a window that only the mask applies.
     if [call.params.window for call in calls if call.stores] != windows(cache):

@@ -34,11 +34,16 @@ def test_a_published_command_starts_with_at_most_one_warning(folder, tmp_path, m
 
 def test_flags_that_only_tune_change_nothing_and_share_one_warning(folder, caplog):
     flags = f"""-O3 -cc.pass_config.fuse true --cudagraph-capture-sizes 1 2 4 -dp 8 --swap_space=4 --tokenizer {folder}
-        --kv-cache-dtype fp8 --tool-parser-plugin p.py --tool-call-parser mine --no-enable-lora -ep"""
+        --kv-cache-dtype fp8_e5m2 --tool-parser-plugin p.py --tool-call-parser mine --no-enable-lora -ep"""
     assert settings(folder, flags) == settings(folder, "")
     (warning,) = caplog.messages
     assert warning.count(" --") == 9 and "--data-parallel-size (this is one replica" in warning
-    assert "--kv-cache-dtype (the KV cache keeps the model's dtype" in warning
+    assert "--kv-cache-dtype fp8_e5m2 (the types are auto and fp8)" in warning
+
+
+def test_the_target_and_the_drafter_can_each_have_an_fp8_cache(folder, caplog):
+    engine = settings(folder, "--kv-cache-dtype fp8_e4m3 --draft other -sc.kv_cache_dtype auto").engine
+    assert (engine.kv_cache_dtype, engine.speculative.kv_cache_dtype, caplog.messages) == ("fp8", "auto", [])
 
 
 def test_every_flag_that_would_change_results_is_named_at_once_with_what_to_do(folder):
@@ -94,7 +99,7 @@ def test_rope_flags_and_nested_keys_become_overrides(folder):
 
 
 def test_keys_that_tune_vllms_drafts_are_ignored_and_so_is_switching_off_what_is_always_on(folder, caplog):
-    flags = "--draft self -sc.enable_adaptive_verification true -sc.kv_cache_dtype fp8 --no-enable-chunked-prefill"
+    flags = "--draft self -sc.enable_adaptive_verification true -sc.kv_cache_dtype int8 --no-enable-chunked-prefill"
     assert settings(folder, flags) == settings(folder, "--draft self")
     assert all(
         word in caplog.text for word in ("adaptive_verification", "kv_cache_dtype", "--no-enable-chunked")

@@ -8,6 +8,7 @@ from tests.support.launches import blank, indices
 from thinkgate.engine.kernels.gpu.attention import Operands, PagedAttention
 from thinkgate.engine.kernels.gpu.attention_kernel import Rotation
 from thinkgate.engine.kernels.types import (
+    FP8_CODES,
     AttentionMetadata,
     AttentionParams,
     LayerCache,
@@ -19,11 +20,12 @@ LAYERS = [
     (32, 8, 128, AttentionParams(0.1), True),
     (8, 4, 256, AttentionParams(0.1, 1024, 50.0, blank(8)), True),
     (32, 8, 128, AttentionParams(0.1, causal=False), False),  # A block drafter's.
+    (32, 8, 128, AttentionParams(0.1), True, FP8_CODES),
 ]
-"""Heads, KV heads, head size, how they attend, and whether to trees."""
+"""Heads, KV heads, head size, how they attend, whether to trees, and the cache's dtype."""
 
 
-def attention(kernels, tokens, heads, kv_heads, size, params, trees):
+def attention(kernels, tokens, heads, kv_heads, size, params, trees, stored=torch.bfloat16):
     req_indices = min(tokens, 256)
     rows = AttentionMetadata(
         indices(tokens),
@@ -33,7 +35,7 @@ def attention(kernels, tokens, heads, kv_heads, size, params, trees):
         16,
         blank(tokens, dtype=torch.int64) if trees else None,
     )
-    cache = LayerCache(blank(2**19, kv_heads, size), blank(2**19, kv_heads, size))
+    cache = LayerCache(*blank(2, 2**19, kv_heads, size, dtype=stored))
     rope = RotaryEmbedding(blank(8192, size, dtype=torch.float32), *[RMSNorm(blank(size), 1e-6)] * 2)
     qkv = blank(tokens, heads + 2 * kv_heads, size)
     if not params.causal:  # A block drafter's context has no queries.

@@ -201,6 +201,8 @@ static void attend_chunks(const AttentionJob *job, Keys keys, Query *queries, in
             attend_chunk(FLOAT32, job, queries, count, chunk, &chunks[turn ^ 1]);
         else if (job->cache->format == BFLOAT16)
             attend_chunk(BFLOAT16, job, queries, count, chunk, &chunks[turn ^ 1]);
+        else if (job->cache->format == FLOAT8)
+            attend_chunk(FLOAT8, job, queries, count, chunk, &chunks[turn ^ 1]);
         else
             attend_chunk(FLOAT16, job, queries, count, chunk, &chunks[turn ^ 1]);
     }
@@ -274,7 +276,8 @@ static void attention_task(void *context, int64_t task) {
     }
     for (int row = 0; row < count; row++)
         for (int at = 0; at < job->cache->head_size; at++)
-            job->outputs[queries[row].offset + at] = queries[row].mixed[at] / queries[row].total;
+            job->outputs[queries[row].offset + at] =
+                queries[row].mixed[at] / (queries[row].total / job->cache->value_scale);
     free(scratch);
 }
 
@@ -286,6 +289,9 @@ static bool attend(const float *queries, int32_t heads, const KvCache *cache, co
     // Large tasks read the cache least often, but every thread needs one.
     int task_queries = CEIL_DIV(tokens * sharing, CEIL_DIV(thread_count(), cache->kv_heads));
     task_queries = MAX(MIN(task_queries, MAX_TASK_QUERIES), 1);
+    AttentionParams scaled = *params;
+    scaled.scale *= cache->key_scale;
+    params = &scaled;
     AttentionJob job = {
         queries,      outputs,
         cache,        batch,

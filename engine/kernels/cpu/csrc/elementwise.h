@@ -97,11 +97,18 @@ static void rotate_head(const float *head, const Norm *norm, const float *angles
         rotated[at] = head[at];
 }
 
-static void store_head(const float *head, const KvCache *cache, void *tensor, int64_t index) {
+static void store_head(const float *head, const KvCache *cache, void *tensor, int64_t index, float scale) {
     char *target = (char *)tensor + index * element_bytes(cache->format);
-    for (int at = 0; at < cache->head_size; at += LANES)
-        store_within(cache->format, target, at, cache->head_size,
-                     load_within(FLOAT32, head, at, cache->head_size));
+    for (int at = 0; at < cache->head_size; at += LANES) {
+        Floats part = load_within(FLOAT32, head, at, cache->head_size);
+        if (cache->format != FLOAT8) {
+            store_within(cache->format, target, at, cache->head_size, part);
+            continue;
+        }
+        Words codes = to_float8(part * (1 / scale));
+        for (int lane = 0; lane < MIN(LANES, cache->head_size - at); lane++)
+            ((uint8_t *)target)[at + lane] = codes[lane];
+    }
 }
 
 static void rotate_and_store_token(void *context, int64_t token) {
@@ -118,8 +125,8 @@ static void rotate_and_store_token(void *context, int64_t token) {
     for (int kv_head = 0; kv_head < cache->kv_heads; kv_head++, head += size) {
         int64_t index = job->slots[token] * cache->slot_stride + kv_head * cache->head_stride;
         rotate_head(head, &job->rope->key_norm, angles, pairs, size, key);
-        store_head(key, cache, cache->keys, index);
-        store_head(head + cache->kv_heads * size, cache, cache->values, index);
+        store_head(key, cache, cache->keys, index, cache->key_scale);
+        store_head(head + cache->kv_heads * size, cache, cache->values, index, cache->value_scale);
     }
 }
 

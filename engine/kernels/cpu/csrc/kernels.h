@@ -11,7 +11,8 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, MXFP4, NVFP4 } Format;
+// FLOAT8 is E4M3, and only for a KV cache.
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8, INT8, INT4, MXFP4, NVFP4 } Format;
 
 // Inputs are padded with zeros to a multiple of INPUT_BLOCK. A group of 4-bit weights is a multiple of that,
 // and divides MAX_GROUP_SIZE.
@@ -48,6 +49,7 @@ typedef struct {
     void *keys, *values;              // [slots][kv_heads][head_size], with these strides.
     int64_t slot_stride, head_stride; // In elements.
     int32_t format, kv_heads, head_size;
+    float key_scale, value_scale; // What is read is multiplied by these.
 } KvCache;
 
 typedef struct {

@@ -16,7 +16,9 @@ INLINE Floats where(Ints first, Floats a, Floats b) {
 INLINE Floats clamp(Floats values, float low, float high) {
     return minimum(maximum(values, splat(low)), splat(high));
 }
-INLINE size_t element_bytes(Format format) { return format == FLOAT32 ? 4 : format == INT8 ? 1 : 2; }
+INLINE size_t element_bytes(Format format) {
+    return format == FLOAT32 ? 4 : format == INT8 || format == FLOAT8 ? 1 : 2;
+}
 
 INLINE int32_t load_int32(const void *source) {
     int32_t value;
@@ -40,11 +42,29 @@ INLINE Halves to_bfloat16(Floats values) {
     return __builtin_convertvector(rounded | ((Words)(values != values) & 0x7FC0), Halves);
 }
 
+// From bytes with their signs extended. No subnormal float arises, since those are slow.
+INLINE Floats from_float8(Words codes) {
+    Floats as_normal = (Floats)((codes << 20 & 0x07F00000) + (120 << 23));
+    Floats magnitude = minimum(as_normal, multiply_add(as_normal, splat(2), splat(-0x1p-6f)));
+    return (Floats)((Words)magnitude | (codes & 0x80000000));
+}
+
+// To the nearest even, and no further than 448.
+INLINE Words to_float8(Floats values) {
+    Floats magnitude = minimum(absolute(values), splat(448));
+    Words bits = (Words)magnitude, normal = (bits - (120 << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20;
+    // Adding 2^14 leaves a small value's last place at that of the subnormals, and rounds there.
+    Words subnormal = (Words)(magnitude + 0x1p14f) - 0x46800000, is_small = (Words)(magnitude < 0x1p-6f);
+    return (is_small & subnormal) | (~is_small & normal) | ((Words)values >> 24 & 0x80);
+}
+
 INLINE Floats load_as(Format format, const void *source) {
     if (format == FLOAT32)
         return load(source);
     if (format == INT8)
         return to_floats(load_int8(source));
+    if (format == FLOAT8)
+        return from_float8((Words)load_int8(source));
     Halves values;
     memcpy(&values, source, sizeof values);
     return format == FLOAT16 ? from_float16(values) : (Floats)(widen(values) << 16);

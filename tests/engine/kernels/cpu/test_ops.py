@@ -6,7 +6,14 @@ import torch
 
 from tests.support.delta_rule import delta_outputs
 from tests.support.kernels import assert_close
-from tests.support.operands import attend, filled_cache, paged, params_for
+from tests.support.operands import (
+    as_fp8,
+    assert_rounds_to_fp8_as_torch,
+    attend,
+    filled_cache,
+    paged,
+    params_for,
+)
 from tests.support.trees import random_paths, skip_words, with_skips
 from thinkgate.engine.kernels.dispatch import REFERENCE
 from thinkgate.engine.kernels.types import LayerCache, RMSNorm, RotaryEmbedding
@@ -127,3 +134,12 @@ def test_a_node_of_a_tree_has_the_bits_of_plain_decoding_of_its_path(kernels, wi
         last = paged([(len(kept) - 1, 1)], device="cpu")[0]
         last = replace(last, block_table=torch.arange(40).expand(4, -1))
         assert attend(kernels, queries[token, None], in_line, last, params)[0].equal(together[token])
+
+
+def test_an_fp8_cache_is_written_and_read_as_the_reference_does(kernels):
+    assert_rounds_to_fp8_as_torch(kernels, "cpu")
+    rows, contexts = paged([(190, 5), (0, 1)], 2, "cpu")
+    cache, queries = as_fp8(filled_cache(contexts, 2, 254, torch.float32)), torch.randn(8, 6, 254)
+    cache.values[contexts[1]] = torch.cat([torch.arange(127), torch.arange(128, 255)]).byte()
+    operands = queries, cache, rows, cpu_params("sinks and softcap", 6)
+    assert_close(attend(kernels, *operands), attend(REFERENCE, *operands))

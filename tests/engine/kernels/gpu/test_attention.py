@@ -10,13 +10,21 @@ from tests.support.decoders import MAX_NUM_SEQS
 from tests.support.dependent_launch import checked_waits
 from tests.support.gpus import ARCHITECTURES, GPUS
 from tests.support.kernels import DEVICE, DTYPES, GPU, TRITON, assert_close, normal
-from tests.support.operands import attend, filled_cache, paged, params_for
+from tests.support.operands import (
+    as_fp8,
+    assert_rounds_to_fp8_as_torch,
+    attend,
+    filled_cache,
+    paged,
+    params_for,
+)
 from tests.support.trees import random_paths, skip_words, with_skips
 from thinkgate.engine.kernels.dispatch import REFERENCE
 from thinkgate.engine.kernels.gpu.attention import Operands, PagedAttention
 from thinkgate.engine.kernels.gpu.attention_kernel import Form, Rotation, Tile
 from thinkgate.engine.kernels.gpu.attention_library import MODULE, FlashAttention
 from thinkgate.engine.kernels.gpu.attention_plan import Plan
+from thinkgate.engine.kernels.reference.cache import load
 from thinkgate.engine.kernels.tuning.operation import Case
 from thinkgate.engine.kernels.types import (
     AttentionMetadata,
@@ -70,10 +78,11 @@ def layer_operands(runs, heads, kv_heads, size, params, dtype=torch.float32, wor
 
 def assert_matches(candidate, operands):
     operation, cache = PagedAttention.of(operands), operands.cache
-    expected = replace(operands, cache=LayerCache(cache.keys.clone(), cache.values.clone()))
+    expected = replace(operands, cache=replace(cache, keys=cache.keys.clone(), values=cache.values.clone()))
     assert_close(*operation.run(candidate, operands), *operation.reference(expected))
-    assert_close(cache.keys[1:], expected.cache.keys[1:])
-    assert_close(cache.values[1:], expected.cache.values[1:])
+    slots = torch.arange(1, len(cache.keys), device=DEVICE)
+    for pair in zip(*(load(each, slots, operation.dtype) for each in (cache, expected.cache)), strict=True):
+        assert_close(*pair)
 
 
 BATCHES = {
@@ -107,6 +116,17 @@ def test_trees_match_the_reference(form, window):
     params = AttentionParams(0.2, window, sinks=normal(1))
     operands = layer_operands([(150, 14), (0, 9)], 1, 1, 16, params, words=words[50:] + words[:9])
     assert_matches(Tile(16, 32, 4, 3, form), operands)
+
+
+def test_values_are_rounded_to_fp8_as_torch_rounds_them():
+    assert_rounds_to_fp8_as_torch(TRITON, DEVICE)
+
+
+@pytest.mark.parametrize(("form", "capability"), [(Form.FUSED, 80), (Form.FUSED, 89), (Form.PROMPT, 80)])
+def test_an_fp8_cache_is_read_with_and_without_fp8_instructions(form, capability):
+    operands = layer_operands([(70, 2)], 2, 1, 16, params_for("sinks and softcap", 2))
+    plan = replace(operands.plan, gpu=replace(SMALL_GPU, capability=min(capability, GPU.capability)))
+    assert_matches(Tile(16, 64, 4, 3, form), replace(operands, cache=as_fp8(operands.cache), plan=plan))
 
 
 @pytest.mark.parametrize("writer", [0, 1])
