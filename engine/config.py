@@ -41,7 +41,7 @@ class SpeculativeConfig:
     quantization: Quantization | None = None
     """Of a draft model's matrices, or of the target's copy, where the default is int4."""
     kv_cache_dtype: KvCacheDtype | None = None
-    """Of the drafter's own cache. None follows the target's."""
+    """Of the drafter's own cache. None follows the target's, but gives most draft models fp8 on a GPU."""
     tree_nodes: int | None = None
     """The number of draft nodes in every tree. None leaves the choice to the engine."""
 

@@ -12,6 +12,8 @@ import numpy as np
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
+from thinkgate.engine.modeling.base import LoadOptions
+from thinkgate.engine.modeling.config import is_native
 from thinkgate.engine.models.footprint import Footprint
 from thinkgate.engine.models.loader import load_model
 from thinkgate.engine.spec_decode.autoregressive import AutoregressiveDrafter
@@ -34,6 +36,8 @@ class ModelDrafter(AutoregressiveDrafter):
                 'from the same family, or {"method": "ngram"}.'
             )
         options = replace(source.options, implementation="auto", quantization=source.speculative.quantization)
+        if source.speculative.kv_cache_dtype is None and _suits_fp8_cache(checkpoint, options):
+            options = replace(options, fp8_kv_cache=True)
         footprint = Footprint(checkpoint, options)
         sizes = footprint.weight_bytes(options.quantization), footprint.kv_bytes_per_token
         return DraftLoader(lambda target: load_model(checkpoint, options), *sizes)
@@ -57,3 +61,9 @@ class ModelDrafter(AutoregressiveDrafter):
         if len(caught_up):
             self._forward(caught_up)
         return caught_up
+
+
+def _suits_fp8_cache(checkpoint: Checkpoint, options: LoadOptions) -> bool:
+    """A CPU lacks time, not room. A bias in the keys, as Qwen2 has, would take up the few bits that FP8 keeps."""
+    has_key_bias = any(name.endswith("k_proj.bias") for name in checkpoint.tensors)
+    return options.device.type != "cpu" and is_native(checkpoint.config, options) and not has_key_bias
