@@ -72,6 +72,10 @@ class EngineConfig:
     hf_overrides: dict[str, Any] | None = None
     """Merged into the target's config.json."""
     model_impl: Literal["auto", "thinkgate", "transformers"] = "auto"
+    language_model_only: bool = False
+    """Leave the vision tower unloaded."""
+    mm_processor_kwargs: dict[str, Any] | None = None
+    """How images are scaled, in place of the checkpoint's own settings."""
     max_model_len: int | None = None
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 2048

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from typing import Literal, NamedTuple
 
+from thinkgate.engine.images.layouts import Grid, ImageLayout
 from thinkgate.grammar.constraints import Constraint
 from thinkgate.grammar.overruling import Overruled
 from thinkgate.reasoning.formats import Phase
@@ -41,6 +42,20 @@ class SamplingParams:
         return self.penalties != (1, 0, 0)
 
 
+@dataclass(frozen=True, eq=False)
+class PromptImage:
+    data: bytes = field(repr=False)
+    """Its file, which the server has checked."""
+    digest: bytes
+    """Of the file, the detail and the request's cache salt."""
+    low_detail: bool
+    grid: Grid
+    num_embeddings: int
+    start: int
+    end: int
+    """The image tokens from `start` to `end` in the prompt take its embeddings, in order."""
+
+
 @dataclass(frozen=True)
 class EngineCoreRequest:
     id: str
@@ -70,6 +85,7 @@ class EngineCoreRequest:
     streamed: bool = True
     """False holds every constrained answer back until it is validated, so that it can be resampled."""
     cache_salt: str = ""
+    images: tuple[PromptImage, ...] = ()
     must_think: bool = False
     """The request asked for thinking, so the server opens the thought and masks an empty one."""
     second_thoughts: bool = False
@@ -190,3 +206,7 @@ class EngineInfo:
     vocab_size: int
     summary: str
     """For the start-up line: device, dtype, model path, drafter and KV cache."""
+    image_layout: ImageLayout | None = None
+    """None if the model takes no images."""
+    image_obstacle: str = ""
+    """Why a model that could see does not."""

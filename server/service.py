@@ -7,13 +7,13 @@ import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from thinkgate.engine.async_engine import AsyncEngine
 from thinkgate.engine.config import StartupError
 from thinkgate.server.api.schema_check import Checker
 from thinkgate.server.errors import ApiError
+from thinkgate.server.inputs.images import HasImages, keep_thread_for_text
 from thinkgate.server.metrics import Metrics
 from thinkgate.server.settings import Settings
 
@@ -46,8 +46,9 @@ class Service:
         self._open_sequences = 0
         self._restarts = 0
         # Large requests have a thread of their own, so that ordinary ones never queue behind them.
-        self._ordinary = ThreadPoolExecutor(4, "prepare")
-        self._large = ThreadPoolExecutor(1, "prepare-large")
+        self._ordinary = ThreadPoolExecutor(4, "prepare", keep_thread_for_text)
+        self._large = ThreadPoolExecutor(1, "prepare-large", keep_thread_for_text)
+        self._with_images = ThreadPoolExecutor(4, "prepare-images")
 
     @property
     def alive(self) -> bool:
@@ -73,7 +74,7 @@ class Service:
             await asyncio.gather(engine, text, return_exceptions=True)
             await self.engine.stop()
             raise
-        self.model = replace(model, max_model_len=info.max_model_len)
+        self.model = model.started(info)
         self.checker = Checker(model.vocabulary, self.settings.engine.grammar)
         self._started = True
         logger.info("%s", info.summary)
@@ -98,7 +99,7 @@ class Service:
         self._draining = True
         self._stopping = self._stopping or asyncio.create_task(self.engine.stop())
         await self._stopping
-        for pool in (self._ordinary, self._large):
+        for pool in (self._ordinary, self._large, self._with_images):
             pool.shutdown(wait=False)
         if self._started:
             self._started = False
@@ -128,7 +129,11 @@ class Service:
         """Parse, render or tokenize without holding up the streams."""
         self.check_ready()
         pool = self._large if body_bytes > _LARGE_BODY else self._ordinary
-        return await asyncio.get_running_loop().run_in_executor(pool, work)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(pool, work)
+        except HasImages:
+            self.check_ready()
+            return await asyncio.get_running_loop().run_in_executor(self._with_images, work)
 
     def refresh_metrics(self) -> None:
         """Bring in what the engine's own reports cannot say: that it is down, or has been."""

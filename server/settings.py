@@ -25,6 +25,16 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class ImageSettings:
+    max_count: int = 100
+    """In one request."""
+    max_pixels: int = 64_000_000
+    """Of one image, as it is sent."""
+    allowed_domains: frozenset[str] = frozenset()
+    allowed_folder: Path | None = None
+
+
+@dataclass(frozen=True)
 class SamplingDefaults:
     """What a request gets for the options that it leaves out."""
 
@@ -80,6 +90,7 @@ class Settings:
     allow_control_tokens: bool = False
     """Tokenize control tokens in users' and tools' messages as control tokens, not as text."""
     limits: Limits = Limits()
+    images: ImageSettings = ImageSettings()
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()
     log_requests: bool = True

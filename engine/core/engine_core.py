@@ -63,6 +63,7 @@ class EngineCore:
         self.builder.collect()
         batch, nodes = self._nodes_to_sample(launched, epochs)
         if not len(batch):
+            self.scheduler.images.spent = 0
             return bool(len(launched))
         epochs = self.buffers.requests.epochs[batch.rows]
         self._score_prompts(batch)
@@ -168,8 +169,9 @@ class EngineCore:
     def _pace(self, batch: RowBatch, paths: Paths, caught_up: RowBatch, seconds: float) -> bool:
         """Returns whether the step was an ordinary one, with no prompt and no backlog of the drafter's."""
         longest = self.buffers.limits.window_size
-        if prefilled := (batch.counts - paths.drafted).max() > longest:
-            self.pacer.record(int(batch.counts.sum()), seconds)
+        if prefilled := (batch.counts - paths.drafted).max() > longest or self.scheduler.images.spent > 0:
+            self.pacer.record(int(batch.counts.sum()) + self.scheduler.images.spent, seconds)
+            self.scheduler.images.spent = 0
         return not prefilled and caught_up.counts.max(initial=0) <= longest
 
     def _draft(self, rows: Ints, plan: DraftPlan) -> None:

@@ -84,6 +84,10 @@ class KvBlocks:
     def _next_hash(self, sequence: Sequence, hashes: list[bytes]) -> bytes:
         start = len(hashes) * self._size
         parent = hashes[-1] if hashes else hash_salt(sequence.request.cache_salt)
+        # All images of one size have the same tokens, so the block in which one starts is named by its content too.
+        for image in sequence.request.images:
+            if start <= image.start < start + self._size:
+                parent += image.digest + image.start.to_bytes(4)
         return hash_block(parent, sequence.tokens[start : start + self._size])
 
     def _append(self, sequence: Sequence, block_ids: list[int]) -> None:

@@ -20,6 +20,7 @@ from thinkgate.engine.execution.buffers import Buffers
 from thinkgate.engine.execution.penalties import Penalties
 from thinkgate.engine.protocol import Stats
 from thinkgate.engine.state.batch import NO_ROWS, Ints, RowBatch
+from thinkgate.engine.vision.feed import ImageFeed
 
 
 class Scheduler:
@@ -29,11 +30,12 @@ class Scheduler:
         states: SequenceStates,
         buffers: Buffers,
         penalties: Penalties,
+        images: ImageFeed,
         max_num_seqs: int,
         on_free: Callable[[int], None],
     ) -> None:
         """`on_free` hears of each row that is given up."""
-        self.blocks, self.pool, self.states = blocks, blocks.pool, states
+        self.blocks, self.pool, self.states, self.images = blocks, blocks.pool, states, images
         self.running: dict[int, Sequence] = {}
         """The sequences that hold a row, by that row, oldest first."""
         self.waiting: deque[Sequence] = deque()
@@ -87,6 +89,8 @@ class Scheduler:
                 budget -= max(sequence.num_computed_tokens - starts.item(index) - 1, 0)
         alive = table.is_running[rows]
         self._mark_computed(rows[alive & ~unusual])
+        if self.images.reading and budget > 0:
+            budget -= self.images.encode(budget, bool(self.waiting))
         admitted = []
         while (
             budget > 0
@@ -173,6 +177,8 @@ class Scheduler:
     def _run_chunk(self, sequence: Sequence, budget: int) -> int:
         """Schedules the sequence's next tokens, and returns the place after the last."""
         row, start, length = sequence.row, sequence.num_computed_tokens, sequence.length
+        if sequence.request.images:
+            budget = self.images.max_chunk(row, sequence.request, start, budget)
         end = start + self.states.max_chunk(sequence, budget)
         if end >= length:
             size = self._windows.sizes.item(row)
@@ -211,6 +217,8 @@ class Scheduler:
         if not self._free_rows:
             return None
         sequence = self.waiting[0]
+        if sequence.request.images and self.images.is_encoding(sequence.request.images):
+            return None
         matched, hashes = self.blocks.find_prefix(sequence)
         if (count := self.states.count_resumable(hashes)) is None:
             return None
@@ -239,6 +247,7 @@ class Scheduler:
         self.states.release(sequence)
         self.blocks.shrink(sequence, 0)
         self._end_epoch(row)
+        self.images.release(row)
         self._on_free(row)
         sequence.leave_row()
         del self.running[row]

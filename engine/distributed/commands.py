@@ -14,7 +14,7 @@ from torch import Tensor, distributed
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.kernels.tuning.choices import Key
-from thinkgate.engine.modeling.base import Batch, LoadOptions
+from thinkgate.engine.modeling.base import Batch, ImageRows, LoadOptions
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,20 @@ class Forward:
     num_reqs: int
     table_shape: tuple[int, ...]
     has_trees: bool
+    has_rope_positions: bool
+    image_embeddings: tuple[torch.Size, torch.dtype] | None
+
+    @classmethod
+    def of(cls, batch: Batch) -> Forward:
+        images = batch.images
+        return cls(
+            tokens=len(batch.tokens),
+            num_reqs=len(batch.req_indices),
+            table_shape=tuple(batch.block_table.shape),
+            has_trees=batch.skips is not None,
+            has_rope_positions=batch.rope_positions is not None,
+            image_embeddings=(images.embeddings.shape, images.embeddings.dtype) if images else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -82,12 +96,12 @@ class Choose:
 
 
 def send_batch(batch: Batch) -> None:
-    """One broadcast, with only the block table's rows of the requests in the batch."""
+    """One broadcast, with only the block table's rows of the requests in the batch. Images take two more."""
     rows = batch.block_table.index_select(0, batch.req_indices).flatten()
-    # The 64-bit words go first, where they are aligned.
-    trees = () if batch.skips is None else (batch.skips.view(torch.int32), batch.true_positions)
     fields = (
-        *trees,
+        # The 64-bit words go first, where they are aligned.
+        None if batch.skips is None else batch.skips.view(torch.int32),
+        batch.rope_positions,
         batch.tokens,
         batch.positions,
         batch.slot_mapping,
@@ -95,12 +109,15 @@ def send_batch(batch: Batch) -> None:
         batch.req_indices,
         rows,
     )
-    distributed.broadcast(torch.cat(fields), 0)
+    distributed.broadcast(torch.cat([each for each in fields if each is not None]), 0)
+    if images := batch.images:
+        distributed.broadcast(torch.column_stack([images.indices, images.positions]), 0)
+        distributed.broadcast(images.embeddings, 0)
 
 
 def receive_batch(command: Forward, block_table: Tensor) -> Batch:
     """Brings those requests' rows of this rank's `block_table` up to date."""
-    lengths = [2 * command.tokens, command.tokens] * command.has_trees
+    lengths = [2 * command.tokens * command.has_trees, command.tokens * command.has_rope_positions]
     lengths += [command.tokens] * 3 + [
         command.num_reqs + 1,
         command.num_reqs,
@@ -108,8 +125,23 @@ def receive_batch(command: Forward, block_table: Tensor) -> Batch:
     ]
     packed = block_table.new_empty(sum(lengths))
     distributed.broadcast(packed, 0)
-    *trees, tokens, positions, slot_mapping, query_start_loc, req_indices, rows = packed.split(lengths)
+    skips, rope_positions, tokens, positions, slots, bounds, req_indices, rows = packed.split(lengths)
     # Padding repeats a request index, with the same row.
     block_table[req_indices] = rows.view(command.num_reqs, -1)
-    batch = Batch(tokens, positions, slot_mapping, query_start_loc, req_indices, block_table)
-    return replace(batch, skips=trees[0].view(torch.int64), rope_positions=trees[1]) if trees else batch
+    return replace(
+        Batch(tokens, positions, slots, bounds, req_indices, block_table),
+        skips=skips.view(torch.int64) if command.has_trees else None,
+        rope_positions=rope_positions if command.has_rope_positions else None,
+        images=_receive_images(*command.image_embeddings, packed.device)
+        if command.image_embeddings
+        else None,
+    )
+
+
+def _receive_images(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> ImageRows:
+    """Only rank 0 has the vision tower."""
+    places = torch.empty(shape[0], 4, dtype=torch.int64, device=device)
+    embeddings = torch.empty(shape, dtype=dtype, device=device)
+    distributed.broadcast(places, 0)
+    distributed.broadcast(embeddings, 0)
+    return ImageRows(places[:, 0], embeddings, places[:, 1:])

@@ -74,8 +74,7 @@ class Driver:
         cast(RecurrentModel, self._model).copy_state(source, target)
 
     def forward(self, batch: Batch) -> Tensor:
-        shapes = len(batch.tokens), len(batch.req_indices), tuple(batch.block_table.shape)
-        self._call(Forward(*shapes, has_trees=batch.skips is not None))
+        self._call(Forward.of(batch))
         send_batch(batch)
         return self._model.forward(batch)
 

@@ -86,7 +86,7 @@ class ModelRunner:
         rows, places = batch.flat
         packed[:count], packed[size : size + count] = tokens, places
         packed[2 * size : 2 * size + count] = blocks.slots(rows, places)
-        if self._is_head:
+        if not isinstance(states, int):
             packed[3 * size : 3 * size + count] = states
         bounds = _TOKEN_FIELDS * size
         indices = (bounds + len(packed) + 1) // 2
@@ -125,9 +125,13 @@ class ModelRunner:
             if may_branch:
                 state_indices = state_indices + drafts.parent_ranks.index_select(0, entries)
             batch = replace(batch, states=self.hidden.index_select(0, state_indices))
-        output = self.model.forward(batch)
+        output = self._run_model(batch, state_indices)
         if self.after_forward:
             self.after_forward(batch, output)
         if self._hidden is None:
             self._hidden = output.new_zeros(self._capacity, output.shape[1])
         self._hidden[:size] = output
+
+    def _run_model(self, batch: Batch, extra: Tensor) -> Tensor:
+        """`extra` is what `pack` was given as `states`. The runners of models that see add images here."""
+        return self.model.forward(batch)

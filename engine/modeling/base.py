@@ -19,6 +19,16 @@ STATE_COLUMNS = SLOT_COLUMN, SETTLED_COLUMN = -2, -1
 
 
 @dataclass(frozen=True)
+class ImageRows:
+    indices: Tensor
+    """[image tokens] in int64: where they are in a batch."""
+    embeddings: Tensor
+    """[image tokens, hidden size]: what they are fed, in place of their ids' embeddings."""
+    positions: Tensor
+    """[image tokens, 3] in int64: time, row and column, for a model with 3-D positions."""
+
+
+@dataclass(frozen=True)
 class Batch:
     """The scheduled tokens of each request, end to end. All indices are int32.
 
@@ -50,7 +60,11 @@ class Batch:
     A hidden key has been stored, by this forward or an earlier one. A chain has zeros, or None.
     """
     rope_positions: Tensor | None = None
-    """[tokens], given along with `skips`: each token's place, less the number of keys that it skips."""
+    """[tokens], given along with `skips`: each token's place, less the number of keys that it skips.
+
+    A model with 3-D positions is given them without `skips`: text after an image has positions before its places.
+    """
+    images: ImageRows | None = None
 
     @property
     def true_positions(self) -> Tensor:
@@ -67,6 +81,8 @@ class LoadOptions:
     quantization: Quantization | None = None
     shard: Shard = WHOLE
     progress: Progress = field(default_factory=Progress)
+    spare_positions: int = 0
+    """Rows at the end of the rotary table, for the angles of image tokens."""
     fp8_kv_cache: bool = False
     kv_scales: Mapping[int, tuple[float, float]] = field(default_factory=dict)
     """By layer, the scales of an FP8 cache's keys and values, where they are not 1."""

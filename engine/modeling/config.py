@@ -94,8 +94,8 @@ class Architecture:
 
 
 def text_config(config: Any) -> Any:
-    """Of a native family. A vision tower is left out."""
-    return config.text_config if config.model_type in HYBRID_FAMILIES else config
+    """Of a native family. A vision tower is loaded apart from it."""
+    return config.text_config if config.model_type in (*HYBRID_FAMILIES, "idefics3") else config
 
 
 def check_divisible(config: Any, ranks: int) -> None:
@@ -155,7 +155,9 @@ def rotary_table(config: Any, options: LoadOptions) -> Tensor:
         frequencies, gain = 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
     else:
         frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, seq_len=options.max_model_len)
-    positions = torch.arange(options.max_model_len, dtype=torch.float32, device=options.device)
+    positions = torch.arange(
+        options.max_model_len + options.spare_positions, dtype=torch.float32, device=options.device
+    )
     angles = torch.outer(positions, frequencies.to(options.device))
     return torch.cat([angles.cos(), angles.sin()], -1) * gain
 

@@ -18,7 +18,7 @@ _ROUNDED_BYTES = {"int8": 1.0, "int4": 0.5 + 4 / INT4_GROUP_SIZE}
 _CODE_BYTES = {"I32": 4, "U8": 1, "I8": 1}
 _FP8_BLOCK = 128
 _MERGED_AWAY = ("qzeros", "zero_point", "g_idx")
-_VISION_TOWER = ("model.visual.", "visual.")
+_VISION_TOWER = ("model.visual.", "visual.", "model.vision_model.", "model.connector.")
 
 
 @dataclass(frozen=True)

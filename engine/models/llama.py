@@ -23,7 +23,7 @@ from thinkgate.engine.modeling.config import Architecture, rotary_table, text_co
 from thinkgate.engine.modeling.weights import Weights
 
 # Of a bare model without its head, and of a multimodal one's text. A plain checkpoint has "model.".
-_ROOTS = ("", "model.language_model.", "language_model.")
+_ROOTS = ("", "model.language_model.", "language_model.", "model.text_model.")
 
 
 class LlamaModel:
@@ -35,6 +35,7 @@ class LlamaModel:
         self._progress = options.progress
 
         weights, table = Weights(checkpoint, options), rotary_table(self.config, options)
+        self._rotary_table = table
         root = next((root for root in _ROOTS if weights.has_matrix(f"{root}embed_tokens")), "model.")
         depth = len(arch.windows)
         progress = tqdm(range(depth), f"Loading {checkpoint.name}", unit="layer", disable=shard.rank > 0)
@@ -77,6 +78,8 @@ class LlamaModel:
     def forward(self, batch: Batch) -> Tensor:
         cache = self._view(batch)
         update, residual = self.embed(batch.tokens), None
+        if batch.images:
+            update.index_copy_(0, batch.images.indices, batch.images.embeddings)
         streams = {}
         for index, stage in self._stages.items():
             if index in self._aux_layers:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
 
@@ -40,9 +40,12 @@ from thinkgate.engine.spec_decode.methods import drafter_class
 from thinkgate.engine.spec_decode.policy import DraftPolicy
 from thinkgate.engine.spec_decode.trees import TreeBuilder
 from thinkgate.engine.spec_decode.window_builder import MAX_FORCED_TOKENS, WindowBuilder
+from thinkgate.engine.startup.images import connect_encoder, image_runner, plan_with_tower
 from thinkgate.engine.startup.memory import CachePlan, cache_bytes, plan_cache, slot_bytes
 from thinkgate.engine.startup.self_check import check_graphs, check_kernels, checking_kernels
 from thinkgate.engine.state.batch import RowBatch
+from thinkgate.engine.vision.feed import ImageFeed
+from thinkgate.engine.vision.loader import Vision
 from thinkgate.grammar.compiler import Compiler
 from thinkgate.reasoning.vocabulary import Vocabulary
 
@@ -64,6 +67,7 @@ class LoadedModels:
     draft: Model | None
     options: LoadOptions
     platform: Platform
+    vision: Vision = field(default_factory=Vision)
 
     @property
     def models(self) -> list[Model]:
@@ -86,7 +90,8 @@ def assemble(
     buffers = Buffers(limits, len(vocabulary), platform)
     penalties = Penalties(buffers.requests, len(vocabulary), platform)
     inputs = SampleInputs(buffers, penalties)
-    runners = _runners(config, loaded, buffers, padded)
+    images = ImageFeed(loaded.vision, limits, platform)
+    runners = _runners(config, loaded, buffers, images, padded)
     sampler = Sampler(runners[0], buffers, inputs, vocabulary)
     drafter = drafter_class(config.speculative)(
         DraftContext(drafting, buffers, inputs, runners[0], runners[-1])
@@ -104,6 +109,7 @@ def assemble(
         ungraphed = [sampler.warm_up_logprobs, penalties.warm_up, *_ungraphed_work(runners, buffers)]
         scratch = warm_up(launchers, ungraphed, platform)
     cache = _allocate_cache(config, loaded, limits, scratch)
+    loaded.vision.load_weights()
     capture_graphs(launchers)
     check_graphs(launchers, buffers, platform, cache.blocks)
 
@@ -117,14 +123,17 @@ def assemble(
     prefix_caching = config.enable_prefix_caching and all(model.traits.paged for model in loaded.models)
     blocks = KvBlocks(BlockPool(cache.blocks), buffers, prefix_caching)
     states = _state_cache(loaded, buffers, cache.slots, prefix_caching)
-    scheduler = Scheduler(blocks, states, buffers, penalties, cache.max_num_seqs, free)
+    scheduler = Scheduler(blocks, states, buffers, penalties, images, cache.max_num_seqs, free)
     requests = RequestManager(
         config, SequenceFactory(vocabulary, config.reasoning, config.stop_loops), compiler, scheduler, buffers
     )
+    connect_encoder(images.encoder, scheduler, requests)
     summary = _summary(config, loaded, runners[0].graph_config, cache, limits)
     first_chunk = limits.prefill_tokens if platform.asynchronous else _FIRST_CPU_CHUNK
     return EngineCore(
-        info=EngineInfo(cache.max_model_len, len(vocabulary), summary),
+        info=EngineInfo(
+            cache.max_model_len, len(vocabulary), summary, loaded.vision.layout, loaded.vision.obstacle
+        ),
         requests=requests,
         scheduler=scheduler,
         committer=Committer(requests, scheduler, buffers),
@@ -168,7 +177,9 @@ def _limits(config: EngineConfig, loaded: LoadedModels) -> BufferLimits:
     return replace(limits, batch_drafts=batch_drafts, tree_rows=trees, tree_depth=depth)
 
 
-def _runners(config: EngineConfig, loaded: LoadedModels, buffers: Buffers, padded: bool) -> list[ModelRunner]:
+def _runners(
+    config: EngineConfig, loaded: LoadedModels, buffers: Buffers, images: ImageFeed, padded: bool
+) -> list[ModelRunner]:
     """Returns the target's runner, and then that of the drafter's model, if there is one."""
     graphs = loaded.platform.asynchronous and not config.enforce_eager
     graphs = graphs and kernels_for(loaded.platform.device).graphable
@@ -187,8 +198,9 @@ def _runners(config: EngineConfig, loaded: LoadedModels, buffers: Buffers, padde
         takes_trees = limits.tree_rows > 0 and (not runners or drafter.is_autoregressive)
         # Until the cache is sized, every position lands in the padding block.
         _allocate(model, 1, 1, limits)
+        make = image_runner(model, loaded.target, loaded.vision, images)
         runners.append(
-            ModelRunner(model, buffers, bucketed if model.traits.graphable else plain, state, takes_trees)
+            make(model, buffers, bucketed if model.traits.graphable else plain, state, takes_trees)
         )
         with checking_kernels(loaded.platform):
             Forwards(runners[-1], limits).dummy_run(1)
@@ -209,9 +221,12 @@ def _ungraphed_work(runners: list[ModelRunner], buffers: Buffers) -> Iterator[Ca
 def _allocate_cache(
     config: EngineConfig, loaded: LoadedModels, limits: BufferLimits, scratch: int
 ) -> CachePlan:
-    # The slot that warming up has used is about to be given back.
-    memory = cache_bytes(config, loaded.platform, scratch - slot_bytes(loaded.models, limits))
-    cache = plan_cache(config, loaded.models, memory, limits)
+    def plan(tower_bytes: int) -> CachePlan:
+        # The slot that warming up has used is about to be given back.
+        spoken_for = scratch + tower_bytes - slot_bytes(loaded.models, limits)
+        return plan_cache(config, loaded.models, cache_bytes(config, loaded.platform, spoken_for), limits)
+
+    cache = plan_with_tower(plan, loaded.vision)
     for model in loaded.models:
         _allocate(model, cache.blocks, cache.slots, limits)
     return cache
@@ -257,5 +272,7 @@ def _summary(
         f"a context of {cache.max_model_len:,} tokens",
         f"KV cache for {(cache.blocks - 1) * config.block_size:,} tokens",
         *([f"{cache.slots} recurrent states"] if cache.slots else []),
+        *([f"images of up to {loaded.vision.layout.max_tokens:,} tokens"] if loaded.vision.layout else []),
+        *([f"no images, because {loaded.vision.obstacle}"] if loaded.vision.obstacle else []),
     )
     return "; ".join(parts)

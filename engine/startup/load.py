@@ -24,6 +24,7 @@ from thinkgate.engine.spec_decode.methods import drafter_class
 from thinkgate.engine.startup.assemble import LoadedModels, assemble
 from thinkgate.engine.startup.draft_recognition import point_out_mtp, resolve
 from thinkgate.engine.startup.memory import check_fit
+from thinkgate.engine.vision.loader import Vision
 from thinkgate.grammar.compiler import Compiler
 
 if TYPE_CHECKING:
@@ -71,8 +72,11 @@ def build_core(config: EngineConfig, platform: Platform | None = None) -> Engine
     tuning = _kernel_tuning(config, device)
     compiler = Compiler(vocabulary, config.grammar)
     try:
+        vision = Vision.find(config, checkpoint, options)
+        options = vision.with_spare_positions(config, options)
         target = Driver(checkpoint, options, ranks) if ranks > 1 else load_model(checkpoint, options)
-        loaded = LoadedModels(target, draft_loader.load(target) if draft_loader else None, options, platform)
+        draft = draft_loader.load(target) if draft_loader else None
+        loaded = LoadedModels(target, draft, options, platform, vision)
         loaded, tuned = tuning.run(loaded) if tuning else (loaded, "")
         core = assemble(config, loaded, vocabulary, compiler)
         core.info = replace(core.info, summary="; ".join(filter(None, (core.info.summary, tuned))))

@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from thinkgate.server.api.image_parts import take_images
 from thinkgate.server.api.protocol import Budget, Effort, GenerationRequest, RequestModel
 from thinkgate.server.api.structured_outputs import read_answer_format
 from thinkgate.server.errors import ApiError, Json
+from thinkgate.server.inputs.images import ImageInput
 from thinkgate.server.inputs.request import Conversation, RequestOptions, ToolDefinition
 from thinkgate.server.inputs.served_model import ServedModel
 
@@ -71,17 +73,23 @@ class ConversationRequest(GenerationRequest):
             "thinking_budget", "thinking_budget_tokens", "reasoning_budget", "reasoning_budget_tokens"
         ),
     )
+    _images: tuple[ImageInput, ...] = ()
 
     @classmethod
     def read_for(cls, model: ServedModel, data: Json, messages_param: str = "messages") -> Self:
         for param in (messages_param, "tools"):
             model.check_count(data.get(param), param)
-        return cls.read(data)
+        images = take_images(model, data, messages_param)
+        body = cls.read(data)
+        body._images = images
+        return body
 
     def conversation(self, messages: list[Json], tools: tuple[ToolDefinition, ...]) -> Conversation:
         effort = _first(self.reasoning_effort, self.reasoning.effort, self.think.effort)
         effort = _first(self.output_config.effort, effort)
-        return Conversation(messages, tools, self.chat_template_kwargs, self._switch(), effort)
+        return Conversation(
+            messages, tools, self.chat_template_kwargs, self._switch(), effort, images=self._images
+        )
 
     def conversation_options(self, model: ServedModel) -> RequestOptions:
         options = self.options()

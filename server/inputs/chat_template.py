@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -25,6 +26,8 @@ from thinkgate.server.inputs.history import (
     with_decoded_arguments,
     would_lose_text,
 )
+from thinkgate.server.inputs.image_marks import as_parts, has_marks
+from thinkgate.server.inputs.images import ImageInput
 from thinkgate.server.inputs.request import Conversation
 from thinkgate.server.inputs.template_caps import THINKING_SWITCHES, Probe, TemplateCaps, turn
 from thinkgate.server.inputs.tool_prompt import present_tools
@@ -38,6 +41,8 @@ class RenderedPrompt:
     continues_text: bool = False
     thinking_off: bool = False
     """The request switched thinking off, whether or not the template has a switch."""
+    images: tuple[ImageInput, ...] = ()
+    """One for each placeholder in the text."""
 
 
 class ChatTemplate:
@@ -175,10 +180,29 @@ class ChatTemplate:
             if name in THINKING_SWITCHES and not isinstance(value, bool | None):
                 raise ApiError(f"{param} must be true or false, not {value!r}.", param)
 
+    @cached_property
+    def _shows_images(self) -> bool:
+        """Whether the template writes something of its own for an image part."""
+        text = {"type": "text", "text": "Zq1"}
+        with suppress(ApiError):
+            without, beside = (
+                self.apply([{"role": "user", "content": parts}], self._defaults)
+                for parts in ([text], [text, {"type": "image"}])
+            )
+            return beside != without and "'type'" not in beside
+        return False
+
     def apply(self, messages: list[Json], variables: Mapping[str, Any]) -> str:
         """Runs the template on messages as they are."""
+        if any(map(has_marks, messages)) and self._shows_images:
+            messages = [as_parts(each) for each in messages]
         if self._needs_parts:
-            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+            messages = [
+                each
+                if isinstance(each["content"], list)
+                else each | {"content": [{"type": "text", "text": each["content"]}]}
+                for each in messages
+            ]
         options = {"chat_template": self._source, "tokenize": False, "add_generation_prompt": True}
         try:
             text: str = self._tokenizer.apply_chat_template(messages, **{**options, **variables})

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import TypeVar
 
-from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
+from thinkgate.engine.protocol import EngineCoreRequest, PromptImage, SamplingParams
 from thinkgate.grammar.constraints import Constraint, ToolUse
 from thinkgate.reasoning.budget import DEFAULT_BUDGET_MESSAGE, EFFORT_BUDGETS, answer_reserve, needs_reserve
 from thinkgate.reasoning.formats import Phase
@@ -37,6 +37,7 @@ class Prompt:
     thinking_off: bool = False
     thinking_on: bool = False
     """The request's own switch or effort asked for thinking."""
+    images: tuple[PromptImage, ...] = ()
 
 
 def check_options(model: ServedModel, options: RequestOptions, num_prompts: int = 1) -> None:
@@ -94,6 +95,8 @@ def process_conversation(
         thinking_off=rendered.thinking_off,
         thinking_on=asks_to_think(conversation),
     )
+    if rendered.images and model.images:
+        prompt = replace(prompt, images=model.images.locate(prompt.token_ids, rendered.images))
     return process_prompts(model, [prompt], options, use or options.answer.constraint)
 
 
@@ -189,6 +192,7 @@ def _engine_request(
         ignore_eos=options.ignore_eos,
         streamed=options.stream,
         cache_salt=options.cache_salt,
+        images=prompt.images,
         must_think=asked and may_think and not prompt.continues_text,
         second_thoughts=may_think and _or_default(options.second_thoughts, settings.second_thoughts),
         early_exit=_exits_early(model, options, constraint) and may_think,

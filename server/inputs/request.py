@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from thinkgate.grammar.constraints import AnswerConstraint, Tool
 from thinkgate.server.errors import Json
+from thinkgate.server.inputs.images import ImageInput
 from thinkgate.server.outputs.detokenizer import OutputOptions
 
 
@@ -60,6 +61,8 @@ class Conversation:
     continue_final_message: bool = False
     param: str = "messages"
     """The request field that holds the messages."""
+    images: tuple[ImageInput, ...] = ()
+    """Those that the marks in the messages stand for."""
 
 
 @dataclass(frozen=True)

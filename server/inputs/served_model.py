@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import logging
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from thinkgate.engine.checkpoint import Checkpoint
+from thinkgate.engine.protocol import EngineInfo
 from thinkgate.grammar.tools import detect_call_format, find_call_format
 from thinkgate.grammar.tools.formats import DESCRIBED
 from thinkgate.reasoning.vocabulary import Vocabulary
 from thinkgate.server.errors import ApiError, too_long
 from thinkgate.server.inputs.chat_template import ChatTemplate, RenderedPrompt
 from thinkgate.server.inputs.control_tokens import ControlTokens, encode_text, unescape
+from thinkgate.server.inputs.image_marks import resolve, without_breaks
+from thinkgate.server.inputs.images import ImageTokenizer
 from thinkgate.server.inputs.request import Conversation
 from thinkgate.server.inputs.turn_markup import TurnMarkup
 from thinkgate.server.settings import Settings
@@ -39,7 +42,11 @@ class ServedModel:
     control_tokens: ControlTokens | None = None
     """None if messages may hold control tokens."""
     max_model_len: int = 0
-    """Settled by the engine, which starts beside this."""
+    """This and the fields below are settled by the engine, which starts beside this."""
+    images: ImageTokenizer | None = None
+    """None if the model takes no images."""
+    image_obstacle: str = ""
+    """Why a model that could see does not."""
 
     @classmethod
     def load(cls, settings: Settings) -> ServedModel:
@@ -69,6 +76,12 @@ class ServedModel:
         markup = TurnMarkup.probe(template.apply, vocabulary, form)
         return cls(settings, vocabulary, seeds, calls.name, template, tool_template, markup, control_tokens)
 
+    def started(self, info: EngineInfo) -> ServedModel:
+        images = ImageTokenizer(info.image_layout, self.vocabulary) if info.image_layout else None
+        return replace(
+            self, max_model_len=info.max_model_len, images=images, image_obstacle=info.image_obstacle
+        )
+
     def check_count(self, items: object, param: str) -> None:
         """Messages or tools that cannot fit are not even read."""
         count = len(items) if isinstance(items, list) else 0
@@ -86,13 +99,26 @@ class ServedModel:
         template = (self.tool_template if conversation.tools else None) or self.template
         if template is None:
             raise ApiError(_NO_TEMPLATE, conversation.param, code="template_error")
-        return template.render(conversation)
+        if not (conversation.images and self.images):
+            return template.render(conversation)
+        rendered = template.render(
+            replace(conversation, messages=[*map(without_breaks, conversation.messages)])
+        )
+        text, numbers = resolve(rendered.text, self.images.layout.placeholder)
+        images = tuple(conversation.images[number] for number in numbers if number < len(conversation.images))
+        return replace(rendered, text=text, images=images)
 
     def encode_rendered(self, prompt: RenderedPrompt, param: str, max_tokens: int = 0) -> list[int]:
         self._check_length(unescape(prompt.text), param, max_tokens)
         if self.control_tokens:
-            return self.control_tokens.encode(prompt.text)
-        return encode_text(self.vocabulary.tokenizer, prompt.text)
+            token_ids = self.control_tokens.encode(prompt.text)
+        else:
+            token_ids = encode_text(self.vocabulary.tokenizer, prompt.text)
+        return (
+            self.images.expand(token_ids, prompt.images, param)
+            if prompt.images and self.images
+            else token_ids
+        )
 
     def encode(self, text: str, param: str, add_special_tokens: bool, max_tokens: int = 0) -> list[int]:
         """A raw prompt, in which control tokens are such."""

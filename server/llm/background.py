@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -19,6 +19,7 @@ from thinkgate.server.api import chat
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.generation import OutputProcessor
 from thinkgate.server.http.body import parse_object
+from thinkgate.server.llm.images import dumps_with_images
 from thinkgate.server.llm.reply import Chunk, Error, Reply
 from thinkgate.server.outputs.events import Delta
 from thinkgate.server.service import Service
@@ -93,12 +94,9 @@ class BackgroundService:
 
     async def complete(self, body: Json, on_chunk: OnChunk | None = None) -> Json:
         """What the chat route answers to `body`. A restart of the engine is waited out, unless chunks were sent."""
-        try:
-            text = json.dumps(body).encode()
-        except (TypeError, ValueError, RecursionError) as error:
-            raise Error(f"The request cannot be written as JSON: {error}.", "invalid_json") from None
         attempts = 0
         async with self._slots:
+            text = await _as_json(body)
             while True:
                 while self.service.alive and not self.service.ready:
                     await asyncio.sleep(_RETRY_SECONDS)
@@ -154,3 +152,15 @@ class BackgroundService:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.service.stop()
+
+
+async def _as_json(body: Json) -> bytes:
+    """A body that is not plain JSON may hold images, which are read on a thread."""
+    try:
+        with suppress(TypeError):
+            return json.dumps(body).encode()
+        return (await asyncio.to_thread(dumps_with_images, body)).encode()
+    except OSError as error:
+        raise Error(f"An image cannot be read: {error}.", "invalid_image") from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Error(f"The request cannot be written as JSON: {error}.", "invalid_json") from None

@@ -16,6 +16,7 @@ from thinkgate.grammar.tools import detect_call_format, find_call_format
 from thinkgate.server.inputs.templates import BUILT_IN, built_in_template
 from thinkgate.server.options import vllm_flags
 from thinkgate.server.options.generation_config import generation_settings
+from thinkgate.server.options.images import image_settings, processor_settings
 from thinkgate.server.options.json_flags import (
     KV_CACHE_DTYPES,
     budget_message,
@@ -46,6 +47,7 @@ def settings_from(args: argparse.Namespace) -> Settings:
     # Mistakes in these flags are reported before anything is downloaded.
     vllm_flags.review(args, lambda: find()[0])
     grammar, api_keys = grammar_settings(args), _api_keys(args)
+    images, processor = image_settings(args), processor_settings(args)
     checkpoint, args = find()
     speculative = speculative_config(args)
     if speculative and speculative.model in args.commits:
@@ -58,6 +60,8 @@ def settings_from(args: argparse.Namespace) -> Settings:
         "model": checkpoint.name,
         "revision": checkpoint.commit or args.revision,
         "hf_overrides": checkpoint.hf_overrides,
+        "language_model_only": args.language_model_only or not images.max_count,
+        "mm_processor_kwargs": processor,
         "max_num_seqs": max_num_seqs,
         "quantization": args.quantization if args.quantization in get_args(Quantization) else None,
         "kv_cache_dtype": KV_CACHE_DTYPES.get(args.kv_cache_dtype, "auto"),
@@ -89,6 +93,7 @@ def settings_from(args: argparse.Namespace) -> Settings:
         prompt_tokens_details=args.enable_prompt_tokens_details,
         allow_control_tokens=args.allow_control_tokens,
         limits=replace(limits, max_queued_requests=max_queued_requests),
+        images=images,
         api_keys=api_keys,
         allowed_origins=tuple(args.allowed_origins or ()),
         log_requests=not args.disable_log_requests,

@@ -11,9 +11,9 @@ from thinkgate.engine.config import EngineConfig, Quantization
 from thinkgate.engine.spec_decode.methods import METHODS
 from thinkgate.grammar.constraints import GrammarSettings
 from thinkgate.server.options import vllm_flags
-from thinkgate.server.options.parser import MergeJson, Parser, names, number, whole
+from thinkgate.server.options.parser import MergeJson, Parser, json_or_pairs, names, number, whole
 from thinkgate.server.options.words import normalize_flags
-from thinkgate.server.settings import Limits, Settings
+from thinkgate.server.settings import ImageSettings, Limits, Settings
 
 DESCRIPTION = (
     "Serve a model over OpenAI's API. Flags may be written with underscores, and a JSON flag's keys one by "
@@ -36,6 +36,7 @@ _NOT_IN_REPLIES = (
     "served_model_name",
     "tool_stream",
 )
+_MOST_PIXELS = 178_000_000  # Pillow opens no larger image.
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -51,6 +52,7 @@ def add_flags(parser: argparse.ArgumentParser, serving: bool = True) -> None:
     sections = {
         "model": _model,
         "reasoning, tools and schemas": _replies,
+        "images": _images,
         "speculation": _speculation,
         "engine": _engine,
         "network and access": _network,
@@ -75,6 +77,7 @@ def reply_defaults() -> dict[str, Any]:
         "dtype": EngineConfig.dtype,
         "quantization": None,
         "kv_cache_dtype": "auto",
+        "mm_processor_kwargs": None,
     }
     return {name: value for name, value in defaults.items() if name not in _NOT_IN_REPLIES}
 
@@ -154,6 +157,37 @@ def _replies(add: Any) -> None:
         default=EngineConfig.max_redraws,
         **_COUNT_OR_ZERO,
     )
+
+
+def _images(add: Any) -> None:
+    add("--language-model-only", "leave the vision tower unloaded", default=False, **_SWITCH)
+    add(
+        "--mm-processor-kwargs",
+        "how images are scaled: max_pixels, min_pixels, size, do_image_splitting",
+        **_JSON,
+    )
+    add(
+        "--limit-mm-per-prompt",
+        f'the most images in a request (default: {{"image": {ImageSettings.max_count}}})',
+        type=json_or_pairs,
+        **_JSON,
+    )
+    add(
+        "--max-image-pixels",
+        "of one image as it is sent",
+        default=ImageSettings.max_pixels,
+        type=whole(1, _MOST_PIXELS),
+        metavar="N",
+    )
+    add(
+        "--allowed-media-domains",
+        "hosts from which images may be fetched",
+        type=names,
+        nargs="*",
+        action="extend",
+        metavar="HOST",
+    )
+    add("--allowed-local-media-path", "a folder whose images file:// URLs may name", metavar="FOLDER")
 
 
 def _speculation(add: Any) -> None:

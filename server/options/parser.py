@@ -60,6 +60,13 @@ def _merged(old: Any, new: Any) -> Any:
     return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
+def json_or_pairs(text: str) -> str:
+    """Writes vLLM's older form of counts, `image=4,video=0`, as JSON."""
+    if not re.fullmatch(r"\w+=\d+(,\s*\w+=\d+)*", text):
+        return text
+    return json.dumps({key: int(count) for key, count in re.findall(r"(\w+)=(\d+)", text)})
+
+
 def whole(minimum: int, maximum: int | None = None) -> Callable[[str], int]:
     """A whole number. As in vLLM, `8k` is 8,000 and `8K` is 8,192."""
 

@@ -22,14 +22,14 @@ IGNORED_SWITCHES = """
     enable-reasoning enable-request-id-headers enable-server-load-tracking
     enable-shm-tensor-arena enable-sleep-mode enable-ssl-refresh enable-tokenizer-info-endpoint
     enable-tower-connector-lora fail-on-environ-validation fully-sharded-loras interleave-mm-strings
-    jit-monitor-verbose kv-cache-metrics kv-sharing-fast-prefill language-model-only log-error-stack
+    jit-monitor-verbose kv-cache-metrics kv-sharing-fast-prefill log-error-stack
     long-prefill-token-threshold-adaptive mm-device-do-normalize monokernel numa-bind ray-workers-use-nsight
     scheduler-reserve-full-isl shuffle-safetensors-files skip-mm-profiling sleep-mode-offload-cudagraph
     specialize-active-lora swa-bounded-replay trust-remote-code trust-request-chat-template
     trust-request-mm-kwargs use-fp64-gumbel use-replayssm use-tqdm-on-load use-v2-block-manager
 """
 IGNORED_WITH_A_VALUE = """
-    additional-config all2all-backend allowed-local-media-path anthropic-disabled-thinking-effort
+    additional-config all2all-backend anthropic-disabled-thinking-effort
     api-server-count|-asc async-scheduling-depth attention-backend attention-config|-ac
     cache-aware-admission-threshold cache-aware-admission-window chat-template-content-format code-revision
     cohere-format compilation-config|-cc config-format cp-kv-cache-interleave-size
@@ -45,7 +45,7 @@ IGNORED_WITH_A_VALUE = """
     fault-tolerance-config fingerprint-mode fingerprint-value gdn-prefill-backend guided-decoding-backend
     headless-client-handshake-address ir-op-priority jit-monitor-mode kda-decode-backend kda-prefill-backend
     kernel-config kv-cache-metrics-sample kv-events-config kv-offloading-backend
-    kv-offloading-size kv-transfer-config limit-mm-per-prompt linear-backend logging-config
+    kv-offloading-size kv-transfer-config linear-backend logging-config
     long-prefill-token-threshold lora-dtype lora-split-k-reduction mamba-backend mamba-block-size
     mamba-cache-dtype mamba-cache-mode mamba-cache-philox-rounds mamba-prefill-backend mamba-ssm-cache-dtype
     mamba-ssu-algorithm master-addr master-port max-async-kv-loads-per-step max-cpu-loras
@@ -55,7 +55,7 @@ IGNORED_WITH_A_VALUE = """
     max-seq-len-to-capture max-tokenize-tokens media-io-kwargs mm-encoder-attn-backend mm-encoder-attn-dtype
     mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-path
     mm-encoder-tp-mode mm-hasher-algorithm mm-ipc-gpu-memory-gb mm-processor-cache-gb mm-processor-cache-type
-    mm-processor-device mm-processor-kwargs mm-shm-cache-buffer-name mm-shm-cache-max-object-size-mb
+    mm-processor-device mm-shm-cache-buffer-name mm-shm-cache-max-object-size-mb
     mm-tensor-ipc mm-tensor-refs-config model-loader-extra-config moe-backend num-gpu-blocks-override
     num-scheduler-steps offload-backend offload-group-size offload-num-in-group offload-prefetch-step
     optimization-level|-O otlp-traces-endpoint per-request-spec-decode-metrics performance-mode
@@ -69,7 +69,7 @@ IGNORED_WITH_A_VALUE = """
     weight-transfer-config
 """
 IGNORED_WITH_A_LIST = """
-    allowed-media-domains collect-detailed-traces cpu-offload-params cuda-graph-sizes
+    collect-detailed-traces cpu-offload-params cuda-graph-sizes
     cudagraph-capture-sizes ignore-patterns kv-cache-dtype-skip-layers lora-target-modules numa-bind-cpus
     numa-bind-nodes offload-params sleep-preserve-parameter-names
 """
@@ -87,7 +87,6 @@ NOTES = {
     "--trust-remote-code": "a checkpoint's code is never run",
     "--data-parallel-size": "this is one replica; more run on Ray Serve",
     "--pipeline-parallel-size": "--tensor-parallel-size divides a model",
-    "--limit-mm-per-prompt": "only text is served",
     "--reasoning-parser-plugin": "a parser that is not built in is replaced by the chat template's format",
     "--tool-parser-plugin": "a parser that is not built in is replaced by the chat template's format",
     "--config-format": "config.json is read",

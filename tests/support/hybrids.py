@@ -6,7 +6,7 @@ from tests.support.families import edit_tensors, save, tiny_config, unsettle
 from tests.support.heads import TinyMtp
 
 
-def _slow_decay(tensors):
+def slow_decay(tensors):
     return {
         name: torch.linspace(-6, -1, len(tensor)) if name.endswith("A_log") else tensor
         for name, tensor in tensors.items()
@@ -18,7 +18,7 @@ def save_hybrid(folder, family="qwen3_5_text"):
     from transformers import AutoModelForCausalLM
 
     TinyMtp(folder, family, "qwen")
-    edit_tensors(folder, _slow_decay)
+    edit_tensors(folder, slow_decay)
     return AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
 
 
@@ -31,6 +31,6 @@ def save_multimodal(folder, family, tied=False):
     config = AutoConfig.for_model(family, text_config=text, vision_config=vision, tie_word_embeddings=tied)
     torch.manual_seed(0)
     model = unsettle(AutoModelForImageTextToText.from_config(config))
-    model.load_state_dict(_slow_decay(model.state_dict()))
+    model.load_state_dict(slow_decay(model.state_dict()))
     save(model, folder)
     return model
