@@ -34,7 +34,8 @@ def test_every_setting_of_the_engine_has_a_flag(folder):
         --no-enable-prefix-caching --enforce-eager --no-async-scheduling -tp 2 --spec-method ngram --no-stop-loops
         --reasoning-parser think --structured-outputs-config.backend guidance --max-redraws 0 --stall-timeout 1
         --max-restarts 0 -q int4 --enable-auto-tool-choice --tool-call-parser hermes
-        --download-dir models --rope-theta 1e6 --no-autotune"""
+        --download-dir models --rope-theta 1e6 --no-autotune --language-model-only
+        --mm-processor-kwargs.max_pixels 1000000"""
     changed, usual = settings(folder, *flags.split()).engine, settings(folder).engine
     assert [
         key.name for key in fields(changed) if getattr(changed, key.name) == getattr(usual, key.name)
