@@ -151,7 +151,7 @@ class _Event:
         return (end.microseconds - self.microseconds) / 1000
 
 
-class _Platform(CudaPlatform):
+class FakePlatform(CudaPlatform):
     def pinned(self, shape, dtype):
         tensor = torch.empty(shape, dtype=dtype)
         tensor.untyped_storage().pinned_here = True
@@ -187,7 +187,7 @@ class FakeGpu(TorchDispatchMode):
 
     def start(self, config):
         config = config if self._script else replace(config, autotune=False)
-        core = build_core(config, _Platform(torch.device("meta")))
+        core = build_core(config, FakePlatform(torch.device("meta")))
         self._serving = True
         return core
 
