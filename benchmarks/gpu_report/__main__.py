@@ -23,6 +23,7 @@ PARTS = {
     "model": 60,
     "stress": 150,
     "speed_with_drafts": 120,
+    "speed_with_trees": 120,
     "speed": 90,
     "speed_int4": 180,
     "speed_fp8": 210,

@@ -165,6 +165,12 @@ def speed_with_drafts(run):
     return speed_of(run, "thinkgate, with drafts", run.draft, replies="draft")
 
 
+def speed_with_trees(run):
+    """Always of one size, where `speed_with_drafts` leaves the size to the engine."""
+    flags = "--speculative-config", json.dumps({"tree_nodes": 31})
+    return speed_of(run, "thinkgate, trees of 31 nodes", run.draft, *flags, replies="trees")
+
+
 def speed(run):
     return speed_of(run, "thinkgate, no drafter", "none", replies="none")
 

@@ -86,7 +86,9 @@ def assemble(
     if config.speculative == LOOKUP_ONLY and not loaded.target.traits.paged:
         config = replace(config, speculative=None)
     platform, drafting = loaded.platform, config.speculative or replace(LOOKUP_ONLY, adaptive=False)
-    limits = _limits(config, loaded)
+    limits = buffer_limits(config, loaded)
+    if drafting.tree_nodes and not limits.tree_rows:
+        logger.warning("tree_nodes has no effect, since this model and its drafter can only make chains.")
     buffers = Buffers(limits, len(vocabulary), platform)
     penalties = Penalties(buffers.requests, len(vocabulary), platform)
     inputs = SampleInputs(buffers, penalties)
@@ -149,7 +151,7 @@ def assemble(
     )
 
 
-def _limits(config: EngineConfig, loaded: LoadedModels) -> BufferLimits:
+def buffer_limits(config: EngineConfig, loaded: LoadedModels) -> BufferLimits:
     speculative, max_num_seqs = config.speculative, config.max_num_seqs
     limits = BufferLimits(
         max_num_seqs, loaded.options.max_model_len, config.block_size, config.max_num_batched_tokens, 0, 0
@@ -162,8 +164,6 @@ def _limits(config: EngineConfig, loaded: LoadedModels) -> BufferLimits:
     limits = replace(limits, max_drafts=length + extra, batch_drafts=batch_drafts)
     depth = min(length, drafter_class(speculative).max_tree_depth)
     if not depth or not all(model.traits.takes_trees for model in loaded.models):
-        if speculative.tree_nodes:
-            logger.warning("tree_nodes has no effect, since this model and its drafter can only make chains.")
         return limits
     if not speculative.adaptive and not speculative.tree_nodes:
         return limits

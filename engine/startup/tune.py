@@ -19,6 +19,7 @@ import triton
 from torch import Tensor
 
 from thinkgate.engine.config import EngineConfig, StartupError
+from thinkgate.engine.core.state_cache import log_tokens
 from thinkgate.engine.distributed.driver import Driver
 from thinkgate.engine.execution.sampler import MAX_SAMPLES
 from thinkgate.engine.kernels.tuning.choices import Choices
@@ -27,7 +28,8 @@ from thinkgate.engine.kernels.tuning.results import ResultCache, winners
 from thinkgate.engine.kernels.tuning.tuner import Tuner
 from thinkgate.engine.modeling.base import STATE_COLUMNS, Batch, DraftHead, Model, RecurrentModel
 from thinkgate.engine.models.llama import LlamaModel
-from thinkgate.engine.startup.assemble import LoadedModels
+from thinkgate.engine.spec_decode.methods import drafter_class
+from thinkgate.engine.startup.assemble import LoadedModels, buffer_limits
 
 if TYPE_CHECKING:
     from thinkgate.engine.models.heads.dflash import BlockModel
@@ -39,7 +41,6 @@ _DEFAULT_SECONDS = 50.0  # With the rest of a start, about 90 s.
 _DRAFT_WEIGHTS = "draft weights"
 _AS_STORED, _INT8 = _DRAFT_FORMS = ("stored", "int8")
 _DRAFT_SIZES = (1, 8, 64)  # Tokens in a round of drafting.
-_LOGGED_TOKENS = 64  # Any length serves a recurrent model here, since nothing is rolled back.
 
 
 class KernelTuning:
@@ -98,7 +99,7 @@ class _Batches:
 
     def __init__(self, config: EngineConfig, loaded: LoadedModels, choices: Choices) -> None:
         self._config, self._loaded, self._choices = config, loaded, choices
-        self._largest = max(config.max_num_batched_tokens, config.max_num_seqs)
+        self._limits = buffer_limits(config, loaded)
         columns = math.ceil(loaded.options.max_model_len / config.block_size) + len(STATE_COLUMNS)
         self._table = torch.zeros(
             config.max_num_seqs, columns, dtype=torch.int32, device=loaded.options.device
@@ -107,12 +108,12 @@ class _Batches:
     def allocate(self) -> None:
         for model in self._loaded.models:
             if model.traits.slot_size:
-                cast(RecurrentModel, model).allocate_states(1, _LOGGED_TOKENS)
+                cast(RecurrentModel, model).allocate_states(1, log_tokens(self._limits))
             model.allocate_cache(1, self._config.block_size)
 
     def run_every_band(self, drafts: Sequence[Model | None]) -> None:
         """A batch for each band of each operation that the models ask for."""
-        sizes, done = {1, self._largest}, set[int]()
+        sizes, done = {1, self._limits.batch_tokens}, set[int]()
         while sizes:
             for size in sorted(sizes):
                 hidden = self.run_model(self._loaded.target, size)
@@ -120,11 +121,16 @@ class _Batches:
                     self.run_model(draft, size, hidden)
             done |= sizes
             bands = {band for operation in self._choices.operations for band in operation.bands}
-            sizes = {band for band in bands if band < self._largest} - done
+            sizes = {band for band in bands if band < self._limits.batch_tokens} - done
 
     def run_model(self, model: Model, size: int, target_hidden: Tensor | None = None) -> Tensor:
         """A forward pass and its logits. Draft heads and block drafters also read the target's output."""
         batch = self._batch(size, model.traits.paged)
+        grows_trees = (
+            model is self._loaded.target or drafter_class(self._config.speculative).is_autoregressive
+        )
+        if self._limits.tree_rows and grows_trees:
+            batch = replace(batch, skips=batch.tokens.long(), rope_positions=batch.positions)
         if target_hidden is not None:
             target_hidden = target_hidden[:1].expand(len(batch.tokens), -1).contiguous()
             if hasattr(model, "project"):
@@ -138,7 +144,7 @@ class _Batches:
 
     def _batch(self, size: int, paged: bool) -> Batch:
         """One token and padding. A model with no paged cache skips padding, so it gets a prompt."""
-        size = size if paged else min(size, self._loaded.options.max_model_len)
+        size = size if paged else min(size, self._limits.prefill_tokens, self._limits.max_model_len)
         zeros, requests = self._table.new_zeros(size), min(size, self._config.max_num_seqs)
         positions = zeros if paged else torch.arange(size, dtype=zeros.dtype, device=zeros.device)
         starts = self._table.new_zeros(requests + 1)
