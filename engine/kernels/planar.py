@@ -110,9 +110,9 @@ def arranged(matrix: AnyMatrix, dtype: torch.dtype) -> GpuMatrix:
         if matrix.encoding is Encoding.INT4:
             parameters.append(_pairs(all_parameters[part, order], dtype))
         else:
-            scales, factors = _fp4_scales(all_parameters[part, order], matrix.encoding)
+            scales, powers = _fp4_scales(all_parameters[part, order], matrix.encoding)
             parameters.append(scales)
-            output_scales.append(factors)
+            output_scales.append(powers)
     outputs = matrix.weight.shape[:-1]
     factors = torch.cat(output_scales).view(outputs) if output_scales else None
     return PlanarMatrix(

@@ -21,6 +21,7 @@ from torch import Tensor
 from thinkgate.engine.config import EngineConfig, StartupError
 from thinkgate.engine.core.state_cache import log_tokens
 from thinkgate.engine.distributed.driver import Driver
+from thinkgate.engine.execution.model_runner import TREE_GRAPH_TOKENS
 from thinkgate.engine.execution.sampler import MAX_SAMPLES
 from thinkgate.engine.kernels.tuning.choices import Choices
 from thinkgate.engine.kernels.tuning.dry_run import compiling_kernels
@@ -129,7 +130,7 @@ class _Batches:
         grows_trees = (
             model is self._loaded.target or drafter_class(self._config.speculative).is_autoregressive
         )
-        if self._limits.tree_rows and grows_trees:
+        if self._limits.tree_rows and grows_trees and size <= TREE_GRAPH_TOKENS:
             batch = replace(batch, skips=batch.tokens.long(), rope_positions=batch.positions)
         if target_hidden is not None:
             target_hidden = target_hidden[:1].expand(len(batch.tokens), -1).contiguous()

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -22,6 +23,7 @@ from triton.backends.compiler import GPUTarget
 from tests.support.gpus import GPUS
 from tests.support.launches import attention, delta_rule, gemm, sampler
 from thinkgate.engine.kernels.dispatch import triton_kernels
+from thinkgate.engine.kernels.tuning.dry_run import compiling_kernels
 
 MODULES = {"attention": attention, "delta_rule": delta_rule, "gemm": gemm, "sampler": sampler}
 
@@ -34,8 +36,12 @@ def describe(kernel):
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True
         )
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    found = [word for word in ("tcgen05.mma", "wgmma", "mma.sync", "cp.async") if word in kernel.asm["ptx"]]
+    text = kernel.asm["ptx"]
+    found = [word for word in ("tcgen05.mma", "wgmma", "mma.sync", "cp.async", "setp.gt.f32") if word in text]
     resources = {"shared": kernel.metadata.shared, "warps": kernel.metadata.num_warps}
+    if kernel.metadata.launch_pdl:
+        before, wait, _ = text.partition("griddepcontrol.wait")
+        resources["waits first"] = bool(wait) and not re.search(r"\b(ld|st|atom|red|cp)\.\S*global", before)
     return {**resources, "registers": registers, "stack": stack, "instructions": found}
 
 
@@ -48,28 +54,37 @@ def compile_for(number, gpu, share, modules):
     triton.runtime.driver.set_active(driver)
     run, seen = triton.JITFunction.run, set()
 
-    def compile_only(function, *arguments, grid, warmup, **options):
+    def report(function, *arguments, grid, warmup, **options):
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
             print(json.dumps({"gpu": gpu.name, "name": kernel.name, "tokens": tokens, **describe(kernel)}))
 
-    kernels = triton_kernels(gpu)
-    with patch.object(triton.JITFunction, "run", compile_only):
-        for tokens in (1, 2048, 2, 16, 17, 320):
-            for module in modules:
-                module.launch(kernels, tokens, share)
-        for operation in kernels.choices.operations:
-            for tokens in operation.bands:
-                operands = operation.operands(operation.cases(tokens, 32768)[0], torch.device("meta"))
-                for candidate in operation.candidates(gpu, tokens):
-                    operation.run(candidate, operands)
+    # This is how start-up compiles, and it leaves every kernel in Triton's cache for the second pass.
+    with compiling_kernels():
+        for _, launch in launches(triton_kernels(gpu), share, modules):
+            launch()
+    with patch.object(triton.JITFunction, "run", report):
+        for tokens, launch in launches(triton_kernels(gpu), share, modules):  # noqa: B007  (`report` reads it)
+            launch()
+
+
+def launches(kernels, share, modules):
+    """Yields each with its token count. Only a run that is not divided takes every candidate."""
+    for tokens in (1, 2048, 2, 16, 17, 320):
+        for module in modules:
+            yield tokens, partial(module.launch, kernels, tokens, share)
+    for operation in kernels.choices.operations if share.step is None else ():
+        for tokens in operation.bands:
+            operands = operation.operands(operation.cases(tokens, 32768)[0], torch.device("meta"))
+            for candidate in operation.candidates(kernels.choices.gpu, tokens):
+                yield tokens, partial(operation.run, candidate, operands)
 
 
 def compiled(names, divided=False):
     """In two processes of their own: the interpreter cannot be turned off in one that has it on.
 
-    If `divided`, each of the two compiles only a share of what does not depend on the GPU.
+    If `divided`, each of the two compiles only default candidates, and a share of the shapes.
     """
     environment = os.environ | {"TRITON_INTERPRET": "0"}
 

@@ -62,9 +62,10 @@ def gemm(
     """
     weights, rows = Weights.of(matrix), len(output)
     width, row_size = weights.values.shape[-2:]
-    values, squares, epsilon = inputs, None, 0.0
-    if isinstance(values, Stream):
-        values, squares, epsilon = values.scaled, values.squares, values.norm.epsilon
+    if isinstance(inputs, Stream):
+        values, squares, epsilon = inputs.scaled, inputs.squares, inputs.norm.epsilon
+    else:
+        values, squares, epsilon = inputs, None, 0.0
     if isinstance(matrix, PlanarMatrix) and matrix.input_order is not None:
         assert squares is None
         values = values.index_select(1, matrix.input_order)
@@ -80,10 +81,10 @@ def gemm(
     assert splits == 1 or (row_tiles * tiles <= _SPLIT_TILES and splits <= triton.cdiv(depth, step))
     terms = output.new_empty(splits, rows, width, dtype=torch.float32) if splits > 1 else None
     residual, norm = add_norm or (None, None)
-    padded_rows = rows + -rows % SQUARES_MULTIPLE
-    stream = norm and Stream(
-        output, norm, torch.empty_like(output), output.new_empty(tiles, padded_rows, dtype=torch.float32)
-    )
+    padded_rows, stream = rows + -rows % SQUARES_MULTIPLE, None
+    if norm:
+        new_squares = output.new_empty(tiles, padded_rows, dtype=torch.float32)
+        stream = Stream(output, norm, torch.empty_like(output), new_squares)
     counters = _counters(output.device)
     # Whether a norm is left to finish depends on the GEMM before, so it must not be compiled in.
     parts, squares = (0, counters.view(torch.float32)) if squares is None else (len(squares), squares)

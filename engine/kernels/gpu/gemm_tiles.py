@@ -1,4 +1,4 @@
-"""The tiles of our GEMM that are worth timing. The first of each list was the best in a sweep on an H100."""
+"""The tiles of our GEMM that are worth timing. They are those that did best in a sweep on an H100."""
 
 from __future__ import annotations
 
@@ -116,18 +116,16 @@ def dense_tiles(gpu: Gpu, spec: MatrixSpec, tokens: int) -> list[GemmTile]:
     if spec.outputs * spec.inputs <= _SMALL_MATRIX:
         shapes = sorted(shapes, key=lambda shape: shape.outputs)[:2]
     first, second = [], []
-    for *sizes, weights_left, programs in shapes:
-        tile = _fitted(GemmTile(rows, *sizes, weights_left), gpu, spec)
-        tiles, steps = (
-            math.ceil(tokens / rows) * math.ceil(spec.outputs / tile.outputs),
-            spec.inputs // tile.step,
-        )
+    for outputs, step, warps, stages, weights_left, programs in shapes:
+        tile = _fitted(GemmTile(rows, outputs, step, warps, stages, weights_left), gpu, spec)
+        tiles = math.ceil(tokens / tile.rows) * math.ceil(spec.outputs / tile.outputs)
+        steps = spec.inputs // tile.step
         splits = [each for each in (1, 2, 4, 8) if each == 1 or 2 * each <= steps]
         enough = next((each for each in splits if tiles * each >= programs * gpu.multiprocessors), splits[-1])
         first.append(replace(tile, splits=enough))
         if 2 * enough in splits and tiles < 2 * gpu.multiprocessors:
             second.append(replace(tile, splits=2 * enough))
-    return [*first, *(_fitted(tile, gpu, spec) for tile in rounded[:1]), *second]
+    return list(dict.fromkeys([*first, *(_fitted(tile, gpu, spec) for tile in rounded[:1]), *second]))
 
 
 def expert_tiles(gpu: Gpu, spec: MatrixSpec, rows: int) -> list[GemmTile]:
@@ -135,7 +133,7 @@ def expert_tiles(gpu: Gpu, spec: MatrixSpec, rows: int) -> list[GemmTile]:
     few, many = _EXPERTS[min(spec.bits, 16)]
     each = rows / spec.experts
     tiles = few if each <= 4 else [few[0], many[0]] if each <= 16 else many
-    return [_fitted(tile, gpu, spec) for tile in tiles]
+    return list(dict.fromkeys(_fitted(tile, gpu, spec) for tile in tiles))
 
 
 def _fitted(tile: GemmTile, gpu: Gpu, spec: MatrixSpec) -> GemmTile:

@@ -35,6 +35,17 @@ def test_two_programs_share_a_multiprocessor_of_an_h100(compiled):
         assert kernel["gpu"] != "H100" or 2 * (kernel["shared"] + 1024) <= 228 * 1024, kernel
 
 
+def test_no_compiler_moves_an_access_above_a_dependent_launchs_wait(compiled):
+    waits = [kernel["waits first"] for kernel in compiled if "waits first" in kernel]
+    assert waits and all(waits)
+
+
+def test_experts_are_not_ranked_by_comparing_floats(compiled):
+    """Compiled, unlike interpreted, that lets a token full of NaN choose no expert, and read stale memory."""
+    routers = [kernel for kernel in compiled if kernel["name"] == "_route"]
+    assert routers and not any("setp.gt.f32" in kernel["instructions"] for kernel in routers)
+
+
 def test_attention_and_gemms_use_the_tensor_cores_and_load_ahead(compiled):
     for kernel in (kernel for kernel in compiled if kernel["name"] in GEMMS):
         assert "cp.async" in kernel["instructions"], kernel
