@@ -14,7 +14,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING
 from thinkgate.engine import ipc
 from thinkgate.engine.checkpoint.pinning import folder_digest, pinned
 from thinkgate.engine.children import child_command, child_environment
-from thinkgate.engine.config import EngineConfig, StartupError
+from thinkgate.engine.config import EngineConfig, KernelFailure, StartupError
 from thinkgate.engine.outputs import Outputs
 from thinkgate.engine.process.main import default_build
 from thinkgate.engine.process.output_stream import OutputStream
@@ -42,6 +42,11 @@ _FIRST_BACKOFF_SECONDS = 0.25
 _MAX_BACKOFF_SECONDS = 30.0
 _RESTART_SLACK = 3  # A restart may take this many times as long as the first start, and the stall timeout.
 _HEALTHY_SECONDS = 60.0  # An engine that lived this long has its earlier failures forgiven.
+_CRASHES = (
+    -signal.SIGSEGV,
+    -signal.SIGABRT,
+    -signal.SIGILL,
+)  # As when Triton's compiler fails on a candidate.
 
 
 @dataclass(frozen=True)
@@ -148,6 +153,17 @@ class AsyncEngine:
             self._child.send(messages)
 
     async def _launch(self) -> _Child:
+        """After a fault CUDA refuses every call of a process, so the default kernels need a new one."""
+        try:
+            return await self._start_child()
+        except KernelFailure as error:
+            if not self._config.autotune or self._config.device == "cpu":
+                raise
+            logger.warning("%s The engine starts again without tuning, as with --no-autotune.", error)
+        self._config = replace(self._config, autotune=False)
+        return await self._start_child()
+
+    async def _start_child(self) -> _Child:
         child = self._child = await _Child.spawn()
         try:
             child.send((self._build, self._config))
@@ -155,7 +171,8 @@ class AsyncEngine:
         except (EOFError, OSError):
             status = await child.kill()
             hint = ", which often means too little memory" if status == -signal.SIGKILL else ""
-            raise StartupError(f"The engine ended during start-up, with status {status}{hint}.") from None
+            kind = KernelFailure if status in _CRASHES else StartupError
+            raise kind(f"The engine ended during start-up, with status {status}{hint}.") from None
         except asyncio.CancelledError:
             await child.kill()
             raise

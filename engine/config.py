@@ -16,6 +16,10 @@ class StartupError(Exception):
     """Start-up cannot go on. The message is one sentence for the operator."""
 
 
+class KernelFailure(StartupError):
+    """A start-up failure that tuning may have caused, so that a start on the default kernels may still work."""
+
+
 def first_line(error: Exception) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 

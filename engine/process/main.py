@@ -21,7 +21,7 @@ from queue import Empty
 from typing import TYPE_CHECKING, BinaryIO
 
 from thinkgate.engine import ipc
-from thinkgate.engine.config import EngineConfig, StartupError
+from thinkgate.engine.config import EngineConfig, KernelFailure, StartupError
 from thinkgate.engine.outputs import Outputs
 from thinkgate.engine.protocol import EngineCoreRequest, Stats
 
@@ -111,7 +111,8 @@ def main() -> None:
     try:
         process.run(build(config))
     except StartupError as error:
-        channel.sendall(ipc.encode(StartupError(str(error))))
+        kind = KernelFailure if isinstance(error, KernelFailure) else StartupError
+        channel.sendall(ipc.encode(kind(str(error))))
     except BrokenPipeError:
         pass
     except Exception:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinkgate.engine.config import StartupError
+from thinkgate.engine.config import KernelFailure
 from thinkgate.engine.execution.buffers import Buffers
 from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.platform import Platform
@@ -44,7 +44,7 @@ def checking_kernels(platform: Platform) -> Iterator[None]:
         with checker.checking() if checker else nullcontext():
             yield
     except KernelError as error:
-        raise StartupError(
+        raise KernelFailure(
             f"The self-check failed on {platform.name}: {error}. Set {REFERENCE_KERNELS_VARIABLE}={error.kernel} to "
             "run torch's slower version in its place, or use --device cpu."
         ) from error
@@ -53,18 +53,27 @@ def checking_kernels(platform: Platform) -> Iterator[None]:
 def check_kernels(
     runners: Sequence[ModelRunner], buffers: Buffers, platform: Platform, vocab_size: int
 ) -> None:
-    """A prompt, then a window of drafts. Before the cache is sized, on a small one."""
-    length = min(_PROMPT_TOKENS, buffers.limits.prefill_tokens, buffers.limits.max_model_len - 1)
+    """A prompt, a window of drafts, and a prompt for each other band of kernels. On a small cache of its own."""
+    kernels, longest = (
+        kernels_for(platform.device),
+        min(buffers.limits.prefill_tokens, buffers.limits.max_model_len - 1),
+    )
+    length = min(_PROMPT_TOKENS, longest)
     window = min(_WINDOW, buffers.limits.max_model_len - length, length)
-    blocks = -(-(length + window) // buffers.limits.block_size)
+    operations = kernels.choices.operations if kernels.choices else []
+    others = sorted({band + 1 for operation in operations for band in operation.bands[:-1] if band < longest})
+    blocks = -(-max([length + window, *others]) // buffers.limits.block_size)
     for runner in runners:
         runner.model.allocate_cache(1 + blocks, buffers.limits.block_size)
     with checking_kernels(platform), _lent_blocks(buffers, blocks):
         for runner in runners:
             for start, count in ((0, length), (length, window)):
                 states = _run(runner, start, count)[: 2 * len(_FILTERS)]
-                _sample(kernels_for(platform.device), runner.model.logits(states), vocab_size)
+                _sample(kernels, runner.model.logits(states), vocab_size)
             runner.model.release(0)
+            for count in others:
+                _run(runner, 0, count)
+                runner.model.release(0)
 
 
 def check_graphs(launchers: Sequence[Launcher], buffers: Buffers, platform: Platform, blocks: int) -> None:
@@ -85,7 +94,7 @@ def check_graphs(launchers: Sequence[Launcher], buffers: Buffers, platform: Plat
                     filter(None, (difference(*pair, 0.1) for pair in zip(replayed, eager, strict=True))), None
                 ):
                     part = "forward pass" if isinstance(launcher, Forwards) else "sampler"
-                    raise StartupError(
+                    raise KernelFailure(
                         f"The self-check failed on {platform.name}: the CUDA graph of the {part} for {size} "
                         f"tokens differs from an eager run ({problem}). Use --enforce-eager."
                     )

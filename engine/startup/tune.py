@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import math
 import os
@@ -18,7 +19,7 @@ import torch
 import triton
 from torch import Tensor
 
-from thinkgate.engine.config import EngineConfig, StartupError
+from thinkgate.engine.config import EngineConfig, KernelFailure, StartupError, first_line
 from thinkgate.engine.core.state_cache import log_tokens
 from thinkgate.engine.distributed.driver import Driver
 from thinkgate.engine.execution.model_runner import TREE_GRAPH_TOKENS
@@ -54,6 +55,18 @@ class KernelTuning:
 
     def run(self, loaded: LoadedModels) -> tuple[LoadedModels, str]:
         """Returns the models to serve, whose draft may have been rounded, and words for the start-up line."""
+        try:
+            return self._choose_and_compile(loaded)
+        except Exception as error:
+            if isinstance(error, StartupError) or not self._config.autotune:
+                raise
+            logger.exception("Tuning failed.")
+            raise KernelFailure(f"Tuning failed ({type(error).__name__}: {first_line(error)}).") from error
+        finally:
+            # A timed graph that was freed later would take cuBLAS's workspace from under the graphs that serve.
+            gc.collect()
+
+    def _choose_and_compile(self, loaded: LoadedModels) -> tuple[LoadedModels, str]:
         started, outcome = time.monotonic(), "default kernels"
         self._choices.clear()
         batches = _Batches(self._config, loaded, self._choices)

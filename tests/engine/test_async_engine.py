@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import psutil
 import pytest
 
-from tests.support.canned import Canned
+from tests.support.canned import Canned, FailsWhenTuned
 from tests.support.scripted import Recital
 from tests.support.serving import write_model
 from tests.support.tokenizer import build_vocabulary
@@ -107,6 +107,25 @@ def test_an_engine_that_hangs_in_its_restart_is_given_up(monkeypatch):
             assert engine.restarts == 1 and not psutil.pid_exists(engine.pid)
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("crash", [False, True], ids=["fault", "crash"])
+def test_a_start_that_fails_with_tuning_is_made_again_on_the_default_kernels(caplog, crash):
+    async def scenario():
+        engine = AsyncEngine(EngineConfig("canned"), build=FailsWhenTuned(crash=crash))
+        await engine.start()
+        try:
+            return await read(engine.submit(request("after")))
+        finally:
+            await engine.stop()
+
+    assert asyncio.run(scenario()) == "Hello there."
+    assert caplog.text.count("starts again without tuning") == 1
+
+
+def test_a_failure_of_the_default_kernels_too_stops_start_up():
+    with pytest.raises(StartupError, match="The GPU faulted"):
+        asyncio.run(AsyncEngine(EngineConfig("canned"), build=FailsWhenTuned(always=True)).start())
 
 
 def test_a_start_up_error_in_the_child_reaches_the_caller(tmp_path):

@@ -2,11 +2,13 @@
 
 import itertools
 import os
+import signal
 import time
 from dataclasses import dataclass
 from queue import SimpleQueue
 
 from tests.support.tokenizer import build_vocabulary
+from thinkgate.engine.config import KernelFailure
 from thinkgate.engine.modeling.progress import Progress
 from thinkgate.engine.protocol import EngineCoreOutput, EngineInfo, Origin, Stats, Token
 from thinkgate.reasoning.formats import Phase
@@ -25,6 +27,19 @@ class Canned:
 
     def __call__(self, config):
         return _CannedCore(self, config.max_model_len or 4096)
+
+
+@dataclass(frozen=True)
+class FailsWhenTuned(Canned):
+    crash: bool = False
+    always: bool = False
+
+    def __call__(self, config):
+        if self.crash and config.autotune:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if self.always or config.autotune:
+            raise KernelFailure("The GPU faulted.")
+        return super().__call__(config)
 
 
 class _CannedCore:

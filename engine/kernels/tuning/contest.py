@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinkgate.engine.config import StartupError, first_line
+from thinkgate.engine.config import KernelFailure, first_line
 from thinkgate.engine.kernels.checker import difference
 from thinkgate.engine.kernels.tuning.dry_run import Prefilled
 from thinkgate.engine.kernels.tuning.operation import Case, Operation
@@ -124,13 +124,13 @@ class Contest:
             raise
         except Exception as error:  # A compiler or a library fails as it pleases.
             self._drop(timing, f"failed ({type(error).__name__}: {first_line(error)})")
+            error.__traceback__ = None  # Triton keeps the error, and its frames would keep the operands.
         try:
             stopwatch.synchronize()
         except RuntimeError as error:
             # After a fault such as an illegal address, CUDA refuses every call of this process.
-            raise StartupError(
-                f"The GPU faulted while {timing.candidate} was tried for {self} ({first_line(error)}); "
-                "start with --no-autotune, and report this."
+            raise KernelFailure(
+                f"The GPU faulted while {timing.candidate} was tried for {self} ({first_line(error)})."
             ) from error
 
     def _drop(self, timing: Timing, problem: str) -> None:

@@ -73,6 +73,14 @@ class _BoundedPool(ThreadPoolExecutor):
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
         self._free.acquire()
-        future = super().submit(function, *arguments, **keywords)
+        future = super().submit(_persistently, partial(function, *arguments, **keywords))
         future.add_done_callback(lambda _: self._free.release())
         return future
+
+
+def _persistently(compile_kernel: Callable[[], Any]) -> Any:
+    """Before 3.11.8 and 3.12.2, Python's parser can fail when two threads use it, and Triton would keep that error."""
+    try:
+        return compile_kernel()
+    except SystemError:
+        return compile_kernel()

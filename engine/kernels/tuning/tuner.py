@@ -68,6 +68,9 @@ class Tuner:
             graphs = [self._stopwatch.capture(partial(launch, size)) for launch in launches.values()]
             for timing, microseconds in zip(timings, self._stopwatch.microseconds(graphs), strict=True):
                 timing.microseconds.append(microseconds)
+            del (
+                graphs
+            )  # The next ones would use cuBLAS's workspace in the pool of these, which goes with them.
         result = Result(name, "a forward pass", max(sizes), timings, [Case(size) for size in sizes])
         logger.info("Timed %s", result)
         self._cache.add(digest(name, subject, labels), result)

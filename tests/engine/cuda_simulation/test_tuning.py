@@ -11,7 +11,7 @@ import torch
 
 from tests.support.gpus import GPUS, QWEN3_06B, QWEN3_8B
 from thinkgate.engine import ipc
-from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
+from thinkgate.engine.config import EngineConfig, KernelFailure, SpeculativeConfig, StartupError
 from thinkgate.engine.distributed import driver
 from thinkgate.engine.distributed.commands import Choose, Forward, SkipKernels
 from thinkgate.engine.distributed.worker import Worker
@@ -94,6 +94,15 @@ def test_a_default_that_is_wrong_or_does_not_compile_never_serves(small, caplog,
         serve(core, [3, 20])
         assert gemm_kinds() == {"cuBLAS"}
     assert "is dropped for GEMM" in caplog.text
+
+
+def test_an_error_in_the_tuner_itself_asks_for_a_start_without_it(small, monkeypatch):
+    monkeypatch.setattr("thinkgate.engine.kernels.tuning.stopwatch.Stopwatch.copies", lambda *_: 1 / 0)
+    with (
+        pytest.raises(KernelFailure, match=r"Tuning failed \(ZeroDivisionError"),
+        serving(EngineConfig(small, **ONE_BAND), script(9, 5)),
+    ):
+        pass
 
 
 def test_no_autotune_takes_the_defaults_and_times_nothing(small, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.gpus import GPUS
-from thinkgate.engine.config import StartupError
+from thinkgate.engine.config import KernelFailure
 from thinkgate.engine.kernels.tuning.choices import Choices
 from thinkgate.engine.kernels.tuning.operation import Case, Operation
 from thinkgate.engine.kernels.tuning.results import ResultCache, winners
@@ -198,6 +198,6 @@ def test_a_cache_that_cannot_be_written_costs_only_time(start, tmp_path, caplog)
     assert "cannot be written" in caplog.text
 
 
-def test_a_fault_of_the_gpu_names_the_candidate_and_the_way_out(start):
-    with pytest.raises(StartupError, match=r"faulted while faulting was tried .* --no-autotune"):
+def test_a_fault_of_the_gpu_names_the_candidate(start):
+    with pytest.raises(KernelFailure, match="faulted while faulting was tried"):
         start(Double(("default", "faulting")), {})
