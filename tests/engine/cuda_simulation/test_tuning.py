@@ -21,6 +21,7 @@ from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 from thinkgate.server.options.configure import settings_from
 from thinkgate.server.options.flags import parse_serve
 
+triton = pytest.importorskip("triton")
 fake_cuda = pytest.importorskip("tests.support.fake_cuda")
 kernel_table = pytest.importorskip("benchmarks.gpu_report.kernel_table")
 
@@ -117,7 +118,7 @@ def test_a_folder_that_cannot_be_written_costs_only_time(small, tmp_path, monkey
     (tmp_path / "file").touch()
     with serving(EngineConfig(small, **ONE_BAND), script(cublas=9, ours=5), tmp_path / "file"):
         assert gemm_kinds() == {"Triton"}
-        assert fake_cuda.triton.knobs.cache.dir.startswith(str(tmp_path / "thinkgate-kernels-"))
+        assert triton.knobs.cache.dir.startswith(str(tmp_path / "thinkgate-kernels-"))
     assert caplog.text.count("cannot be written") == 2
 
 
