@@ -35,7 +35,6 @@ from thinkgate.engine.kernels.types import (
     AttentionMetadata,
     AttentionParams,
     DeltaParams,
-    Experts,
     Launch,
     LayerCache,
     LayerState,
@@ -58,10 +57,10 @@ class Kernels:
     name: str
     add_norm: Callable[[Tensor, Tensor | None, RMSNorm], tuple[Tensor, Tensor]]
     rotate_and_store: Callable[[Tensor, RotaryEmbedding, Tensor, Tensor, LayerCache], Tensor]
-    silu_multiply: Callable[[Tensor], Tensor]
+    silu_multiply: Callable[..., Tensor]
     plan_attention: Callable[[AttentionMetadata, int, int], Any]
     attend: Callable[[Tensor, LayerCache, Any, AttentionParams], Tensor]
-    fused_moe: Callable[[Tensor, Tensor, Experts], Tensor]
+    fused_moe: Callable[..., Tensor]
     expert_gemm: Callable[[Tensor, GemmMatrix, Tensor], Tensor]
     gemm: Callable[[Tensor | Stream, Any, bool, Launch], Tensor]
     gemm_add_norm: Callable[[Tensor, Any, Tensor, RMSNorm, Launch], Stream]

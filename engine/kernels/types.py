@@ -103,14 +103,53 @@ class RotaryEmbedding:
 
 
 @dataclass(frozen=True)
+class Activation:
+    """Of a gated MLP: gate * sigmoid(alpha * gate) * (up + up_offset)."""
+
+    limit: float | None = None
+    """Before that, the gate is clamped to at most this, and `up` to this on both sides."""
+    alpha: float = 1.0
+    up_offset: float = 0.0
+
+
+SWIGLU = Activation()
+
+
+class Scoring(StrEnum):
+    """How a router's logits become the experts' scores."""
+
+    SOFTMAX = "softmax"
+    SIGMOID = "sigmoid"
+    SQRT_SOFTPLUS = "sqrtsoftplus"
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A token takes the experts with the highest scores, and those scores are their shares. Ties go to the lower."""
+
+    top_k: int
+    renormalize: bool
+    """Make the chosen experts' shares add up to one."""
+    scoring: Scoring = Scoring.SOFTMAX
+    scale: float = 1.0
+    """A last factor of every share."""
+    groups: int = 1
+    top_groups: int = 1
+    """The choice is among so many equal runs of experts: those whose two best scores have the highest sum."""
+    bias: Tensor | None = None
+    """[experts] in float32, added to the scores for the choice alone."""
+    table: Tensor | None = None
+    """[vocabulary, top k] in int32: each token's experts, in place of a choice."""
+
+
+@dataclass(frozen=True)
 class Experts:
     gate_up: GemmMatrix
     """[experts, 2 * intermediate size, hidden size]"""
     down: GemmMatrix
     """[experts, hidden size, intermediate size]"""
-    top_k: int
-    renormalize: bool
-    """Make the chosen experts' shares add up to one."""
+    routing: Routing
+    activation: Activation = SWIGLU
 
 
 @dataclass(frozen=True)

@@ -42,40 +42,54 @@ class SharedExpert:
         return result
 
 
-class ExpertMlp:
+class RoutedExperts:
     """Kernels that pack their matrices run one expert after another. The others take all experts in one tensor."""
 
     def __init__(self, weights: Weights, module: str, hidden_size: int, moe: MoeConfig) -> None:
         options = weights.options
-        self._shard, self._kernels, self._moe_config = options.shard, kernels_for(options.device), moe
-        router = weights.matrix(f"{module}.gate", [moe.num_experts, hidden_size])
-        self._router = linear([router], replace(options, quantization=None))
-        self._shared = (
-            SharedExpert(weights, module, hidden_size, moe.shared_size) if moe.shared_size else None
-        )
-        each = _read_experts(weights, f"{module}.experts", hidden_size, moe)
+        self._kernels, self._routing = kernels_for(options.device), moe.routing
+        each = _read_experts(weights, module, hidden_size, moe)
         self._experts: list[Mlp] | Experts
         if self._kernels.pack:
-            self._experts = [Mlp(matrices, options) for matrices in each]
+            self._experts = [Mlp(matrices, options, moe.activation) for matrices in each]
         else:
             gate_up, down = zip(*(([gate, up], [down]) for gate, up, down in each), strict=True)
             stacks = stack_experts(gate_up, options, module), stack_experts(down, options, module)
-            self._experts = Experts(*stacks, moe.top_k, moe.renormalize)
+            self._experts = Experts(*stacks, moe.routing, moe.activation)
+
+    def partial(self, hidden: Tensor, router_logits: Tensor, token_ids: Tensor | None = None) -> Tensor:
+        """This rank's term of the result."""
+        if isinstance(self._experts, Experts):
+            return self._kernels.fused_moe(hidden, router_logits, self._experts, token_ids)
+        runs = [expert.partial for expert in self._experts]
+        return route(hidden, router_logits, runs, self._routing, token_ids)
+
+    def quantized(self, scheme: Quantization) -> RoutedExperts:
+        """Stacked experts are shared as they are stored."""
+        result = copy.copy(self)
+        if isinstance(self._experts, list):
+            result._experts = [expert.quantized(scheme) for expert in self._experts]
+        return result
+
+
+class ExpertMlp:
+    def __init__(self, weights: Weights, module: str, hidden_size: int, moe: MoeConfig) -> None:
+        self._shard = weights.options.shard
+        router = weights.matrix(f"{module}.gate", [moe.num_experts, hidden_size])
+        self._router = linear([router], replace(weights.options, quantization=None))
+        self._shared = (
+            SharedExpert(weights, module, hidden_size, moe.shared_size) if moe.shared_size else None
+        )
+        self._experts = RoutedExperts(weights, f"{module}.experts", hidden_size, moe)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        experts, moe, logits = self._experts, self._moe_config, self._router(hidden)
-        if isinstance(experts, Experts):
-            routed = self._kernels.fused_moe(hidden, logits, experts)
-        else:
-            routed = route(hidden, logits, [expert.partial for expert in experts], moe.top_k, moe.renormalize)
+        routed = self._experts.partial(hidden, self._router(hidden))
         return self._shard.sum(routed + self._shared.partial(hidden) if self._shared else routed)
 
     def quantized(self, scheme: Quantization) -> ExpertMlp:
-        """Stacked experts are shared as they are stored."""
         result = copy.copy(self)
         result._shared = self._shared and self._shared.quantized(scheme)
-        if isinstance(self._experts, list):
-            result._experts = [expert.quantized(scheme) for expert in self._experts]
+        result._experts = self._experts.quantized(scheme)
         return result
 
 

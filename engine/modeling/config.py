@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.config import StartupError
+from thinkgate.engine.kernels.types import SWIGLU, Activation, Routing
 from thinkgate.engine.modeling.base import LoadOptions
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
@@ -21,13 +22,13 @@ _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 @dataclass(frozen=True)
 class MoeConfig:
     num_experts: int
-    top_k: int
     intermediate_size: int
-    renormalize: bool
+    routing: Routing
     layers: frozenset[int]
     """The layers that have experts in place of one MLP."""
     shared_size: int = 0
     """The intermediate size of an expert that every token takes, behind a gate of its own."""
+    activation: Activation = SWIGLU
 
 
 @dataclass(frozen=True)
@@ -190,9 +191,8 @@ def _moe_config(config: Any) -> MoeConfig | None:
     if config.model_type == "qwen3_5_moe_text":
         return MoeConfig(
             num_experts=config.num_experts,
-            top_k=config.num_experts_per_tok,
             intermediate_size=config.moe_intermediate_size,
-            renormalize=True,
+            routing=Routing(config.num_experts_per_tok, renormalize=True),
             layers=frozenset(range(config.num_hidden_layers)),
             shared_size=config.shared_expert_intermediate_size,
         )
@@ -202,8 +202,7 @@ def _moe_config(config: Any) -> MoeConfig | None:
     layers = frozenset(range(step - 1, config.num_hidden_layers, step)) - set(config.mlp_only_layers or ())
     return MoeConfig(
         num_experts=config.num_experts,
-        top_k=config.num_experts_per_tok,
         intermediate_size=config.moe_intermediate_size,
-        renormalize=config.norm_topk_prob,
+        routing=Routing(config.num_experts_per_tok, config.norm_topk_prob),
         layers=layers if config.num_experts else frozenset(),
     )

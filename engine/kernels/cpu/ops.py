@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.kernels.cpu import abi
+from thinkgate.engine.kernels.reference import elementwise as reference
 from thinkgate.engine.kernels.types import (
     FP8_CODES,
+    SWIGLU,
+    Activation,
     AttentionMetadata,
     AttentionParams,
     DeltaParams,
@@ -96,7 +99,9 @@ class Ops:
         )
         return normed.to(update.dtype), stream.to(update.dtype)
 
-    def silu_multiply(self, gate_up: Tensor) -> Tensor:
+    def silu_multiply(self, gate_up: Tensor, activation: Activation = SWIGLU) -> Tensor:
+        if activation != SWIGLU:
+            return reference.silu_multiply(gate_up, activation)
         arguments, outputs = Arguments(), _empty(len(gate_up), gate_up.shape[1] // 2)
         self.backend.silu_multiply(arguments.floats(gate_up), *outputs.shape, outputs.data_ptr())
         return outputs.to(gate_up.dtype)

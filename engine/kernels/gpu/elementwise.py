@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from thinkgate.engine.kernels.types import RMSNorm
+from thinkgate.engine.kernels.types import SWIGLU, Activation, RMSNorm
 
 _ACTIVATION_TILE = 1024
 
@@ -43,22 +43,45 @@ def _add_norm(
     tl.store(normed + offsets, wide * tl.rsqrt(tl.sum(wide * wide) / SIZE + epsilon) * gains, inside)
 
 
-def silu_multiply(gate_up: Tensor) -> Tensor:
+def silu_multiply(gate_up: Tensor, activation: Activation = SWIGLU) -> Tensor:
     tokens, size = len(gate_up), gate_up.shape[1] // 2
     output = gate_up.new_empty(tokens, size)
     grid = (tokens, triton.cdiv(size, _ACTIVATION_TILE))
-    _silu_multiply[grid](gate_up.contiguous(), output, size, _ACTIVATION_TILE)
+    _silu_multiply[grid](
+        gate_up.contiguous(),
+        output,
+        size,
+        _ACTIVATION_TILE,
+        activation.limit,
+        activation.alpha,
+        activation.up_offset,
+    )
     return output
 
 
 @triton.jit
-def _silu_multiply(gate_up: tl.tensor, output: tl.tensor, size: tl.tensor, TILE: tl.constexpr) -> None:
+def activated(
+    gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr
+) -> tl.tensor:
+    """The constants are the fields of an `Activation`."""
+    if LIMIT is not None:
+        gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
+    if UP_OFFSET != 0:
+        up += UP_OFFSET
+    return gate * tl.sigmoid(ALPHA * gate) * up
+
+
+@triton.jit
+def _silu_multiply(
+    gate_up: tl.tensor, output: tl.tensor, size: tl.tensor, TILE: tl.constexpr,
+    LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr,
+) -> None:  # fmt: skip
     start = tl.program_id(0).to(tl.int64) * size
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < size
     gate = tl.load(gate_up + 2 * start + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + 2 * start + size + columns, inside, 0.0).to(tl.float32)
-    tl.store(output + start + columns, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(output + start + columns, activated(gate, up, LIMIT, ALPHA, UP_OFFSET), inside)
 
 
 def sigmoid_multiply(values: Tensor, gates: Tensor) -> Tensor:
@@ -80,3 +103,10 @@ def _sigmoid_multiply(
     gate = tl.load(gates + token * token_stride + columns * GATE_STRIDE, inside, 0.0).to(tl.float32)
     value = tl.load(values + token * size + columns, inside, 0.0).to(tl.float32)
     tl.store(output + token * size + columns, value * tl.sigmoid(gate), inside)
+
+
+@triton.jit
+def ordered_bits(values: tl.tensor) -> tl.tensor:
+    """Integers in the order of these floats. Unlike floats, they are in order even where one is NaN."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)

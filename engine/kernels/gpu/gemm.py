@@ -18,12 +18,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thinkgate.engine.kernels.gpu.elementwise import activated
 from thinkgate.engine.kernels.gpu.fp8 import to_fp8
 from thinkgate.engine.kernels.gpu.gemm_tiles import GemmTile
 from thinkgate.engine.kernels.gpu.ptx import prefetch, wait_for_inputs
 from thinkgate.engine.kernels.gpu.unpack import FP8, Weights, as_floats, input_columns, load_stored
 from thinkgate.engine.kernels.planar import GpuMatrix, PlanarMatrix
-from thinkgate.engine.kernels.types import RMSNorm, Stream
+from thinkgate.engine.kernels.types import SWIGLU, Activation, RMSNorm, Stream
 
 HEADROOM = tl.constexpr(16)
 """Before its factor, a normed value may pass the largest float16, so it is kept this much smaller."""
@@ -51,6 +52,7 @@ def gemm(
     output: Tensor,
     *,
     gated: bool = False,
+    activation: Activation = SWIGLU,
     add_norm: tuple[Tensor, RMSNorm] | None = None,
     routes: Routes | None = None,
     dependent: bool = False,
@@ -100,6 +102,7 @@ def gemm(
         weights.format, weights.group_size, weights.plane_size, gated, experts, triton.next_power_of_2(experts),
         tile.rows, tile.outputs, step, tile.stages, tile.weights_left, tile.wgmma,
         depth % step != 0, dependent, weights.ptx(output.dtype),
+        activation.limit, activation.alpha, activation.up_offset,
         num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, launch_pdl=dependent,
     )  # fmt: skip
     return stream
@@ -123,6 +126,7 @@ def _gemm(
     EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr, LEFT: tl.constexpr,
     WGMMA: tl.constexpr, RAGGED: tl.constexpr, DEPENDENT: tl.constexpr, PTX: tl.constexpr,
+    LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tiles of rows, tiles of outputs, splits). The matrix has `width` outputs and `depth` inputs."""
     columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -198,18 +202,18 @@ def _gemm(
         result *= _norm_factors(squares, parts, rows, padded_rows, depth, epsilon)[:, None]
     if bias is not None:
         result += tl.load(bias + stacked).to(tl.float32)[None, :]
-    _store(result, output, residual, gains, scaled, new_squares, rows, used, padded_rows, width, GATED)
+    if GATED:
+        gate, up = tl.split(tl.reshape(result, [ROWS, OUTPUTS // 2, 2]))
+        result, width = activated(gate, up, LIMIT, ALPHA, UP_OFFSET), width // 2
+    _store(result, output, residual, gains, scaled, new_squares, rows, used, padded_rows, width)
 
 
 @triton.jit
 def _store(
     result: tl.tensor, output: tl.tensor, residual: tl.tensor, gains: tl.tensor, scaled: tl.tensor, squares: tl.tensor,
-    rows: tl.tensor, used: tl.tensor, padded_rows: tl.tensor, width: tl.tensor, GATED: tl.constexpr,
+    rows: tl.tensor, used: tl.tensor, padded_rows: tl.tensor, width: tl.tensor,
 ) -> None:  # fmt: skip
-    """A tile's [rows, outputs], through the gate or onto the residual stream."""
-    if GATED:
-        gate, up = tl.split(tl.reshape(result, [result.shape[0], result.shape[1] // 2, 2]))
-        result, width = gate * tl.sigmoid(gate) * up, width // 2
+    """A tile's [rows, outputs], onto the residual stream if there is one."""
     columns = tl.program_id(1) * result.shape[1] + tl.arange(0, result.shape[1])
     places, inside = _places(rows, used, columns, width)
     if residual is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from thinkgate.engine.kernels.reference.cache import store
-from thinkgate.engine.kernels.types import LayerCache, RMSNorm, RotaryEmbedding
+from thinkgate.engine.kernels.types import SWIGLU, Activation, LayerCache, RMSNorm, RotaryEmbedding
 
 
 def add_norm(update: Tensor, residual: Tensor | None, norm: RMSNorm) -> tuple[Tensor, Tensor]:
@@ -32,10 +32,14 @@ def rotate_and_store(
     return turned[:, :-kv_heads].to(qkv.dtype)
 
 
-def silu_multiply(gate_up: Tensor) -> Tensor:
+def silu_multiply(gate_up: Tensor, activation: Activation = SWIGLU) -> Tensor:
     """[tokens, 2 * intermediate size] to [tokens, intermediate size]."""
     gate, up = gate_up.chunk(2, -1)
-    return functional.silu(gate) * up
+    if activation == SWIGLU:
+        return functional.silu(gate) * up
+    if (limit := activation.limit) is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return gate * (activation.alpha * gate).sigmoid() * (up + activation.up_offset)
 
 
 def sigmoid_multiply(values: Tensor, gates: Tensor) -> Tensor:

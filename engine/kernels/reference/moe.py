@@ -7,33 +7,46 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from thinkgate.engine.kernels.planar import GemmMatrix
 from thinkgate.engine.kernels.reference.elementwise import silu_multiply
 from thinkgate.engine.kernels.reference.gemm import gemm
-from thinkgate.engine.kernels.types import Experts
+from thinkgate.engine.kernels.types import Experts, Routing, Scoring
+
+_SCORINGS: dict[Scoring, Callable[[Tensor], Tensor]] = {
+    Scoring.SOFTMAX: lambda logits: logits.softmax(-1),
+    Scoring.SIGMOID: torch.sigmoid,
+    Scoring.SQRT_SOFTPLUS: lambda logits: functional.softplus(logits).sqrt(),
+}
 
 
-def fused_moe(hidden: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-    """Send each of [tokens, hidden size] through the experts that rank first in [tokens, experts]."""
+def fused_moe(
+    hidden: Tensor, router_logits: Tensor, experts: Experts, token_ids: Tensor | None = None
+) -> Tensor:
+    """Send each of [tokens, hidden size] through the experts that its routing picks by [tokens, experts].
+
+    Only a routing table needs `token_ids`.
+    """
     runs = [partial(_run_expert, experts, expert) for expert in range(router_logits.shape[1])]
-    return route(hidden, router_logits, runs, experts.top_k, experts.renormalize)
+    return route(hidden, router_logits, runs, experts.routing, token_ids)
 
 
 def route(
     hidden: Tensor,
     router_logits: Tensor,
     experts: Sequence[Callable[[Tensor], Tensor]],
-    top_k: int,
-    renormalize: bool,
+    routing: Routing,
+    token_ids: Tensor | None = None,
 ) -> Tensor:
     """`fused_moe`, with a function for each expert."""
-    # A stable sort gives a tie to the lower expert, as the kernel does.
-    ranked = router_logits.float().softmax(-1).sort(dim=-1, descending=True, stable=True)
-    shares, chosen = ranked.values[:, :top_k], ranked.indices[:, :top_k]
-    if renormalize:
+    scores = _SCORINGS[routing.scoring](router_logits.float())
+    chosen = _choose(scores, routing) if routing.table is None else routing.table[token_ids].long()
+    shares = scores.gather(1, chosen)
+    if routing.renormalize:
         # Unlike a sum, this adds in the same order in any batch.
-        shares = shares / shares.cumsum(-1)[:, -1:]
+        shares = shares / (shares.cumsum(-1)[:, -1:] + 1e-20)
+    shares = shares * routing.scale
     output = torch.zeros_like(hidden, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         tokens, ranks = torch.where(chosen == expert)
@@ -63,8 +76,20 @@ def by_expert(
     return output
 
 
+def _choose(scores: Tensor, routing: Routing) -> Tensor:
+    """[tokens, top k]. A stable sort gives a tie to the lower expert, as the kernel does."""
+    scores = scores if routing.bias is None else scores + routing.bias
+    if routing.top_groups < routing.groups:
+        grouped = scores.unflatten(1, (routing.groups, -1))
+        ranked = grouped.topk(2).values.sum(-1).argsort(dim=-1, descending=True, stable=True)
+        closed = ranked[:, routing.top_groups :, None].expand(-1, -1, grouped.shape[2])
+        scores = grouped.scatter(1, closed, -torch.inf).flatten(1)
+    return scores.argsort(dim=-1, descending=True, stable=True)[:, : routing.top_k]
+
+
 def _run_expert(experts: Experts, expert: int, inputs: Tensor) -> Tensor:
-    return _expert_gemm(experts.down, expert, silu_multiply(_expert_gemm(experts.gate_up, expert, inputs)))
+    active = silu_multiply(_expert_gemm(experts.gate_up, expert, inputs), experts.activation)
+    return _expert_gemm(experts.down, expert, active)
 
 
 def _expert_gemm(stacked: GemmMatrix, expert: int, inputs: Tensor) -> Tensor:

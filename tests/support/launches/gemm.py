@@ -4,16 +4,19 @@ A thorough run looks each operation up, so that all of its candidates are compil
 epilogues, since all pairs would take an hour. A quick run compiles a few defaults.
 """
 
+from dataclasses import replace
+from functools import partial
+
 import torch
 
-from tests.support.launches import blank
+from tests.support.launches import blank, indices
 from thinkgate.engine.kernels.gpu import gemm
 from thinkgate.engine.kernels.gpu.linear import Epilogue, Gemm
 from thinkgate.engine.kernels.gpu.moe import ExpertGemm, fused_moe
 from thinkgate.engine.kernels.matrix_spec import Format, MatrixSpec
 from thinkgate.engine.kernels.tuning.choices import Choices
 from thinkgate.engine.kernels.tuning.operation import Case
-from thinkgate.engine.kernels.types import Experts
+from thinkgate.engine.kernels.types import Activation, Experts, Routing, Scoring
 
 META, BF16 = torch.device("meta"), torch.bfloat16
 OPERATIONS = [
@@ -26,6 +29,7 @@ OPERATIONS = [
     Gemm(MatrixSpec(Format.FP4, BF16, 24576, 4096, 16), Epilogue.GATE, normed=True),
     ExpertGemm(MatrixSpec(Format.FLOATS, BF16, 2048, 768, experts=128), 8, gated=False),
     ExpertGemm(MatrixSpec(Format.INT4, BF16, 1536, 2048, 128, experts=128), 8, gated=True),
+    ExpertGemm(MatrixSpec(Format.FP4, BF16, 512, 4096, 32, experts=256), 6, True, Activation(10.0)),
 ]
 _QUICK = 4
 
@@ -43,8 +47,14 @@ def launch(kernels, tokens, share):
     gate_up, down = (
         MatrixSpec(Format.FLOATS, BF16, *shape, experts=128) for shape in [(1536, 2048), (2048, 768)]
     )
-    experts = Experts(gate_up.random(META), down.random(META), 8, True)
+    experts = Experts(gate_up.random(META), down.random(META), Routing(8, True))
     fused_moe(Choices(gpu), blank(1, 2048), blank(1, 128), experts)
+    wide = partial(blank, dtype=torch.float32)
+    for routing in (
+        Routing(8, True, Scoring.SIGMOID, 2.5, 8, 4, wide(128)),
+        Routing(6, True, Scoring.SQRT_SOFTPLUS, 1.5, table=indices(1000, 6)),
+    ):
+        fused_moe(Choices(gpu), blank(1, 2048), wide(1, 128), replace(experts, routing=routing), indices(1))
     if gpu.capability >= 90:
         _, stream, matrix, *_ = OPERATIONS[0].operands(Case(1), META)
         tile = choices.of(OPERATIONS[0], 1)

@@ -19,7 +19,7 @@ from thinkgate.engine.kernels.matrices import Encoding, Matrix
 from thinkgate.engine.kernels.matrix_spec import Format, MatrixSpec
 from thinkgate.engine.kernels.planar import arranged
 from thinkgate.engine.kernels.tuning.operation import Case
-from thinkgate.engine.kernels.types import Experts, Launch, RMSNorm
+from thinkgate.engine.kernels.types import Activation, Experts, Launch, RMSNorm, Routing, Scoring
 
 HALF = DTYPES[1]
 FORMATS = [(Format.FLOATS, 0), (Format.FP8, 0), (Format.FP8, 128), (Format.INT4, 32), (Format.INT4, 128)]
@@ -174,15 +174,34 @@ def test_experts_match_their_reference(dtype, tokens, count, renormalize):
         normal(count, 80, 48, dtype=dtype, scale=0.1),
         normal(count, 48, 40, dtype=dtype, scale=0.1),
     )
-    experts = Experts(Matrix(gate_up), Matrix(down), 2, renormalize)
+    experts = Experts(Matrix(gate_up), Matrix(down), Routing(2, renormalize))
     hidden, router_logits = normal(tokens, 48, dtype=dtype), normal(tokens, count, dtype=dtype).round()
     router_logits[:, 1] += 3  # One expert gets more rows than a tile holds.
     assert_close(*(kernels.fused_moe(hidden, router_logits, experts) for kernels in (TRITON, REFERENCE)))
 
 
+@pytest.mark.parametrize("kind", ["in groups", "by a table", "unbiased"])
+def test_other_routers_and_a_clamped_activation_match_their_reference(kind):
+    table = torch.randint(12, (9, 3), dtype=torch.int32, device=DEVICE)  # It repeats some experts.
+    routing = {
+        "in groups": Routing(3, True, Scoring.SIGMOID, 2.5, 4, 2, normal(12, scale=0.3) - 1),
+        "by a table": Routing(3, True, Scoring.SQRT_SOFTPLUS, 1.5, table=table),
+        "unbiased": Routing(3, False, Scoring.SQRT_SOFTPLUS),
+    }[kind]
+    matrices = Matrix(normal(12, 32, 16, scale=0.3)), Matrix(normal(12, 16, 16))
+    experts, token_ids = (
+        Experts(*matrices, routing, Activation(1.0, 1.7, 1.0)),
+        table.new_tensor([3] * 5 + [8, 0, 1]),
+    )
+    operands = normal(8, 16), normal(8, 12, scale=6), experts, token_ids
+    assert_close(TRITON.fused_moe(*operands), REFERENCE.fused_moe(*operands))
+    operands = normal(3, 40), experts.activation
+    assert_close(TRITON.silu_multiply(*operands), REFERENCE.silu_multiply(*operands))
+
+
 @pytest.mark.parametrize("spoilt", [slice(None), 0], ids=["all logits", "one logit"])
 def test_a_token_full_of_nan_disturbs_no_other(spoilt):
-    experts = Experts(Matrix(normal(3, 32, 16)), Matrix(normal(3, 16, 16, scale=0.1)), 2, True)
+    experts = Experts(Matrix(normal(3, 32, 16)), Matrix(normal(3, 16, 16, scale=0.1)), Routing(2, True))
     hidden, router_logits = normal(3, 16), normal(3, 3)
     hidden[1], router_logits[1, spoilt] = torch.nan, torch.nan
     assert_close(*(kernels.fused_moe(hidden, router_logits, experts) for kernels in (TRITON, REFERENCE)))
