@@ -30,6 +30,7 @@ MAX_RULE_DEPTH = 10_000
 
 # Longer parts get a name, which bounds nesting and writes a shared part once.
 _INLINE_LENGTH = 60
+_MAX_CHAINED_DIGITS = 40
 
 
 class NotExpressible(Exception):
@@ -209,6 +210,18 @@ class _Ebnf(_Writer):
 
     def _unordered(self, members: Unordered) -> str:
         return self._symbol(self._rules_in(members)[0])
+
+    def _serialize(self, expression: Expression) -> str:
+        match expression:
+            case Repeat(Chars(((48, 48 | 57),)) | Text("0") as digit, min_count, int(max_count)) if (
+                max_count <= _MAX_CHAINED_DIGITS
+            ):
+                # xgrammar would write a count out again at each use. These rules are shared by all numbers.
+                item, rest = self._expression(digit), '""'
+                for _ in range(max_count - min_count):
+                    rest = self._name(f'"" | {item} {rest}')
+                return f"({' '.join([item] * min_count + [rest])})"
+        return super()._serialize(expression)
 
     def _chars(self, chars: Chars) -> str:
         return "[" + "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in chars.ranges) + "]"

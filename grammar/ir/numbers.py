@@ -1,8 +1,14 @@
-"""The JSON numbers in a range, as an expression. Digits are bounded, and every text is a finite double."""
+"""The JSON numbers in a range, as an expression. Digits are bounded, and every text is a finite double.
+
+A mask that lacked a spelling would not stop the model, but turn its number into another one. So a double in the
+range can be written with or without an exponent, in any way that languages print one.
+"""
 
 from __future__ import annotations
 
 import math
+import sys
+from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 
@@ -19,13 +25,20 @@ from thinkgate.grammar.ir.expressions import (
     repeat,
 )
 
-MAX_DIGITS = 20
-"""On each side of the point, unless the bounds need more. Any 64-bit integer fits."""
+MAX_DIGITS = 32
+"""On each side of the point, unless the bounds need more."""
 EXACT_LIMIT = 10**15
-"""Past this a double has no room for a fraction, and rounding could carry it over a bound."""
+"""Past this a double has no room for a fraction."""
 
-_DIGIT = Chars(((48, 57),))
-_MAX_EXPONENT = 99
+_DIGIT, _ZERO, _POINT = Chars(((48, 57),)), Text("0"), Text(".")
+_MANTISSA_PLACES = 20
+_MANTISSAS = Fraction(1, 10), Fraction(1000)
+"""A mantissa may be written as 0.25, 2.5, 25 or 250."""
+_STANDARD_MANTISSAS = Fraction(1), Fraction(10)
+_MIN_EXPONENT, _MAX_EXPONENT = -324, 308
+_LARGEST = Fraction(repr(sys.float_info.max))
+_TRAILING_ZEROS = repeat(_ZERO, 0, _MANTISSA_PLACES)
+_ZERO_FRACTION = optional(concat(_POINT, _ZERO, _TRAILING_ZEROS))
 
 
 @lru_cache(maxsize=256)
@@ -40,29 +53,87 @@ def integers(low: int | None, high: int | None) -> Expression:
 def decimals(low: Fraction | None, high: Fraction | None, places: int) -> Expression:
     """Numbers with a point and at most `places` digits after it."""
     scale = 10**places
-    edge = EXACT_LIMIT * scale - 1
-    first = -edge if low is None else max(math.ceil(low * scale), -edge)
-    last = edge if high is None else min(math.floor(high * scale), edge)
+    edge = 10**MAX_DIGITS * scale - 1
+    first = max(math.ceil(-_highest_text(None if low is None else -low) * scale), -edge)
+    last = min(math.floor(_highest_text(high) * scale), edge)
     negative = _pointed(max(-last, 0 if last >= 0 > first else 1), -first, places)
     return either(_pointed(max(first, 0), last, places), concat(Text("-"), negative))
 
 
 @lru_cache(maxsize=256)
-def scientific(low: Fraction | None, high: Fraction | None) -> Expression:
-    """Numbers such as 1.5e-7, for each power of ten that lies wholly in the range."""
-    negative = _powers(None if high is None else -high, None if low is None else -low)
-    return either(_powers(low, high), concat(Text("-"), negative))
+def scientific(low: Fraction | None, high: Fraction | None, places: int | None = None) -> Expression:
+    """Numbers such as 1.5e-7. With `places`, only the multiples of 10 to the power of minus that."""
+    low, high = -_highest_text(None if low is None else -low), _highest_text(high)
+    smallest = Fraction(10) ** (_MIN_EXPONENT - 1) if places is None else Fraction(1, 10**places)
+    negative = _positive_scientific(max(-high, smallest), -low, places)
+    return either(_positive_scientific(max(low, smallest), high, places), concat(Text("-"), negative))
 
 
-def _powers(low: Fraction | None, high: Fraction | None) -> Expression:
-    if high is not None and high <= 0:
+def spellings(value: Decimal) -> Expression:
+    """One number, with and without an exponent, and with any final zeros."""
+    if not value:
+        return concat(_ZERO, _ZERO_FRACTION)
+
+    def padded(number: Decimal) -> Expression:
+        written = f"{number.normalize():f}"
+        return concat(Text(written), _TRAILING_ZEROS if "." in written else _ZERO_FRACTION)
+
+    power = value.adjusted()
+    with_exponent = concat(padded(value.scaleb(-power)), _exponents(power, power))
+    return either(padded(value), with_exponent) if abs(power) < MAX_DIGITS else with_exponent
+
+
+def _highest_text(bound: Fraction | None) -> Fraction:
+    """The shortest text of the largest double that is at most `bound`. No lower text is parsed as more."""
+    if bound is None or bound >= sys.float_info.max:
+        return _LARGEST
+    if abs(bound) < 2**53:
+        return bound  # It was read from the shortest text of a double.
+    nearest = float(max(bound, -_LARGEST))
+    below = nearest if nearest <= bound else math.nextafter(nearest, -math.inf)
+    return Fraction(repr(below)) if math.isfinite(below) else -2 * _LARGEST
+
+
+@lru_cache(maxsize=256)
+def _positive_scientific(low: Fraction, high: Fraction, places: int | None) -> Expression:
+    if low > high:
         return NOTHING
-    min_count = -_MAX_EXPONENT if low is None or low <= 0 else max(-_floor_log(1 / low), -_MAX_EXPONENT)
-    max_count = _MAX_EXPONENT if high is None else min(_floor_log(high) - 1, _MAX_EXPONENT)
-    upward = concat(optional(Text("+")), _exponents(max(min_count, 0), max_count))
-    downward = concat(Text("-"), _exponents(max(-max_count, 1), -min_count))
-    fraction = optional(concat(Text("."), repeat(_DIGIT, 1, MAX_DIGITS)))
-    return concat(_digit(1, 9), fraction, Chars(ranges_of("eE")), either(upward, downward))
+    if places is not None:
+        powers = range(_floor_log(low), _floor_log(high) + 1)
+        return either(*(_multiples_in_decade(low, high, power, places + power) for power in powers))
+    first, last = max(_floor_log(low) - 2, _MIN_EXPONENT), min(_floor_log(high) + 1, _MAX_EXPONENT)
+    # Only the first and the last few exponents can have a part of their mantissas outside the range.
+    spans: dict[tuple[int, int], list[int]] = {}
+    for exponent in (*range(first, last + 1)[:5], *range(first, last + 1)[-5:]):
+        # Near the largest double only the standard form is offered, which keeps every grammar smaller.
+        mantissas = _STANDARD_MANTISSAS if exponent > _MAX_EXPONENT - 3 else _MANTISSAS
+        spans.setdefault(_mantissa_range(low, high, exponent, mantissas, _MANTISSA_PLACES), []).append(
+            exponent
+        )
+    return either(
+        *(concat(_mantissas(*bounds), _exponents(min(each), max(each))) for bounds, each in spans.items())
+    )
+
+
+def _multiples_in_decade(low: Fraction, high: Fraction, power: int, places: int) -> Expression:
+    first, last = _mantissa_range(low, high, power, _STANDARD_MANTISSAS, places)
+    whole = concat(_naturals(-(-first // 10**places), last // 10**places), _ZERO_FRACTION)
+    pointed = concat(_pointed(first, last, places), _TRAILING_ZEROS) if places else NOTHING
+    return concat(either(whole, pointed), _exponents(power, power))
+
+
+def _mantissa_range(
+    low: Fraction, high: Fraction, exponent: int, mantissas: tuple[Fraction, Fraction], places: int
+) -> tuple[int, int]:
+    """Those of `mantissas` that give a number in the range, in units of their last place."""
+    unit, (start, stop) = Fraction(10) ** (exponent - places), (int(each * 10**places) for each in mantissas)
+    return max(math.ceil(low / unit), start), min(math.floor(high / unit), stop - 1)
+
+
+@lru_cache(maxsize=256)
+def _mantissas(first: int, last: int) -> Expression:
+    scale = 10**_MANTISSA_PLACES
+    return either(_naturals(-(-first // scale), last // scale), _pointed(first, last, _MANTISSA_PLACES))
 
 
 def _floor_log(value: Fraction) -> int:
@@ -70,8 +141,12 @@ def _floor_log(value: Fraction) -> int:
     return guess if Fraction(10) ** guess <= value else guess - 1
 
 
+@lru_cache(maxsize=1024)
 def _exponents(low: int, high: int) -> Expression:
-    return either(_naturals(low, high), concat(Text("0"), _naturals(low, min(high, 9))))
+    zeros = repeat(_ZERO, 0, 2)
+    upward = concat(optional(Text("+")), zeros, _naturals(max(low, 0), high))
+    downward = concat(Text("-"), zeros, _naturals(max(-high, 0), -low))
+    return concat(Chars(ranges_of("eE")), either(upward, downward))
 
 
 def _digit(low: int, high: int) -> Expression:

@@ -14,7 +14,8 @@ from thinkgate.grammar.ir.rules import RawLark, Symbol
 from thinkgate.grammar.json_schema.normal_form import Literals, Number, Scalar, String, Variant
 from thinkgate.grammar.json_schema.value_syntax import Texts, of_length
 
-_MAX_LISTED_MULTIPLES = 256
+_MAX_LISTED = 256
+_MAX_UNIT_PLACES = 20
 
 
 def texts_of(variant: Variant) -> Texts:
@@ -38,12 +39,16 @@ def texts_of(variant: Variant) -> Texts:
 
 def literals(values: tuple[Scalar, ...]) -> Expression:
     """All but the strings."""
-    texts = []
-    for value in values:
-        if isinstance(value, float) and value.is_integer() and abs(value) < numbers.EXACT_LIMIT:
-            texts.append(Text(str(int(value))))
-        if not isinstance(value, str):
-            texts.append(Text(json.dumps(value)))
+    others = [value for value in values if not isinstance(value, str)]
+    texts: list[Expression] = [Text(json.dumps(value)) for value in others]
+    floats = [value for value in others if isinstance(value, float)]
+    texts += [
+        Text(str(int(value))) for value in floats if value.is_integer() and abs(value) < numbers.EXACT_LIMIT
+    ]
+    # A list of integers keeps to plain digits, as the type `integer` does.
+    if len(others) <= _MAX_LISTED and any(not value.is_integer() or abs(value) >= 2**53 for value in floats):
+        small = [value for value in others if type(value) is int and abs(value) < numbers.EXACT_LIMIT]
+        texts += [numbers.spellings(Decimal(repr(value))) for value in floats + small]
     return either(*texts)
 
 
@@ -54,27 +59,23 @@ def number(variant: Number) -> Symbol | None:
         None if low is None else math.ceil(low), None if high is None else math.floor(high)
     )
     if unit is None:
-        return either(
-            whole, numbers.decimals(low, high, _locations(low, high)), numbers.scientific(low, high)
-        )
-    if unit == 1:
-        return whole if variant.integer else either(whole, _with_zero(low, high))
+        return either(whole, numbers.decimals(low, high, _places(low, high)), numbers.scientific(low, high))
+    if unit == 1 and variant.integer:
+        return whole
     places = len(str(unit.denominator)) - 1
-    if unit == Fraction(1, 10**places) and places <= numbers.MAX_DIGITS:
+    if unit == Fraction(1, 10**places) and places <= _MAX_UNIT_PLACES:
         limit = Fraction(numbers.EXACT_LIMIT, 10**places)
         near = (-limit if low is None else max(low, -limit), limit if high is None else min(high, limit))
-        return either(whole, numbers.decimals(*near, places))
+        pointed = numbers.decimals(*near, places) if places else _with_zero(*near)
+        return either(whole, pointed, numbers.scientific(*near, places))
     return _multiples(variant, unit)
 
 
-def _with_zero(low: Fraction | None, high: Fraction | None) -> Expression:
-    limit = numbers.EXACT_LIMIT
-    first = -limit if low is None else max(math.ceil(low), -limit)
-    last = limit if high is None else min(math.floor(high), limit)
-    return concat(numbers.integers(first, last), Text(".0"))
+def _with_zero(low: Fraction, high: Fraction) -> Expression:
+    return concat(numbers.integers(math.ceil(low), math.floor(high)), Text(".0"))
 
 
-def _locations(low: Fraction | None, high: Fraction | None) -> int:
+def _places(low: Fraction | None, high: Fraction | None) -> int:
     """Enough for the range to hold some numbers, however narrow it is."""
     if low is None or high is None:
         return numbers.MAX_DIGITS
@@ -89,10 +90,12 @@ def _multiples(variant: Number, unit: Fraction) -> Symbol | None:
     last = math.floor((limit if variant.high is None else min(variant.high, limit)) / unit)
     if first > last or abs(unit) > limit:
         return None
-    if last - first < _MAX_LISTED_MULTIPLES:
+    if last - first < _MAX_LISTED:
         values = [index * unit for index in range(first, last + 1)]
-        pointed = [Text(f"{value}.0") for value in values if value.denominator == 1 and not variant.integer]
-        return either(*(Text(_decimal(value)) for value in values), *pointed)
+        texts = map(_decimal, values)
+        return either(
+            *(Text(each) if variant.integer else numbers.spellings(Decimal(each)) for each in texts)
+        )
     # llguidance's lexer can divide, which it offers only through a schema.
     members = {
         "type": '"integer"' if variant.integer else '"number"',

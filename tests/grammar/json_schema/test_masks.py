@@ -1,6 +1,7 @@
 """What the masks of a schema allow, held to jsonschema and to examples."""
 
 import json
+import math
 import random
 from datetime import date
 from decimal import Decimal
@@ -234,7 +235,7 @@ def test_an_optional_property_that_nothing_fits_is_never_offered(compiler):
 @pytest.mark.parametrize(
     "text",
     [
-        *('"\t"', '"\\ud800"', '"<|im_start|>"', "1e999", "1" * 21, "0." + "1" * 21, "01", "NaN"),
+        *('"\t"', '"\\ud800"', '"<|im_start|>"', "1e999", "1" * 33, "0." + "1" * 33, "01", "NaN"),
         *(
             '{"a": 1, "a": 2}',
             '{"a": 1, "\\u0061": 2}',
@@ -282,6 +283,57 @@ def test_number_ranges_are_exact(compiler):
         for text in (f"{value:f}" for value in [*near, number(), number(), low, high]):
             assert grammar.takes(text) == reference.is_valid(json.loads(text)), (schema, text)
         assert reference.is_valid(strict_parse(Walker(VOCABULARY, rng).walk(grammar.matcher())))
+
+
+def usual_spellings(value):
+    exact = Decimal(repr(value)).normalize()
+    texts = {repr(value), f"{exact:e}", f"{exact:E}", f"{exact:e}".replace("+", ""), exact.to_eng_string()}
+    texts.add(f"{exact.scaleb(-exact.adjusted()):.18f}e{exact.adjusted():+04}")
+    return texts | ({f"{exact:f}"} if 1e-15 < abs(value) < 1e30 else set())
+
+
+def test_every_usual_spelling_of_a_double_is_taken_just_if_it_is_in_range(compiler):
+    rng = random.Random(0)
+
+    def number():
+        digits, power = (
+            rng.choice([1, 1, 2, 17]),
+            rng.choice([rng.randint(-6, 6), rng.randint(-300, 290), 22]),
+        )
+        return float(f"{rng.choice('-++')}{rng.randrange(1, 10**digits)}e{power}")
+
+    for _ in range(30):
+        low, high = sorted([number(), number()])
+        bounds = {
+            rng.choice(["minimum", "exclusiveMinimum"]): low,
+            rng.choice(["maximum", "exclusiveMaximum"]): high,
+        }
+        schema = {"type": "number", **dict(rng.sample(list(bounds.items()), rng.choice([1, 2, 2])))}
+        grammar, reference = compiler.grammar(schema), oracle(schema)
+        near = [math.nextafter(bound, way) for bound in (low, high) for way in (-math.inf, math.inf)]
+        for value in [*near, low, high, low * 2.5, high / 2.5, number()]:
+            for text in usual_spellings(value):
+                assert grammar.takes(text) == reference.is_valid(json.loads(text)), (schema, text)
+        for _ in range(3):
+            assert reference.is_valid(strict_parse(Walker(VOCABULARY, rng).walk(grammar.matcher())))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "valid", "invalid"),
+    [
+        ({}, "1e-111 5e-324 1.7976931348623157e308 0.25e3 -0.0 602214076000000000000000", "1.8e308"),
+        ({"minimum": 2e-5, "maximum": 500}, "5e-5 2e2 5E+02 20e-6 0.00002", "1.9e-5 5.01e2 501e0"),
+        ({"maximum": 2**63 - 1}, "9223372036854775807 9.2e18", "9.223372036854775807e18"),
+        ({"multipleOf": 0.01}, "5e-2 5.00e-2 1.25e1 1e6", "5e-3 1.25e-1"),
+        ({"multipleOf": 1}, "2e2 2.5e1 3.0", "2.55e1 2e-1"),
+        ({"multipleOf": 0.25, "minimum": 0, "maximum": 9}, "2.5e-1 0.50 3.0", "2.5e1 2e-1"),
+        ({"enum": [1e-5, 0.1, 1000]}, "0.00001 1e-5 1.0E-05 1e-1 0.10 1e3", "1e-3 1e5 0.0001"),
+    ],
+)
+def test_a_number_keeps_its_value_whatever_its_spelling(compiler, keywords, valid, invalid):
+    grammar = compiler.grammar({"type": "number", **keywords})
+    assert [text for text in f"{valid} {invalid}".split() if grammar.takes(text)] == valid.split()
+    assert not any(map(grammar.violation, valid.split()))
 
 
 def test_no_number_rounds_onto_an_exclusive_bound(compiler):
