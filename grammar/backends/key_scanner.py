@@ -31,9 +31,13 @@ class KeySyntax:
     json_arguments: frozenset[bytes] = frozenset()
     """In an XML style, the arguments that are never bare strings."""
     declared: tuple[bytes, ...] = ()
-    """Every key that the schemas list, sorted, if the rules cannot keep them distinct."""
+    """Every key that the schemas list, sorted, if `is_narrow` or `is_large`."""
     is_open: bool = True
     """Some object may have keys that its schema does not list."""
+    is_narrow: bool = False
+    """Some object's unlisted keys must fit patterns."""
+    is_large: bool = False
+    """Some object lists more keys than its rules can keep distinct."""
 
     @cached_property
     def markup(self) -> tuple[bytes, int, bytes] | None:
@@ -64,6 +68,8 @@ class Level(NamedTuple):
     keys: frozenset[bytes] | None
     """None in an array."""
     outer: Level | None
+    spent: dict[tuple[bytes, int], bool]
+    """For `UniqueKeys`: whether a prefix has no new ending once so many keys have it. One object's states share it."""
     key_end: int = QUOTE
     is_markup: bool = False
 
@@ -107,7 +113,7 @@ class Scan:
         elif self._ends_with(byte, syntax.triggers):
             self.mode, self._style = BETWEEN, syntax.style
             if syntax.markup:
-                self.level = Level(frozenset(), None, syntax.markup[1], is_markup=True)
+                self.level = Level(frozenset(), None, {}, syntax.markup[1], is_markup=True)
             elif syntax.style == "json":
                 # It may be the start of a JSON object.
                 for early in next(filter(self._recent.endswith, syntax.triggers)):
@@ -118,17 +124,17 @@ class Scan:
         if byte == _OPEN_OBJECT:
             self.mode, self.level = (
                 BEFORE_KEY,
-                Level(frozenset(), level, _COLON if self._style == "gemma" else QUOTE),
+                Level(frozenset(), level, {}, _COLON if self._style == "gemma" else QUOTE),
             )
         elif byte == _OPEN_ARRAY:
-            self.level = Level(None, level)
+            self.level = Level(None, level, {})
         elif level and level.is_markup:
             self._between_tags(byte, level)
         elif byte == QUOTE:
             self.mode, self._recent = RAW_STRING if self._style == "gemma" else STRING, b""
         elif level is None:
             if byte == _OPEN_CALL and self._style == "python":
-                self.mode, self.level = BEFORE_KEY, Level(frozenset(), None, _EQUALS)
+                self.mode, self.level = BEFORE_KEY, Level(frozenset(), None, {}, _EQUALS)
         elif byte in b"]})":
             self.level = level.outer
         elif byte == _COMMA and level.keys is not None:
@@ -139,7 +145,7 @@ class Scan:
         if self._ends_with(byte, self._syntax.markup[0]):
             self.mode = KEY
         elif self._recent.endswith(self._syntax.tail):
-            self.level = level._replace(keys=frozenset())
+            self.level = level._replace(keys=frozenset(), spent={})
 
     def _before_key(self, byte: int) -> None:
         assert self.level

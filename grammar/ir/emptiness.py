@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import deque
 from functools import cache, lru_cache
 
 from llguidance import LLMatcher, LLTokenizer
@@ -10,6 +12,9 @@ from thinkgate.grammar.ir.emit import to_lark
 from thinkgate.grammar.ir.expressions import NOTHING, Expression, Text, concat, is_plain
 from thinkgate.grammar.ir.loading import new_matcher
 from thinkgate.grammar.ir.rules import Rule, Symbol
+
+_MAX_PREFIXES = 20_000
+_ALLOWED = re.compile(rb"[^\0]")
 
 
 class TooComplex(Exception):
@@ -30,6 +35,30 @@ def _is_empty(lark: str) -> bool:
     if matcher.is_error():
         raise TooComplex
     return not taken
+
+
+def count_texts(expression: Expression, limit: int) -> int:
+    """How many texts the expression matches, or `limit` if there are at least so many. Raises TooComplex."""
+    return _count_texts(_lark(concat(Text("a"), expression)), limit) if expression is not NOTHING else 0
+
+
+@lru_cache(maxsize=1024)
+def _count_texts(lark: str, limit: int) -> int:
+    # Breadth first, since each prefix that is waiting leads to a text of its own.
+    waiting, count = deque([(_matcher(lark), ord("a"))]), 0
+    for _ in range(_MAX_PREFIXES):
+        if not waiting or count + len(waiting) > limit:
+            return min(count + len(waiting), limit)
+        before, byte = waiting.popleft()
+        matcher = before.deep_copy()
+        if matcher.try_consume_tokens([byte]):
+            count += matcher.is_accepting()
+            waiting += (
+                (matcher, found.start()) for found in _ALLOWED.finditer(matcher.compute_logit_bias(), 0, 256)
+            )
+        if matcher.is_error():
+            break
+    raise TooComplex
 
 
 def compiles(symbol: Symbol) -> bool:

@@ -9,6 +9,8 @@ from thinkgate.grammar.json_schema.document import Document, Node
 from thinkgate.grammar.json_schema.findings import Finding, Findings
 from thinkgate.grammar.json_schema.normaliser import Normaliser
 
+_NOTES = dict.fromkeys(("patternProperties", "propertyNames"), "the masks also keep a key from coming twice")
+
 
 def findings(document: Document, normaliser: Normaliser) -> Findings:
     relaxed = dict(normaliser.relaxed)
@@ -22,7 +24,9 @@ def findings(document: Document, normaliser: Normaliser) -> Findings:
         if (found.keyword, found.path) in normaliser.relaxed:
             continue
         reason_here = relaxed.get((found.keyword, found.path)) or unmasked.get(found.path)
-        (checked if reason_here else masked).append(Finding(found.keyword, found.path, reason_here))
+        (checked if reason_here else masked).append(
+            Finding(found.keyword, found.path, reason_here or _NOTES.get(found.keyword))
+        )
     return Findings(tuple(masked), tuple(checked), tuple(document.annotations))
 
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from thinkgate.grammar.ir.emptiness import TooComplex, is_empty
-from thinkgate.grammar.ir.expressions import MAX_REPEATS, NOTHING, Expression, Text
+from thinkgate.grammar.ir.emptiness import TooComplex, count_texts, is_empty
+from thinkgate.grammar.ir.expressions import MAX_REPEATS, NOTHING, Expression, Text, both, either
 from thinkgate.grammar.ir.rules import Many, Rule, Symbols, Unordered, prune
 from thinkgate.grammar.ir.unordered import layout, simplified
 from thinkgate.grammar.json_schema import scalars
@@ -33,6 +33,8 @@ from thinkgate.grammar.json_schema.normal_form import (
 from thinkgate.grammar.json_schema.normaliser import Normaliser
 from thinkgate.grammar.json_schema.report import findings
 from thinkgate.grammar.json_schema.value_syntax import (
+    BARE_KEY,
+    IDENTIFIER,
     MAX_WHITESPACE,
     Arguments,
     Gemma,
@@ -46,6 +48,9 @@ from thinkgate.grammar.tools.formats import MARKUPS
 MAX_VALUES = 50_000
 """Distinct subschemas, once combinators are multiplied out."""
 MAX_UNIQUE_VALUES = 50
+_PLENTY_OF_KEYS = 4096
+"""An object whose patterns allow more keys than this is not expected to use them all."""
+_UNCONSTRAINED = (Number(), Number(integer=True), Array(), Object())
 
 
 @dataclass
@@ -55,6 +60,8 @@ class KeyUse:
     declared: set[str] = field(default_factory=set)
     is_open: bool = False
     """Some object may have keys that its schema does not list."""
+    is_narrow: bool = False
+    """Some object's unlisted keys must fit patterns, so a key that has been begun may have no new ending."""
     is_large: bool = False
     """Some object lists more keys than its rules can remember."""
     string_arguments: set[str] = field(default_factory=set)
@@ -203,13 +210,21 @@ class Translator:
         if self._markup is None and self._syntax.style != "python":
             return self._object(variant, wanted, closed)
         serialize = self._markup_member if self._markup else self._python_member
-        separator = () if self._markup else (Text(", "),)
-        found = self._members(variant, wanted, closed, serialize, separator, ())
+        writable, separator = (BARE_KEY, ()) if self._markup else (IDENTIFIER, (Text(", "),))
+        found = self._members(variant, wanted, closed, serialize, writable, separator, ())
         return found if variant.required or variant.min_count else [*found, ()]
 
     def _object(self, variant: Object, wanted: Conjunction, closed: bool = False) -> list[Symbols]:
         json = self._json
-        found = self._members(variant, wanted, closed, self._json_member, (json.comma,), (json.close_object,))
+        found = self._members(
+            variant,
+            wanted,
+            closed,
+            self._json_member,
+            json.writable_keys,
+            (json.comma,),
+            (json.close_object,),
+        )
         found += [] if variant.required or variant.min_count else [(Text("}"),)]
         return [(json.open_object, Rule(found))]
 
@@ -219,20 +234,28 @@ class Translator:
         wanted: Conjunction,
         closed: bool,
         serialize: Callable[[Member], list[Symbols]],
+        writable_keys: Expression,
         separator: tuple[Expression, ...],
         close: tuple[Expression, ...],
     ) -> list[Symbols]:
         """One or more members, and then `close`."""
         named, others = members(variant, self._normaliser, closed)
-        other = Rule()
+        other, other_keys = Rule(), []
         for member in others:
             # An object is valid without the unlisted keys that are too complex to mask.
             with suppress(TooComplex):
                 other.alternatives += serialize(member)
+                other_keys += [member.keys] if self._is_possible(member) else []
         required = [Rule(serialize(member)) for member in named if member.required]
         optional = [Rule(serialize(member)) for member in named if not member.required]
         unordered = Unordered(required, optional, other, separator, close, not self._syntax.any_order)
-        found = simplified(_bounded(unordered, variant))
+        _bounded(unordered, variant)
+        if other_keys and (variant.patterns() or variant.names):
+            num_optional = sum(not member.required and self._is_possible(member) for member in named)
+            self._bound_by_keys(unordered, both([either(*other_keys), writable_keys]), num_optional, wanted)
+        if other_keys and not self._syntax.is_scanned and self._syntax.style == "json":
+            self._relax(wanted, "additionalProperties", "a structural tag cannot keep unlisted keys distinct")
+        found = simplified(unordered)
         self._keys.declared.update(member.name for member in named if member.name is not None)
         self._keys.is_open |= bool(other.alternatives)
         if (unordered,) in found and not layout(unordered).is_exact:
@@ -241,18 +264,50 @@ class Translator:
                 self._relax(wanted, "properties", "a structural tag cannot keep so many keys distinct")
         return found
 
+    def _is_possible(self, member: Member) -> bool:
+        return member.keys is not NOTHING and bool(self._normaliser.variants(member.value))
+
+    def _bound_by_keys(
+        self, unordered: Unordered, keys: Expression, num_optional: int, wanted: Conjunction
+    ) -> None:
+        """No separator may be written once every key has been, since only a repeat could follow it."""
+        self._keys.is_narrow = True
+        enough = _PLENTY_OF_KEYS if unordered.max_extra is None else min(unordered.max_extra, _PLENTY_OF_KEYS)
+        keyword = (
+            "propertyNames"
+            if any("propertyNames" in node.keywords for node in wanted)
+            else "patternProperties"
+        )
+        try:
+            count = count_texts(keys, enough)
+        except TooComplex:
+            self._relax(wanted, keyword, "its keys cannot be counted, so the masks may let one come twice")
+            return
+        if count < enough:
+            unordered.max_extra = min(count + num_optional, unordered.max_extra or MAX_REPEATS)
+
     def _json_member(self, member: Member) -> list[Symbols]:
         return [(_non_empty(self._json.key(member.keys)), self._value(member.value))]
 
     def _python_member(self, member: Member) -> list[Symbols]:
         return [(_non_empty(python_key(member.keys)), self._value(member.value))]
 
+    def _may_be_misread(self, variants: list[Variant]) -> bool:
+        """Where a call does not mark its strings, the parser takes `3` for a number if any number would do."""
+        is_marked = bool(MARKUPS[self._syntax.style].string_begin)
+        return self._syntax.is_arguments and not is_marked and any(map(_is_constrained_json, variants))
+
     def _markup_member(self, member: Member) -> list[Symbols]:
         assert self._markup is not None
         markup, found = self._markup, list[Symbols]()
-        for variant in self._offered(member.value):
+        variants = self._offered(member.value)
+        for variant in variants:
             raw = self._string(variant, member.value, markup.string)
             if raw is not NOTHING:
+                if isinstance(variant, String) and self._may_be_misread(variants):
+                    self._relax(
+                        member.value, "type", "a bare string may be read as a value that does not fit"
+                    )
                 found.append((_non_empty(markup.key(member.keys, is_string=True)), raw))
                 self._keys.string_arguments.update([member.name] if member.name is not None else [])
             if isinstance(variant, Literals):
@@ -271,6 +326,10 @@ def _bounded(unordered: Unordered, variant: Array | Object) -> Unordered:
     if variant.max_count is not None and variant.max_count - required < reachable:
         unordered.max_extra = variant.max_count - required
     return unordered
+
+
+def _is_constrained_json(variant: Variant) -> bool:
+    return not isinstance(variant, String | Literals) and variant not in _UNCONSTRAINED
 
 
 def _is_contrived(variant: Object) -> bool:

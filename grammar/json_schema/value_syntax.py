@@ -10,6 +10,7 @@ from functools import lru_cache
 
 from thinkgate.grammar.ir.expressions import (
     ANY_CHAR,
+    ANY_TEXT,
     EMPTY,
     NOTHING,
     Alternation,
@@ -56,9 +57,9 @@ _PAIR = concat(_set("dD"), _set("89abAB"), _HEX, _HEX, Text("\\u"), _set("dD"), 
 _ESCAPE = concat(Text("\\"), either(_set('"\\/bfnrt'), concat(Text("u"), either(_BASIC_PLANE, _PAIR))))
 _ANY_STRING_CHAR = either(Chars(complement(_ESCAPED)), _ESCAPE)
 _MARKUP_GAP = repeat(_set(" \n"), 0, 2)
-_BARE_KEY = repeat(Chars(complement(((0, 0x20), *ranges_of('"<>{}[]:,')))), 1)
+BARE_KEY = repeat(Chars(complement(((0, 0x20), *ranges_of('"<>{}[]:,')))), 1)
 _LETTER = _set(string.ascii_letters + "_")
-_IDENTIFIER = concat(_LETTER, repeat(either(_LETTER, _set(string.digits))))
+IDENTIFIER = concat(_LETTER, repeat(either(_LETTER, _set(string.digits))))
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ class Texts:
 
 class Json:
     """Strings that must fit an expression have one serialization, so that no escape can disguise a key."""
+
+    writable_keys: Expression = ANY_TEXT
 
     def __init__(self, whitespace: int | None) -> None:
         """`whitespace` is the longest gap. None fixes the separators as `", "` and `": "`."""
@@ -114,11 +117,13 @@ def python_key(keys: Expression) -> Expression:
     """The start of a keyword argument, as in `f(a=1, b="x")`."""
     if isinstance(keys, Text):
         return NOTHING if "=" in keys.value else Text(f"{keys.value}=")
-    return concat(both([keys, _IDENTIFIER]), Text("="))
+    return concat(both([keys, IDENTIFIER]), Text("="))
 
 
 class Gemma(Json):
     """JSON with bare keys, and strings that stand raw between two markers."""
+
+    writable_keys = BARE_KEY
 
     def __init__(self, literal: Literal) -> None:
         super().__init__(whitespace=0)
@@ -130,7 +135,7 @@ class Gemma(Json):
     def key(self, keys: Expression) -> Expression:
         if isinstance(keys, Text):
             return concat(NOTHING if ":" in keys.value else keys, self.colon)
-        return concat(both([keys, _BARE_KEY]), self.colon)
+        return concat(both([keys, BARE_KEY]), self.colon)
 
 
 class Arguments:
@@ -144,10 +149,10 @@ class Arguments:
 
     def key(self, keys: Expression, is_string: bool) -> Expression:
         markup, literal = self._markup, self._literal
-        if isinstance(keys, Text):
-            keys = NOTHING if markup.key_end in keys.value else keys
-        else:
-            keys = both([keys, _BARE_KEY])
+        if not isinstance(keys, Text):
+            keys = both([keys, BARE_KEY])
+        elif markup.key_end in keys.value:
+            keys = NOTHING
         begin = markup.string_begin if is_string and markup.string_begin else markup.value_begin
         between = self.gap if begin.startswith("<") else EMPTY
         opening = concat(self.gap, literal(markup.key_begin), keys, literal(markup.key_end))

@@ -1,4 +1,4 @@
-"""What a worker process does: prove that a constraint compiles, and validate finished answers."""
+"""What a worker process does: repair tools' schemas, prove that a constraint compiles, and validate answers."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ from thinkgate.grammar.frontend.lowering import Lowered, lower
 from thinkgate.grammar.frontend.text_constraints import as_lark
 from thinkgate.grammar.ir.emit import NotExpressible, to_ebnf, to_lark
 from thinkgate.grammar.json_schema.findings import Findings, SchemaError
+from thinkgate.grammar.json_schema.repair import repair_schema
 from thinkgate.grammar.json_schema.translator import KeyUse
 from thinkgate.grammar.matcher import Matcher, MatcherError
 from thinkgate.grammar.overruling import objections
@@ -37,6 +38,7 @@ from thinkgate.grammar.vocabulary import TokenizerInfo
 from thinkgate.grammar.workers.protocol import Compiled, Report, needs_xgrammar
 
 _MAX_VALIDATORS = 256
+_MAX_REPAIRS = 4096
 _LARGE_CHARACTERS = 100_000
 """A grammar with more Lark than this is probed."""
 _HUGE_CHARACTERS = 1_000_000
@@ -78,6 +80,10 @@ class Jobs:
             refused = (error.finding,) if isinstance(error, SchemaError) else ()
             return Report(time.perf_counter() - start, error=str(error), refused=refused)
         return Report(time.perf_counter() - start, compiled.backend, findings)
+
+    def repair(self, schemas: list[str]) -> list[str | None]:
+        """The JSON text of each tool's schema as it is to be read, or None where that is what was sent."""
+        return list(map(_repaired, schemas))
 
     def check(self, constraint: Constraint, answer: bytes, cut: bool = False) -> str | None:
         try:
@@ -137,6 +143,12 @@ class Jobs:
         return slowest_mask(matcher, len(self._tokenizer_info.pieces), self._tokenizer_info.end_of_turn)
 
 
+@lru_cache(_MAX_REPAIRS)
+def _repaired(source: str) -> str | None:
+    schema, readings = repair_schema(json.loads(source))
+    return json.dumps(schema) if readings else None
+
+
 def _cacheable_rules(lowered: Lowered, compiled: Compiled) -> bytes | None:
     """None where the engine would pause to load them, or where the automaton is stricter than the masks."""
     if not (compiled.slow or lowered.keys.is_large or len(compiled.source) > _LARGE_CHARACTERS):
@@ -150,8 +162,14 @@ def _key_syntax(constraint: Constraint, keys: KeyUse) -> KeySyntax | None:
         return None
     # In JSON a key is escaped, and in the other styles it is bare.
     names = [text for key in keys.declared for text in (key, json.dumps(key, ensure_ascii=False)[1:-1])]
-    declared = tuple(sorted(_encoded(names))) if keys.is_large else ()
-    syntax = KeySyntax(is_json=True, declared=declared, is_open=keys.is_open)
+    declared = tuple(sorted(_encoded(names))) if keys.is_large or keys.is_narrow else ()
+    syntax = KeySyntax(
+        is_json=True,
+        declared=declared,
+        is_open=keys.is_open,
+        is_narrow=keys.is_narrow,
+        is_large=keys.is_large,
+    )
     if isinstance(constraint, JsonSchema):
         return syntax
     form = find_call_format(constraint.call_format)

@@ -15,7 +15,7 @@ FORK, FORK_WITH_XGRAMMAR = b"w", b"x"
 
 @dataclass(frozen=True)
 class Job:
-    method: Literal["compile", "report", "check", "objections"]
+    method: Literal["compile", "report", "check", "objections", "repair"]
     """Of `thinkgate.grammar.workers.jobs.Jobs`."""
     arguments: tuple[Any, ...]
     seconds: float

@@ -72,6 +72,14 @@ def test_whitespace_after_the_marker_is_bounded_and_not_returned():
     assert subject.write('{"name":"a"}') == ("", '{"name":"a"}')
 
 
+def test_each_mask_after_the_marker_allows_only_the_whitespace_that_is_left():
+    subject = Subject()
+    subject.write("<think>So</think>")
+    for left in reversed(range(8)):
+        subject.write("\n")
+        assert subject.allowed() & {"\n", "\n\n"} == set(["\n", "\n\n"][:left])
+
+
 def test_whitespace_that_the_grammar_wants_is_the_answers_own():
     subject = Subject(constraint=Choice((" {a", "no")), phase=Phase.ANSWER)
     assert subject.write(" {a") == ("", " {a")

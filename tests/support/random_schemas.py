@@ -275,7 +275,7 @@ def check_tag(rng, tag, compiler):
         grammar = compiler.grammar(StructuralTag(json.dumps({"type": "structural_tag", "format": tag})))
         answer = Walker(compiler.vocabulary, rng).walk(grammar.matcher(), 200)
         violation = answer is not None and not grammar.checked_afterwards and grammar.violation(answer)
-        assert not violation or "appears twice" in violation, (tag, answer, violation)
+        assert not violation, (tag, answer, violation)
         return answer is not None
     return False
 

@@ -7,8 +7,15 @@ from itertools import product
 import pytest
 
 from tests.support.tokenizer import build_vocabulary
-from tests.support.walks import LocalCompiler, Walker, oracle
-from thinkgate.grammar.constraints import GrammarSettings, JsonSchema, StructuralTag, Tool, ToolUse
+from tests.support.walks import LocalCompiler, Walker, allows, new_row, oracle
+from thinkgate.grammar.constraints import (
+    ConstraintError,
+    GrammarSettings,
+    JsonSchema,
+    StructuralTag,
+    Tool,
+    ToolUse,
+)
 from thinkgate.grammar.tools import CALL_FORMATS, CallParser, find_call_format
 from thinkgate.server.inputs.tool_prompt import write_calls
 
@@ -132,6 +139,78 @@ def test_keys_that_the_model_chooses_come_once_in_a_call_but_its_strings_are_fre
         assert not grammar.takes(write_calls(form, [("f", bad)]))
 
 
+def digits_by(pattern, **keywords):
+    return {"type": "object", "patternProperties": {pattern: ONE}, "additionalProperties": False, **keywords}
+
+
+@pytest.mark.parametrize(
+    ("schema", "size"),
+    [
+        (digits_by("^[a-c]{2}$"), 9),
+        (digits_by("^(th|think|ink|age)_?$", properties={"thin": ONE, "no": False}, required=["thin"]), 9),
+        (
+            {
+                "type": "object",
+                "propertyNames": {"pattern": "^[ab]+$", "maxLength": 2},
+                "additionalProperties": ONE,
+            },
+            6,
+        ),
+    ],
+)
+@pytest.mark.parametrize("style", ["answer", "slow", "xgrammar", "hermes", "qwen3_xml", "olmo3", "gemma4"])
+def test_a_model_that_would_repeat_a_key_for_ever_writes_each_once(compiler, style, schema, size):
+    form = None if style in ("answer", "slow", "xgrammar") else find_call_format(style)
+    compiler = LocalCompiler(VOCABULARY, GrammarSettings(backend=style)) if style == "xgrammar" else compiler
+    grammar = compiler.grammar(calling(form, schema) if form else schema, slow=style == "slow")
+    assert not grammar.checked_afterwards
+    # It prefers to go on, in long tokens.
+    last = [VOCABULARY.encode(text)[0] for text in (" ", "  ", "\n", "\n\n", "\t", "}", "}}", ")")]
+    order = sorted(range(len(VOCABULARY)), key=lambda token: (token in last, -len(VOCABULARY.pieces[token])))
+    order.sort(key=lambda token: VOCABULARY.pieces[token].strip().startswith((b"</", b"/")))
+    matcher, row, answer = grammar.matcher(), new_row(VOCABULARY), b""
+    while True:
+        matcher.fill_mask(row)
+        token = next(token for token in order if allows(row, token))
+        assert matcher.accept(token) and len(answer) < 1000
+        if token in VOCABULARY.end_of_turn:
+            break
+        answer += VOCABULARY.pieces[token]
+    assert grammar.violation(answer) is None
+    assert answer.count(b"1") == size, answer
+
+
+def test_an_object_that_needs_more_keys_than_its_pattern_has_is_refused(compiler):
+    with pytest.raises(ConstraintError, match="minProperties"):
+        compiler.grammar(digits_by("^[ab]$", minProperties=3))
+
+
+def test_the_report_says_how_keys_are_kept_distinct(compiler):
+    def reasons(pattern):
+        found = compiler.jobs.report(JsonSchema(json.dumps(digits_by(pattern)))).findings
+        return [
+            [each.reason for each in kind if each.keyword == "patternProperties"]
+            for kind in (found.masked, found.checked_afterwards)
+        ]
+
+    assert reasons("^[A-Z]{2}$") == [["the masks also keep a key from coming twice"], []]
+    assert reasons("^[a-z]{2}x{40}$") == [
+        [],
+        ["its keys cannot be counted, so the masks may let one come twice"],
+    ]
+
+
+@pytest.mark.parametrize("pattern", ["", "^[ab]{2}$"])
+def test_a_key_in_a_rejected_draft_has_not_been_written(compiler, pattern):
+    matcher = compiler.grammar(digits_by(pattern)).matcher()
+    start, draft = VOCABULARY.encode('{"aa": 1,'), VOCABULARY.encode(' "ab": 1, "b')
+    assert all(map(matcher.accept, start + draft))
+    matcher.rollback(len(draft))
+    assert all(map(matcher.accept, draft))
+    matcher.rollback(len(draft))
+    assert not all(map(matcher.accept, VOCABULARY.encode(' "aa": 1')))
+
+
 def test_a_structural_tag_may_ask_for_any_order_and_checks_a_large_object_afterwards(compiler):
     def tag(schema, **fields):
         content = {"type": "json_schema", "json_schema": schema, **fields}
@@ -139,6 +218,7 @@ def test_a_structural_tag_may_ask_for_any_order_and_checks_a_large_object_afterw
 
     pair = ones("ab", required=["a", "b"])
     assert [tag(pair, any_order=flag).takes('{"b": 1, "a": 1}') for flag in (False, True)] == [False, True]
+    assert tag({"type": "object"}).checked_afterwards and not tag(pair).checked_afterwards
     large = tag(ones(f"p{index}" for index in range(65)))
     assert large.checked_afterwards and "twice" in large.violation('{"p1": 1, "p1": 1}')
 
