@@ -88,7 +88,7 @@ class Tool:
     strict: bool = True
     """False reads a malformed schema for its evident meaning, as `repair_schema` does, and never refuses it.
 
-    `parameters` may be the schema as it was sent, or one that has been repaired already.
+    The call parser repairs nothing, so the server sends `parameters` that have been through `repair_schema`.
     """
     input_grammar: Regex | Ebnf | None = None
     """What the whole of a custom tool's `input` must match."""

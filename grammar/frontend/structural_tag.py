@@ -11,7 +11,8 @@ from thinkgate.grammar.constraints import ConstraintError
 from thinkgate.grammar.ir.expressions import ANY_CHAR, ANY_TEXT, EMPTY, Expression, Text, repeat, without
 from thinkgate.grammar.ir.fragments import Fragment, Joiner
 from thinkgate.grammar.ir.rules import Rule
-from thinkgate.grammar.json_schema.findings import pointer, show
+from thinkgate.grammar.json_pointer import pointer
+from thinkgate.grammar.json_schema.findings import show
 from thinkgate.grammar.json_schema.value_syntax import MAX_WHITESPACE, STYLES
 from thinkgate.grammar.vocabulary import TokenizerInfo
 

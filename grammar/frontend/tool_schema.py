@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -12,14 +12,16 @@ from thinkgate.grammar.frontend.lark import is_small_and_regular, lark_expressio
 from thinkgate.grammar.frontend.text_constraints import as_lark, exact_pattern, refuse_excess
 from thinkgate.grammar.ir.cost import is_predictable
 from thinkgate.grammar.ir.expressions import NOTHING, Expression
+from thinkgate.grammar.json_pointer import resolve_pointer
 from thinkgate.grammar.json_schema.assertions import LANGUAGES
-from thinkgate.grammar.json_schema.document import Document, load
-from thinkgate.grammar.json_schema.findings import Finding, LimitError, SchemaError, resolve_pointer, show
+from thinkgate.grammar.json_schema.dialects import DEFINITIONS, subschemas
+from thinkgate.grammar.json_schema.document import Document, load, read_pattern
+from thinkgate.grammar.json_schema.findings import Finding, LimitError, SchemaError, show
 from thinkgate.grammar.json_schema.repair import repair_schema
 
 T = TypeVar("T")
 
-_MAX_DROPPED_KEYWORDS = 16
+_OUTLINE = DEFINITIONS | {"type", "properties", "required"}
 _SAYS_ITS_TYPE = ("type", "$ref", "anyOf", "oneOf", "allOf", "enum", "const")
 
 
@@ -33,7 +35,7 @@ def read_tool(tool: Tool, translate: Callable[[Document], T]) -> tuple[T, list[F
         if tool.strict:
             return translate(_document(tool, schema)), []
         schema, repairs = repair_schema(schema)
-        return _leniently(tool, schema, list(repairs), translate)
+        return _leniently(tool, schema, [*repairs, *_open_unreadable_patterns(schema)], translate)
     except SchemaError as error:
         raise SchemaError(error.finding, f"The schema of the tool {show(tool.name)}") from error
 
@@ -49,20 +51,59 @@ def has_predictable_input(tool: Tool) -> bool:
 def _leniently(
     tool: Tool, schema: Any, readings: list[Finding], translate: Callable[[Document], T]
 ) -> tuple[T, list[Finding]]:
-    for _ in range(_MAX_DROPPED_KEYWORDS + 1):
+    while True:
         try:
             return translate(_document(tool, json.loads(json.dumps(schema)))), readings
         except LimitError:
             raise
         except SchemaError as error:
-            found = error.finding
-        holder = resolve_pointer(quote(found.path, "#/", errors="replace"), schema)
-        if not isinstance(holder, dict) or found.keyword not in holder:
-            break
-        del holder[found.keyword]
-        readings.append(Finding(found.keyword, found.path, f"{found.reason}, so it is left out"))
+            if (reading := _open(schema, error.finding)) is None:
+                break
+            readings.append(reading)
     readings.append(Finding("", "#", "only the names and types of its properties are kept"))
     return translate(_document(tool, _outline(schema))), readings
+
+
+def _open(schema: Any, found: Finding) -> Finding | None:
+    """Removes as little of `schema` as answers `found`, and says what. None if there is nothing to remove."""
+    holder = resolve_pointer(quote(found.path, "#/", errors="replace"), schema)
+    if not isinstance(holder, dict):
+        return None
+    if found.keyword == "required" and found.entry in holder.get("required", ()):
+        holder["required"] = [name for name in holder["required"] if name != found.entry]
+        return Finding(found.keyword, found.path, f"{found.reason}, so that one is not required")
+    keywords = [found.keyword] if found.keyword in holder else [key for key in holder if key not in _OUTLINE]
+    for keyword in keywords:
+        del holder[keyword]
+    return Finding(found.keyword, found.path, f"{found.reason}, so it is left out") if keywords else None
+
+
+def _open_unreadable_patterns(schema: Any) -> Iterator[Finding]:
+    """Removes them all in one pass, since a tool that has one often has hundreds."""
+    waiting = [(schema, "#")]
+    for node, path in waiting:
+        if not isinstance(node, dict):
+            continue
+        waiting += [found for keyword, value in node.items() for found in subschemas(keyword, value, path)]
+        if "pattern" in node and (reading := _unreadable(node["pattern"], "pattern", path)):
+            del node["pattern"]
+            yield reading
+        unplaced = []
+        for source in list(node.get("patternProperties", ())):
+            if reading := _unreadable(source, "patternProperties", path):
+                unplaced.append(node["patternProperties"].pop(source))
+                yield reading
+        if unplaced:
+            # Any key might have matched.
+            node["additionalProperties"] = {"anyOf": [*unplaced, node.get("additionalProperties", True)]}
+
+
+def _unreadable(source: str, keyword: str, path: str) -> Finding | None:
+    try:
+        read_pattern(source, keyword, path)
+    except SchemaError as error:
+        return Finding(keyword, path, f"{error.finding.reason}, so it is left out")
+    return None
 
 
 def _outline(schema: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,8 @@ import jsonschema
 import referencing
 import referencing.jsonschema
 
-from thinkgate.grammar.json_schema.findings import Finding, SchemaError, pointer, show
+from thinkgate.grammar.json_pointer import pointer
+from thinkgate.grammar.json_schema.findings import Finding, SchemaError, show
 
 ONE_SCHEMA = frozenset(
     {"additionalItems", "additionalProperties", "contains", "else", "if", "items", "not", "propertyNames"}
@@ -22,6 +23,7 @@ ONE_SCHEMA = frozenset(
 SCHEMA_LIST = frozenset({"allOf", "anyOf", "items", "oneOf", "prefixItems"})
 DEFINITIONS = frozenset({"$defs", "definitions"})
 SCHEMA_MAP = DEFINITIONS | {"dependencies", "dependentSchemas", "patternProperties", "properties"}
+_NUM_TYPES = 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,17 +94,28 @@ def metaschema_error(dialect: Dialect, keyword: str, value: Any) -> str | None:
     if keyword in SCHEMA_LIST and isinstance(value, list):
         value = [{}][: len(value)]
     elif keyword in SCHEMA_MAP and isinstance(value, dict):
-        value = {name: inner for name, inner in value.items() if isinstance(inner, list)}
+        value = {name: _names_outline(inner) for name, inner in value.items() if isinstance(inner, list)}
+    elif keyword == "dependentRequired" and isinstance(value, dict):
+        value = {name: _names_outline(inner) for name, inner in value.items()}
+    elif keyword == "type" and isinstance(value, list):
+        value = value[: _NUM_TYPES + 1]
     elif keyword in ONE_SCHEMA and isinstance(value, dict | bool):
         value = {}
     elif keyword in ("enum", "examples") and isinstance(value, list):
         value = [0]
-    elif keyword == "required" and isinstance(value, list) and all(isinstance(name, str) for name in value):
-        value = [""]
+    elif keyword == "required":
+        value = _names_outline(value)
     elif isinstance(value, str) and keyword in ("$id", "id", "$ref", "description", "title", "pattern"):
         value = ""
     outline = json.dumps({keyword: value})
     return (_metaschema_error if len(outline) < 200 else _metaschema_error.__wrapped__)(dialect, outline)
+
+
+def _names_outline(names: Any) -> Any:
+    """jsonschema takes quadratic time to look for repeats in a list of mixed types, so it sees one entry."""
+    if not isinstance(names, list) or not names:
+        return names
+    return [next((name for name in names if not isinstance(name, str)), "")]
 
 
 @lru_cache(maxsize=4096)

@@ -221,14 +221,19 @@ def _check_limits(keyword: str, value: Any, path: str) -> None:
 
 def _patterns(keyword: str, value: Any, path: str) -> Iterator[Pattern]:
     for source in [value] if keyword == "pattern" else value if keyword == "patternProperties" else ():
-        try:
-            parsed = pattern(source)
-        except PatternError as error:
-            reason = f"has {show(source)}, which is not a regular expression: {error}"
-            raise SchemaError(Finding(keyword, path, reason)) from error
-        if cause := excess([parsed.narrow.expression]):
-            raise SchemaError(Finding(keyword, path, cause))
-        yield parsed
+        yield read_pattern(source, keyword, path)
+
+
+def read_pattern(source: str, keyword: str, path: str) -> Pattern:
+    """Raises SchemaError."""
+    try:
+        parsed = pattern(source)
+    except PatternError as error:
+        reason = f"has {show(source)}, which is not a regular expression: {error}"
+        raise SchemaError(Finding(keyword, path, reason)) from error
+    if cause := excess([parsed.narrow.expression]):
+        raise SchemaError(Finding(keyword, path, cause))
+    return parsed
 
 
 def _modernise(keywords: dict[str, Any]) -> None:

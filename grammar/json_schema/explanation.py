@@ -23,14 +23,14 @@ def why_empty(root: Conjunction, normaliser: Normaliser, is_dead: Callable[[Conj
     while wanted and wanted != (FALSE,):
         node = _holder(wanted[0], normaliser)
         variants = normaliser.variants(wanted) or own_variants(node)
-        needs = [
-            (f"the property {show(key)}", "required", variant.value(key))
+        needs: list[tuple[str, str, Conjunction, str | None]] = [
+            (f"the property {show(key)}", "required", variant.value(key), key)
             for variant in variants
             if isinstance(variant, Object)
             for key in variant.required
         ]
         needs += [
-            (f"item {index}", "minItems", variant.item(index))
+            (f"item {index}", "minItems", variant.item(index), None)
             for variant in variants
             if isinstance(variant, Array)
             for index in range(min(variant.min_count, len(variant.prefix) + 1))
@@ -40,11 +40,12 @@ def why_empty(root: Conjunction, normaliser: Normaliser, is_dead: Callable[[Conj
             return Finding(
                 next((name for name in _SUSPECTS if name in node.keywords), ""), node.path, _NO_VALUE
             )
-        member, keyword, wanted = blocked
+        member, keyword, wanted, entry = blocked
         if wanted == (FALSE,):
-            return Finding(keyword, node.path, f"asks for {member}, which the schema forbids")
+            return Finding(keyword, node.path, f"asks for {member}, which the schema forbids", entry)
         if wanted in seen:
-            return Finding(keyword, node.path, f"asks for {member} at every depth, so no answer could end")
+            reason = f"asks for {member} at every depth, so no answer could end"
+            return Finding(keyword, node.path, reason, entry)
         seen.add(wanted)
     return Finding("", "#", _NO_VALUE)
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from typing import Any
-from urllib.parse import unquote
 
 from thinkgate.grammar.constraints import ConstraintError
 
@@ -16,6 +14,8 @@ class Finding:
     path: str
     """A JSON pointer to the subschema that holds the keyword, such as `#/properties/tags`."""
     reason: str | None = None
+    entry: str | None = None
+    """The one name in the keyword's list that is at fault, if the others are not."""
 
 
 @dataclass(frozen=True)
@@ -40,24 +40,6 @@ class SchemaError(ConstraintError):
 
 class LimitError(SchemaError):
     """The schema is sound, but larger than is served."""
-
-
-def pointer(path: str, *steps: str | int) -> str:
-    return path + "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
-
-
-def resolve_pointer(reference: str, root: Any) -> Any:
-    """What a reference such as `#/$defs/a` names in `root`. None for any other kind of reference."""
-    if reference != "#" and not reference.startswith("#/"):
-        return None
-    node = root
-    for step in unquote(reference).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        try:
-            node = node[int(key) if isinstance(node, list) else key]
-        except (LookupError, TypeError, ValueError):
-            return None
-    return node
 
 
 def shorten(text: str, length: int = 80) -> str:

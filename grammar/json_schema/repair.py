@@ -1,7 +1,7 @@
 """Reads a tool's malformed schema for its evident meaning, or leaves it open where it has none.
 
-A sound schema comes back equal, with no readings, and so does one that has been repaired. The work is linear
-in the schema's size and runs no pattern, so the server can afford it. What only compiling reveals, such as a
+A sound schema comes back equal, with no readings, and so does one that has been repaired. No pattern is read
+here. What only compiling reveals, such as a
 broken pattern, is left to `frontend/tool_schema.py`.
 """
 
@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote
 
+from thinkgate.grammar.json_pointer import pointer, resolve_pointer
 from thinkgate.grammar.json_schema.dialects import (
     DEFINITIONS,
     DIALECTS,
@@ -23,13 +24,14 @@ from thinkgate.grammar.json_schema.dialects import (
     dialect_of,
     metaschema_error,
 )
-from thinkgate.grammar.json_schema.findings import Finding, SchemaError, pointer, resolve_pointer, show
+from thinkgate.grammar.json_schema.findings import Finding, SchemaError, show
 from thinkgate.grammar.json_schema.type_names import Schema, read_type
 
 Scope = ChainMap[str, str]
 """The path of each definition by its name, nearest first."""
 
 _NUMERIC = re.compile(r"(min|max)(imum|Length|Items|Properties|Contains)|exclusiveM..imum|multipleOf")
+_BEFORE_NAME = re.compile(r"^.*?/(\$defs|definitions|schemas)/")
 _FLAGS = ("additionalProperties", "nullable", "required", "uniqueItems")
 _JSON_TYPES = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
 
@@ -47,8 +49,8 @@ class _Repair:
     def __init__(self) -> None:
         self.readings: list[Finding] = []
         self._dialect = DIALECTS["2020-12"]
-        self._is_declared = False
-        self._waiting: list[tuple[Schema, str, Scope]] = []
+        self._is_declared = self._has_inner_resources = False
+        self._waiting: list[tuple[Schema, str, Scope | None]] = []
         self._definitions: dict[str, str] = {}
 
     def run(self, schema: Any) -> Any:
@@ -59,15 +61,17 @@ class _Repair:
         references = []
         for node, path, outer in self._waiting:
             self._mend(node, path)
+            # An inner `$id` changes what the references under it mean, so those are left alone.
+            if node is not root and self._dialect.references.id_of(node) is not None:
+                self._has_inner_resources, outer = True, None
             scope = self._descend(node, path, outer)
-            references += [(node, path, scope)] * isinstance(node.get("$ref"), str)
+            if scope is not None and isinstance(node.get("$ref"), str):
+                references.append((node, path, scope))
         kinds = root.get("type", "object")
         if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
             self._replace(root, "#", "type", "object")
-        # An inner `$id` changes what the references under it mean.
-        if not any("$id" in node or "id" in node for node, _, _ in self._waiting[1:]):
-            for node, path, scope in references:
-                self._reference(root, node, path, scope)
+        for node, path, scope in references:
+            self._reference(root, node, path, scope)
         return root
 
     def _root(self, schema: Any) -> Schema:
@@ -174,9 +178,7 @@ class _Repair:
 
     def _enum(self, node: Schema, path: str) -> None:
         values, kinds = node.get("enum"), node.get("type")
-        if values == []:
-            return self._drop(node, path, "enum", "lists no value")
-        if not isinstance(values, list) or kinds is None:
+        if not values or not isinstance(values, list) or kinds is None:
             return
         found = {_JSON_TYPES.get(type(value), "number") for value in values}
         found |= {"integer"} if "number" in found else set()
@@ -189,7 +191,7 @@ class _Repair:
         else:
             self._drop(node, path, "type", "fits no value of `enum`")
 
-    def _descend(self, node: Schema, path: str, outer: Scope) -> Scope:
+    def _descend(self, node: Schema, path: str, outer: Scope | None) -> Scope | None:
         """Queue a copy of each subschema, and put it in the original's place."""
         defined = {
             name: pointer(path, keyword, name)
@@ -199,7 +201,7 @@ class _Repair:
         }
         for name, location in defined.items():
             self._definitions.setdefault(name, location)
-        scope = outer.new_child(defined) if defined else outer
+        scope = outer.new_child(defined) if defined and outer is not None else outer
 
         def copy(inner: Any, *steps: str | int) -> Any:
             if isinstance(inner, bool) or (steps[0] == "dependencies" and isinstance(inner, list)):
@@ -221,16 +223,20 @@ class _Repair:
         return scope
 
     def _reference(self, root: Schema, node: Schema, path: str, scope: Scope) -> None:
-        """A reference that leads nowhere means the nearest definition with its last name, if there is one."""
+        """A reference that leads nowhere means the nearest definition with its name, if there is one."""
         reference = node["$ref"]
         base, _, fragment = reference.partition("#")
         is_anchor = fragment and not fragment.startswith("/")
-        if (base and "$id" in root) or (not base and is_anchor):
+        if (base and ("$id" in root or self._has_inner_resources)) or (not base and is_anchor):
             return
         if not base and isinstance(resolve_pointer(reference, root), dict | bool):
             return
-        name = unquote(reference).rpartition("/")[2].replace("~1", "/").replace("~0", "~")
-        if location := scope.get(name) or self._definitions.get(name):
+        # Go names a generic type's definition with slashes, and does not escape them in a reference.
+        whole = _BEFORE_NAME.sub("", reference, count=1)
+        escaped = (whole, reference.rpartition("/")[2])
+        names = (whole, *(unquote(name).replace("~1", "/").replace("~0", "~") for name in escaped))
+        locations = (scope.get(name) or self._definitions.get(name) for name in names)
+        if location := next(filter(None, locations), None):
             self._replace(node, path, "$ref", quote(location, "#/$~", errors="replace"))
         else:
             self._drop(node, path, "$ref", "is not in the schema")

@@ -19,6 +19,7 @@ _ALIASES = {
 _TYPES = {alias: name for name, aliases in _ALIASES.items() for alias in aliases.split()}
 _GENERIC = re.compile(r"([\w.]+)\s*[\[<](.*)[\]>]", re.DOTALL)
 _MAX_LENGTH = 200
+_MAX_ALTERNATIVES = 16
 
 
 def read_type(name: Any) -> Schema:
@@ -53,8 +54,8 @@ def _container(kind: str, parameters: list[str]) -> Schema:
 
 
 def _union(options: list[Schema]) -> Schema:
-    distinct = [option for index, option in enumerate(options[:16]) if option not in options[:index]]
-    if not distinct or not all(distinct) or len(options) > 16:
+    distinct = list({repr(option): option for option in options}.values())
+    if not distinct or not all(distinct) or len(distinct) > _MAX_ALTERNATIVES:
         return {}
     if len(distinct) == 1:
         return distinct[0]

@@ -9,9 +9,8 @@ import json
 import re
 from typing import Any
 
-from thinkgate.grammar.constraints import Tool
-from thinkgate.grammar.json_schema.findings import resolve_pointer
-from thinkgate.grammar.json_schema.repair import repair_schema
+from thinkgate.grammar.json_pointer import resolve_pointer
+from thinkgate.grammar.strict_json import strict_json
 from thinkgate.grammar.tools.formats import PYTHON_LITERALS
 
 Schema = dict[str, Any]
@@ -27,11 +26,6 @@ _TYPES: dict[type, set[str]] = {
 }
 _OWN_SHAPE = ("type", "enum", "const", "properties")
 _OTHER_THAN_STRING = re.compile(rb"\s*(?:[-0-9\[{]|[Tt]rue|[Ff]alse|null|None|$)")
-
-
-def parameters_of(tool: Tool) -> Any:
-    schema = json.loads(tool.parameters)
-    return schema if tool.strict else repair_schema(schema)[0]
 
 
 def branches(schema: Any, root: Any) -> list[Schema]:
@@ -106,7 +100,7 @@ def bare_value(text: str, options: list[Schema], python_literals: bool) -> str:
     if python_literals and not any(text in (_listed(schema) or ()) for schema in options):
         source = PYTHON_LITERALS.get(source, source)
     try:
-        value = json.loads(source, parse_constant=int)  # `int` refuses NaN and Infinity.
+        value = strict_json(source)
     except (ValueError, RecursionError):
         value = text
     if not isinstance(value, str) and any(_admits(schema, value) for schema in options):

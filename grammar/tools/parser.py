@@ -6,12 +6,13 @@ is released whole or not at all, no part of one is ever content, and neither is 
 
 from __future__ import annotations
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from thinkgate.grammar.constraints import ToolUse
-from thinkgate.grammar.tools.argument_types import parameters_of
+from thinkgate.grammar.strict_json import strict_json
 from thinkgate.grammar.tools.arguments import ArgumentReader
 from thinkgate.grammar.tools.cursor import Cursor, Parse, ParseError
 from thinkgate.grammar.tools.formats import INDEX, MARKUPS, NAME, find_call_format
@@ -153,10 +154,12 @@ class _Parser(Generic[Event]):
         if after_index:
             yield from cursor.skip_past(after_index)
         # Only the XML styles leave a value's type to the schema.
-        reader = ArgumentReader(cursor, self._form, self._form.style in MARKUPS and parameters_of(tool))
+        reader = ArgumentReader(
+            cursor, self._form, self._form.style in MARKUPS and json.loads(tool.parameters)
+        )
         yield from self._stream(tool.name, reader) if self._incremental else reader.read()
         yield from cursor.expect(self._form.tail.encode())
-        self._events.append(Call(tool.name, "".join(reader.pieces)))
+        self._events.append(Call(tool.name, _strict("".join(reader.pieces))))
 
     def _stream(self, name: str, reader: ArgumentReader) -> Parse[None]:
         self._events.append(CallStart(name))
@@ -172,6 +175,17 @@ class _Parser(Generic[Event]):
             send()
             yield
         send()
+
+
+def _strict(arguments: str) -> str:
+    """A stream shows a call before final validation, so a key that got past the masks twice is caught here."""
+    try:
+        strict_json(arguments)
+    except RecursionError:
+        pass  # Final validation has a deeper stack.
+    except ValueError as error:
+        raise ParseError(f"a call's arguments are not strict JSON: {error}") from None
+    return arguments
 
 
 class CallParser(_Parser[Content | Call]):

@@ -6,8 +6,6 @@ arithmetic, and `nullable` admits null. Nothing here bounds time; the worker pro
 
 from __future__ import annotations
 
-import json
-import math
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -18,23 +16,15 @@ from jsonschema import ValidationError
 
 from thinkgate.grammar.ir.regex_lowering import pattern
 from thinkgate.grammar.ir.regex_parser import PatternError, parse
+from thinkgate.grammar.json_pointer import pointer
 from thinkgate.grammar.json_schema.dialects import DIALECTS, Dialect
 from thinkgate.grammar.json_schema.document import NULLABLE, Document
-from thinkgate.grammar.json_schema.findings import pointer, shorten, show
+from thinkgate.grammar.json_schema.findings import shorten, show
 from thinkgate.grammar.json_schema.normal_form import exact
 from thinkgate.grammar.json_schema.string_formats import FORMATS, REGEX_FORMAT, format_pattern
+from thinkgate.grammar.strict_json import strict_json
 
 Errors = Iterator[ValidationError]
-
-
-def strict_json(text: str) -> Any:
-    """Raises ValueError for duplicate keys, numbers that are not finite and lone surrogates."""
-    value = json.loads(text, object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite)
-    try:
-        json.dumps(value, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise ValueError("a string has half of a surrogate pair") from None
-    return value
 
 
 class Validator:
@@ -54,24 +44,6 @@ class Validator:
         return (
             f"the value at {location} fails `{failure.validator or 'false'}`: {shorten(failure.message, 200)}"
         )
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f"the key {show(key)} appears twice")
-            seen.add(key)
-    return members
-
-
-def _finite(literal: str) -> float:
-    number = float(literal)
-    if not math.isfinite(number):
-        raise ValueError(f"{shorten(literal)} is not a finite number")
-    return number
 
 
 @cache

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import json
 import threading
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from thinkgate.grammar.constraints import ConstraintError, GrammarSettings, JsonSchema
+from thinkgate.grammar.constraints import ConstraintError, GrammarSettings, JsonSchema, Tool
 from thinkgate.grammar.workers.protocol import Report
+from thinkgate.server.api.structured_outputs import unwrap_schema
+from thinkgate.server.errors import ApiError
 
 if TYPE_CHECKING:
     from thinkgate.grammar.workers.pool import WorkerPool
@@ -27,7 +28,7 @@ class Checker:
 
     def report(self, body: bytes) -> dict[str, Any]:
         """Blocks. Raises ValueError if `body` holds no schema; a schema that is refused is a report too."""
-        report = self._started().submit("report", (JsonSchema(read_schema(body)),), _as_report).result()
+        report = self._started().submit("report", (_read(body),), _as_report).result()
         return {
             "served": report.error is None,
             "error": report.error,
@@ -37,6 +38,7 @@ class Checker:
             "checked_afterwards": _listed(report.findings.checked_afterwards),
             "refused": _listed(report.refused),
             "annotations": _listed(report.findings.annotations),
+            "readings": _listed(report.findings.readings),
         }
 
     def close(self) -> None:
@@ -58,17 +60,24 @@ class Checker:
 
 def read_schema(body: bytes) -> str:
     """The schema in a file as people save it: in UTF-8, -16 or -32, alone or inside a request."""
+    found = _read(body)
+    return found.parameters if isinstance(found, Tool) else found.schema
+
+
+def _read(body: bytes) -> JsonSchema | Tool:
     try:
         document = json.loads(body)
         # A schema that was saved from a string field is encoded twice.
         document = json.loads(document) if isinstance(document, str) else document
-        schema = _unwrapped(document)
-        return schema if isinstance(schema, str) else json.dumps(schema)
+        found = _unwrapped(document)
+        return found if isinstance(found, Tool) else JsonSchema(json.dumps(found))
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at") if body.strip() else "it is empty"
         raise ValueError(f"This is not JSON: {cause} at line {error.lineno}, column {error.colno}.") from None
     except UnicodeDecodeError as error:
         raise ValueError(f"This is not UTF-8 at byte {error.start}; save it as UTF-8.") from None
+    except ApiError as error:
+        raise ValueError(error.message) from None
     except RecursionError:
         raise ValueError("This JSON is nested too deeply to be read.") from None
 
@@ -77,18 +86,12 @@ def _unwrapped(document: Any) -> Any:
     match document:
         case {"response_format": dict(inner)} | {"text": {"format": dict(inner)}}:
             return _unwrapped(inner)
-        case {"type": "json_schema", "json_schema": dict(inner)} if "schema" in inner:
-            return inner["schema"]
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"structured_outputs": {"json": schema}} | {"type": "json_schema", "schema": schema}:
-            return schema
-        case {"type": "function", "function": dict(inner)} | {"tools": [dict(inner)]}:
-            return _unwrapped({"name": "", "parameters": {}} | inner.get("function", inner))
-        case {"name": str(), "schema": schema} | {"name": str(), "parameters": schema} if (
-            "properties" not in document
-        ):
-            return schema
+        case {"structured_outputs": {"json": schema}}:
+            return unwrap_schema(schema)[0]
+        case {"tools": [dict(tool)]}:
+            return _tool(tool)
+        case {"type": "function"} | {"name": str(), "input_schema": _}:
+            return _tool(document)
         case (
             {"messages": list()}
             | {"tools": list()}
@@ -98,7 +101,13 @@ def _unwrapped(document: Any) -> Any:
             raise ValueError(
                 "This holds no single JSON schema; give a schema, a response_format or one tool."
             )
-    return document
+    return unwrap_schema(document)[0]
+
+
+def _tool(tool: dict[str, Any]) -> Tool:
+    function = tool["function"] if isinstance(tool.get("function"), dict) else tool
+    schema = function.get("parameters") or function.get("input_schema") or {}
+    return Tool("tool", json.dumps(schema), strict=True in (function.get("strict"), tool.get("strict")))
 
 
 def _as_report(outcome: Report | ConstraintError) -> Report:
@@ -111,4 +120,7 @@ def _listed(findings: tuple[Any, ...]) -> list[dict[str, Any]]:
     def encodable(text: str | None) -> str | None:
         return text and text.encode(errors="backslashreplace").decode()
 
-    return [{name: encodable(text) for name, text in asdict(finding).items()} for finding in findings]
+    return [
+        {name: encodable(getattr(finding, name)) for name in ("keyword", "path", "reason")}
+        for finding in findings
+    ]

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
 from thinkgate.grammar.constraints import Tool
-from thinkgate.grammar.json_schema.repair import repair_schema
 from thinkgate.server.api.chat_messages import as_text
 from thinkgate.server.api.custom_tools import read_custom
 from thinkgate.server.api.protocol import RequestModel
 from thinkgate.server.api.structured_outputs import check_embedded_size, json_text
+from thinkgate.server.api.tool_repair import repaired
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.inputs.request import ToolChoice, ToolDefinition
 
@@ -47,17 +48,17 @@ class Function(_Named):
     strict: bool = False
 
     def definition(self, where: str) -> ToolDefinition:
-        """The prompt shows the schema as the grammar reads it, which for an imperfect tool is a repaired one."""
+        """With the schema as it was sent. `distinct` repairs that of a tool that is not strict."""
         schema = self.parameters or _NO_ARGUMENTS
         check_embedded_size(schema, f"{where}.parameters")
         if self.strict and not isinstance(schema, dict):
             raise ApiError(
                 f"{where}.parameters must be an object, got {schema!r:.100}.", f"{where}.parameters"
             )
-        schema = schema if self.strict else repair_schema(schema)[0]
-        shown = schema if isinstance(schema, dict) else {"type": "object"}
+        schema = {"type": "object"} if schema is True else schema
+        text = json_text(schema, "tools") if isinstance(schema, dict) else json.dumps(schema)
         description = None if self.description is None else as_text(self.description)
-        return ToolDefinition(Tool(self.name, json_text(schema, "tools"), self.strict), shown, description)
+        return ToolDefinition(Tool(self.name, text, self.strict), schema, description)
 
 
 class _AllowedTools(RequestModel):
@@ -91,7 +92,7 @@ def distinct(definitions: Iterable[ToolDefinition]) -> tuple[ToolDefinition, ...
         if (first.parameters, first.tool.input_grammar) != (each.parameters, each.tool.input_grammar):
             message = f"Two tools with different parameters are named {each.tool.name!r}; rename one."
             raise ApiError(message, "tools")
-    return tuple(by_name.values())
+    return repaired(by_name.values())
 
 
 def described(definition: ToolDefinition) -> str:

@@ -16,6 +16,7 @@ _SECTIONS = {
     "checked_afterwards": "Checked on the finished answer, which is held back until then",
     "masked": "Enforced by the masks",
     "annotations": "Annotations, which constrain nothing",
+    "readings": "Malformed, and read for its evident meaning",
 }
 _EXIT_REFUSED, _EXIT_UNREADABLE = 1, 2
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import json
 from typing import Any
-from urllib.parse import unquote
 
+from thinkgate.grammar.json_pointer import resolve_pointer
 from thinkgate.server.errors import Json
 
 # References can double a schema at every level. Beyond this much JSON for all tools, they keep only a type.
@@ -49,16 +49,8 @@ class SchemaInliner:
         return self._typed(_without_single_branches(node))
 
     def _target(self, reference: str, open_references: tuple[str, ...]) -> Json:
-        target: Any = self._root if reference.startswith("#") else None
-        for step in unquote(reference).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            if isinstance(target, list):
-                target = (
-                    target[int(key)] if key.isdecimal() and len(key) < 9 and int(key) < len(target) else None
-                )
-            else:
-                target = target.get(key) if isinstance(target, dict) else None
-        if not isinstance(target, dict) or not (reference == "#" or reference.startswith("#/")):
+        target = resolve_pointer(reference, self._root)
+        if not isinstance(target, dict):
             return {}
         if self._room > 0 and reference not in open_references and len(open_references) < _MAX_DEPTH:
             if reference not in self._sizes:

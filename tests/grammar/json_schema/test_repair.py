@@ -55,9 +55,15 @@ def use(schema, strict=False, form="mistral"):
         ({"maximum": "5", "uniqueItems": "true", "minLength": -1}, {"maximum": 5, "uniqueItems": True}),
         ({"type": "array", "enum": ["a"]}, {"type": "array", "items": {"enum": ["a"]}}),
         ({"type": "integer", "enum": ["1"]}, {"enum": ["1"]}),
-        (STRING | {"enum": []}, STRING),
+        ({"type": ["str", *["int"] * 12_000]}, {"type": ["string", "integer"]}),
+        ({"type": [None, *range(12_000)]}, {}),
+        ({"dependentRequired": {"a": ["b", *range(12_000)]}}, {}),
         ({"$ref": "#/definitions/Gone"}, {}),
         ({"$ref": "#/$defs/A", "$defs": {"A": {}}}, {"$ref": "#/properties/x/$defs/A", "$defs": {"A": {}}}),
+        (
+            {"$ref": "#/$defs/Page[a.io/b.C]", "$defs": {"Page[a.io/b.C]": {}}, "id": 7},
+            {"$ref": "#/properties/x/$defs/Page%5Ba.io~1b.C%5D", "$defs": {"Page[a.io/b.C]": {}}, "id": 7},
+        ),
     ],
 )
 def test_a_malformed_subschema_is_read_for_its_evident_meaning(written, meant):
@@ -84,6 +90,7 @@ def test_a_sound_schema_is_left_as_it_is():
     [
         ("pattern", STRING | {"pattern": "(a"}),
         ("pattern", STRING | {"pattern": "^aa$", "maxLength": 1}),
+        ("enum", STRING | {"enum": []}),
         ("$ref", STRING | {"$ref": "#/properties/x"}),
     ],
 )
@@ -99,6 +106,34 @@ def test_what_only_compiling_reveals_is_left_out_and_reported_unless_the_tool_is
     assert [(reading.keyword, reading.path) for reading in readings] == [(keyword, "#/properties/x")]
     with pytest.raises(ConstraintError, match='the tool "f"'):
         compiler.grammar(use(schema, strict=True))
+
+
+def takes(grammar, **arguments):
+    text = f"[TOOL_CALLS]f[ARGS]{json.dumps(arguments)}"
+    taken = grammar.takes(text)
+    assert taken == (grammar.violation(text) is None)
+    return taken
+
+
+@pytest.mark.parametrize("broken", [{"pattern": r"^\d++$"}, {"minLength": 2, "maxLength": 1}])
+def test_any_number_of_unreadable_places_leave_the_rest_in_force(compiler, broken):
+    notes = {f"n{number}": STRING | broken for number in range(20)}
+    grammar = compiler.grammar(use(loose(city={"enum": ["north"]}, **notes) | {"required": ["city", *notes]}))
+    written = dict.fromkeys(notes, "x")
+    assert takes(grammar, city="north", **written)
+    assert not takes(grammar, city="west", **written) and not takes(grammar, **written)
+
+
+def test_one_unreadable_entry_leaves_its_neighbours_in_force(compiler):
+    patterns = {"patternProperties": {"^s_": STRING, "(n": INTEGER}, "additionalProperties": False}
+    grammar = compiler.grammar(use(loose(a=INTEGER, b=False) | patterns | {"required": ["a", "b"]}))
+    assert takes(grammar, a=1, s_1="x", n=2)
+    assert not any(takes(grammar, **bad) for bad in ({}, {"a": 1, "s_1": 1}, {"a": 1, "n": "x"}))
+
+
+def test_an_empty_enum_admits_nothing(compiler):
+    grammar = compiler.grammar(use(loose(city=STRING | {"enum": []}, unit=STRING)))
+    assert takes(grammar, unit="c") and not takes(grammar, city="Oslo")
 
 
 def test_of_two_tools_with_one_name_the_first_counts(compiler):

@@ -105,10 +105,14 @@ def test_the_schema_says_what_a_bare_value_is(schema, text, value):
     assert parse(use_of(XML, {"f": parameters}), bytewise(data)) == (b"", [("f", {"value": value})], None)
 
 
-def test_duplicate_keys_and_the_notation_of_numbers_reach_final_validation():
-    parameter = b"<parameter=count>\n1e999\n</parameter>\n"
-    data = b"<tool_call>\n<function=note>\n" + 2 * parameter + b"</function>\n</tool_call>"
-    assert CallParser(use_of(XML)).feed(data) == [Call("note", '{"count": 1e999, "count": 1e999}')]
+@pytest.mark.parametrize(
+    ("values", "cause"), [([b"1", b"1"], "appears twice"), ([b"1e999"], "not a finite number")]
+)
+def test_a_call_that_is_not_strict_json_is_never_released(values, cause):
+    parser = CallParser(use_of(HERMES))
+    arguments = b", ".join(b'"count": ' + value for value in values)
+    assert parser.feed(b'<tool_call>\n{"name": "note", "arguments": {%b}}\n</tool_call>' % arguments) == []
+    assert cause in parser.error
 
 
 @pytest.mark.parametrize(

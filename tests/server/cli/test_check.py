@@ -61,6 +61,13 @@ def test_a_schema_is_found_however_it_was_saved(document, encoding):
     assert json.loads(read_schema(text.encode(encoding))) == SCHEMA
 
 
+def test_the_report_of_a_tool_lists_how_its_malformed_parts_are_read_unless_it_is_strict(checker):
+    tool = {"type": "function", "name": "f", "parameters": {"properties": {"a": {"type": "int"}}}}
+    lenient, strict = (checker.report(json.dumps(tool | {"strict": flag}).encode()) for flag in (False, True))
+    assert lenient["served"] and locations(lenient["readings"]) == [("type", "#/properties/a")]
+    assert '"int" is read as' in check.describe(lenient) and not strict["served"]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
