@@ -8,7 +8,8 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import unquote
+
+from thinkgate.grammar.json_pointer import resolve_pointer
 
 Schema = dict[str, Any]
 
@@ -69,7 +70,7 @@ def branches(root: Any, schemas: Sequence[Any]) -> list[Schema]:
     for schema in waiting:
         if isinstance(schema, dict) and id(schema) not in found and len(found) < _MAX_BRANCHES:
             found[id(schema)] = schema
-            waiting.append(_referred(root, schema.get("$ref")))
+            waiting.append(resolve_pointer(_typed(schema, "$ref", str), root))
             for keyword in ("allOf", "anyOf", "oneOf"):
                 waiting += _typed(schema, keyword, list)[:_MAX_BRANCHES]
     return list(found.values())
@@ -113,14 +114,6 @@ def _inner(schema: Schema, step: str | int) -> Any:
         return _typed(schema, "properties", dict).get(step, schema.get("additionalProperties"))
     first = _typed(schema, "prefixItems", list) or _typed(schema, "items", list)
     return first[step] if step < len(first) else schema.get("items")
-
-
-def _referred(root: Any, reference: Any) -> Any:
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-        return None
-    for step in unquote(reference).split("/")[1:]:
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-    return root
 
 
 def _typed(schema: Schema, keyword: str, kind: type) -> Any:

@@ -87,6 +87,7 @@ def _call_values(use: ToolUse, answer: bytes) -> Iterator[Value]:
         position = answer.find(call.name.encode(), position) + len(call.name.encode())
         start, previous = answer.find(arguments, position), Path()
         for value in _json_values(arguments, root):
+            placed: Value | None
             if form.style == "json":
                 placed = replace(value, start=start + value.start, end=start + value.end)
             elif not (placed := _respelled(form, answer, position, value, arguments, previous)):

@@ -344,9 +344,9 @@ class GuidanceMatcher:
         self._origin = self.masks.first
         """The matcher whose lexer this one shares."""
         self._inner = self._origin.deep_copy()
-        self._num_fed = 0
+        self._num_fed: int = 0
         """How many tokens `_inner` has taken."""
-        self._num_agreed = 0
+        self._num_agreed: int = 0
         """How many of those have not been rolled back since."""
         self._masked_at = 0
         """How many it had taken when it last computed a mask."""

@@ -2,8 +2,7 @@
 object that lists more keys than a rule can remember.
 
 In such a large object, and where keys must fit a pattern, it also masks a token that only a repeat could complete.
-Where nothing but a repeat can
-follow, that is let through, and final validation refuses the answer.
+Where nothing but a repeat can follow, that is let through, and final validation refuses the answer.
 """
 
 from __future__ import annotations
@@ -112,11 +111,11 @@ class UniqueKeys:
     def accept(self, token: int) -> bool:
         state, tokens = self._states[-1], self._tokens
         if token in tokens.quoting or not state.scan.is_plain_string:
-            scan, (_, suspects, openers), syntax = state.scan.after(tokens.pieces[token]), state, self._syntax
-            if (scan.repeats or (scan.key and (syntax.is_large or syntax.is_narrow))) and self._is_banned(
-                token
-            ):
+            scan, syntax = state.scan.after(tokens.pieces[token]), self._syntax
+            may_be_spent = scan.key and (syntax.is_large or syntax.is_narrow)
+            if (scan.repeats or may_be_spent) and self._is_banned(token):
                 return False
+            suspects, openers = state.suspects, state.openers
             for key, end in scan.ended_keys:
                 suspects = suspects.union(tokens.holding.get((key, end), ()))
                 for start in _prefixes(key) if syntax.is_narrow else ():

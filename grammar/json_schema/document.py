@@ -18,6 +18,7 @@ from referencing.exceptions import Unresolvable
 from thinkgate.grammar.ir.cost import excess
 from thinkgate.grammar.ir.regex_lowering import Pattern, are_disjoint, pattern
 from thinkgate.grammar.ir.regex_parser import PatternError
+from thinkgate.grammar.json_pointer import escaped
 from thinkgate.grammar.json_schema.dialects import (
     DEFINITIONS,
     DIALECTS,
@@ -197,6 +198,9 @@ class Document:
 
     def _target(self, schema: dict[str, Any], keyword: str, reference: Any) -> Node:
         path, resolver = self._locations[id(schema)]
+        if isinstance(reference, str) and not self.has_inner_resources:
+            # In the schema too, which final validation reads.
+            reference = schema[keyword] = escaped(reference, self.schema)
         try:
             resolved = resolver.lookup(reference)
         except (Unresolvable, AttributeError, LookupError, TypeError, ValueError) as error:

@@ -41,7 +41,7 @@ def why_empty(root: Conjunction, normaliser: Normaliser, is_dead: Callable[[Conj
                 next((name for name in _SUSPECTS if name in node.keywords), ""), node.path, _NO_VALUE
             )
         member, keyword, wanted, entry = blocked
-        if wanted == (FALSE,):
+        if wanted == (FALSE,) or any(_holder(each, normaliser).keywords.get("enum") == [] for each in wanted):
             return Finding(keyword, node.path, f"asks for {member}, which the schema forbids", entry)
         if wanted in seen:
             reason = f"asks for {member} at every depth, so no answer could end"

@@ -1,8 +1,7 @@
 """Reads a tool's malformed schema for its evident meaning, or leaves it open where it has none.
 
 A sound schema comes back equal, with no readings, and so does one that has been repaired. No pattern is read
-here. What only compiling reveals, such as a
-broken pattern, is left to `frontend/tool_schema.py`.
+here. What only compiling reveals, such as a broken pattern, is left to `frontend/tool_schema.py`.
 """
 
 from __future__ import annotations
@@ -14,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote
 
-from thinkgate.grammar.json_pointer import pointer, resolve_pointer
+from thinkgate.grammar.json_pointer import escaped, pointer, resolve_pointer
 from thinkgate.grammar.json_schema.dialects import (
     DEFINITIONS,
     DIALECTS,
@@ -229,12 +228,14 @@ class _Repair:
         is_anchor = fragment and not fragment.startswith("/")
         if (base and ("$id" in root or self._has_inner_resources)) or (not base and is_anchor):
             return
-        if not base and isinstance(resolve_pointer(reference, root), dict | bool):
+        if escaped(reference, root) == reference and isinstance(
+            resolve_pointer(reference, root), dict | bool
+        ):
             return
-        # Go names a generic type's definition with slashes, and does not escape them in a reference.
+        # A definition's name may hold slashes that the reference does not escape.
         whole = _BEFORE_NAME.sub("", reference, count=1)
-        escaped = (whole, reference.rpartition("/")[2])
-        names = (whole, *(unquote(name).replace("~1", "/").replace("~0", "~") for name in escaped))
+        written = (whole, reference.rpartition("/")[2])
+        names = (whole, *(unquote(name).replace("~1", "/").replace("~0", "~") for name in written))
         locations = (scope.get(name) or self._definitions.get(name) for name in names)
         if location := next(filter(None, locations), None):
             self._replace(node, path, "$ref", quote(location, "#/$~", errors="replace"))
