@@ -175,7 +175,8 @@ class EngineCore:
         return not prefilled and caught_up.counts.max(initial=0) <= longest
 
     def _draft(self, rows: Ints, plan: DraftPlan) -> None:
-        if slow := self.requests.slow_masks.start(self.scheduler.running.values()):
+        guided = (self.buffers.gates.is_guided & self.buffers.requests.is_running).nonzero()[0].tolist()
+        if slow := self.requests.slow_masks.start(map(self.scheduler.running.__getitem__, guided)):
             rows = rows[~np.isin(rows, slow)]
         if plan.nodes:
             self.scheduler.reserve(rows[~self.buffers.gates.is_guided[rows]], plan.places)

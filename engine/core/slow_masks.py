@@ -30,9 +30,9 @@ class SlowMasks:
         self._call_soon = call_soon
         self._in_flight: dict[int, tuple[_Loans, Future[_Results]]] = {}
 
-    def start(self, running: Iterable[Sequence]) -> list[int]:
+    def start(self, guided: Iterable[Sequence]) -> list[int]:
         """Call this just after a commit, when no window holds a draft. Returns the rows that should get none."""
-        slow = [s for s in running if s.grammar is not None and s.grammar.slow and s.is_running]
+        slow = [s for s in guided if s.grammar is not None and s.grammar.slow]
         by_grammar: dict[int, list[Sequence]] = defaultdict(list)
         for sequence in slow:
             by_grammar[id(sequence.grammar)].append(sequence)
