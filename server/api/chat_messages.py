@@ -178,9 +178,12 @@ def _is_media(value: Any) -> bool:
 
 def not_text(kind: Any, where: str, from_tool: bool) -> str:
     """A line in place of media that a tool returned. A refusal would block every later turn of the agent."""
-    if from_tool and (name := _MEDIA_PARTS.get(str(kind))):
-        return f"[{name} was left out here, because this model reads text alone.]"
-    message = f"{where} has the type {kind!r:.100}, but this server takes text alone."
+    name = _MEDIA_PARTS.get(str(kind))
+    # A model that sees has had its images taken out of the request by now.
+    reason = "this model reads text alone" if name == _MEDIA_PARTS["image"] else "this server cannot read it"
+    if from_tool and name:
+        return f"[{name} was left out here, because {reason}.]"
+    message = f"{where} has the type {kind!r:.100}, but {reason}."
     raise ApiError(message, where, code="unsupported_parameter")
 
 

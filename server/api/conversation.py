@@ -11,7 +11,7 @@ from thinkgate.server.api.image_parts import take_images
 from thinkgate.server.api.protocol import Budget, Effort, GenerationRequest, RequestModel
 from thinkgate.server.api.structured_outputs import read_answer_format
 from thinkgate.server.errors import ApiError, Json
-from thinkgate.server.inputs.images import ImageInput
+from thinkgate.server.inputs.image_marks import MarkedImages
 from thinkgate.server.inputs.request import Conversation, RequestOptions, ToolDefinition
 from thinkgate.server.inputs.served_model import ServedModel
 
@@ -73,7 +73,7 @@ class ConversationRequest(GenerationRequest):
             "thinking_budget", "thinking_budget_tokens", "reasoning_budget", "reasoning_budget_tokens"
         ),
     )
-    _images: tuple[ImageInput, ...] = ()
+    _images: MarkedImages | None = None
 
     @classmethod
     def read_for(cls, model: ServedModel, data: Json, messages_param: str = "messages") -> Self:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from thinkgate.server.errors import ApiError, Json
-from thinkgate.server.inputs.image_marks import mark
+from thinkgate.server.inputs.image_marks import MarkedImages
 from thinkgate.server.inputs.image_sources import ImageError
-from thinkgate.server.inputs.images import ImageInput, RequestImages
+from thinkgate.server.inputs.images import ImageReader
 from thinkgate.server.inputs.served_model import ServedModel
 
 _KINDS = ("image", "image_url", "input_image")
@@ -29,34 +29,35 @@ class _Found:
     from_tool: bool
 
 
-def take_images(model: ServedModel, data: Json, param: str) -> tuple[ImageInput, ...]:
+def take_images(model: ServedModel, data: Json, param: str) -> MarkedImages | None:
     """Replaces the images in `data[param]`, in place, and returns them."""
     if not (model.images or model.image_obstacle) or not isinstance(data.get(param), list):
-        return ()
+        return None
     found = list(_in_messages(data[param], param))
     if not model.images:
         if where := next((each.where for each in found if not each.from_tool), None):
             message = f"{where} is an image, but this server takes no images, because {model.image_obstacle}."
             raise ApiError(message, where, code="unsupported_parameter")
-        return ()
+        return None
     if not found:
-        return ()
+        return None
     if len(found) > (most := model.settings.images.max_count):
         message = f"{param} has {len(found)} images, and the most is {most} (--limit-mm-per-prompt)."
         raise ApiError(message, param, code="too_many_images")
-    request = RequestImages(model.images, model.settings, str(data.get("cache_salt") or ""))
+    images = MarkedImages()
+    reader = ImageReader(model.images, model.settings, str(data.get("cache_salt") or ""))
     for each in found:
-        text = _read(each, request)
+        text = _read(each, reader, images)
         each.part.clear()
         each.part.update(type="text", text=text)
-    return tuple(request.images)
+    return images
 
 
-def _read(found: _Found, request: RequestImages) -> str:
+def _read(found: _Found, reader: ImageReader, images: MarkedImages) -> str:
     try:
         if found.role not in ("user", "tool"):
             raise ImageError(f"is in a message with the role {found.role!r:.40}; put it in the user's")
-        return mark(request.add(*_url_and_detail(found.part)))
+        return images.add(reader.read(*_url_and_detail(found.part)))
     except ImageError as error:
         if found.from_tool:  # A refusal would block every later turn of the agent.
             return f"[An image was left out here, because it {error}.]"
@@ -87,7 +88,7 @@ def _in_messages(messages: list[Any], param: str) -> Iterator[_Found]:
             ("output", "tool") if message.get("type") in _RESULT_ITEMS else ("content", message.get("role"))
         )
         content = message.get(key)
-        if isinstance(content, list | dict):
+        if isinstance(content, list) or (role == "tool" and isinstance(content, dict)):
             has_result = any(isinstance(part, dict) and part.get("type") == "tool_result" for part in content)
             from_tool = role == "tool" or (role == "user" and (after_result or has_result))
             for part, where in _in_content(content, f"{param}[{index}].{key}", _MAX_DEPTH):

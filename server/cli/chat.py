@@ -25,6 +25,7 @@ def add_parser(subparsers: Any) -> None:
     add("--api-key", dest="client_key", metavar="KEY", help="that server's key; or set THINKGATE_API_KEY")
     add("--system-prompt", metavar="TEXT", help="a system message")
     add("--quick", metavar="TEXT", help="send this message, followed by any piped input, and exit")
+    add("--image", type=Path, action="append", metavar="FILE", help="show this with the first message")
     add("--schema", type=Path, metavar="FILE", help="a JSON schema for every answer")
     add("--reasoning-effort", choices=tuple(EFFORT_BUDGETS), help="how long the model may think")
     add("--temperature", type=float, help="0 is greedy (default: the model's)")

@@ -19,6 +19,7 @@ from thinkgate.engine.config import StartupError
 from thinkgate.server.api.schema_check import read_schema
 from thinkgate.server.errors import Json
 from thinkgate.server.llm.background import BackgroundService, OnChunk
+from thinkgate.server.llm.bodies import image_part
 from thinkgate.server.llm.reply import Chunk, Error, Reply, read_reply
 from thinkgate.server.options.configure import settings_from, start_logging
 from thinkgate.server.service import Service
@@ -38,12 +39,12 @@ def run(args: argparse.Namespace, default_url: str) -> int:
     if args.schema:
         fields["structured_outputs"] = {"json": _read_schema(args.schema)}
     opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
-    question = _one_message(args.quick)
+    question, images = _one_message(args.quick), [*map(_read_image, args.image or ())]
     with _connect(args, default_url) as send:
         if question is None:
-            _converse(send, fields, opening)
+            _converse(send, fields, opening, images)
             return 0
-        reply = _answer(send, fields | {"messages": [*opening, {"role": "user", "content": question}]})
+        reply = _answer(send, fields | {"messages": [*opening, _turn(question, images)]})
         return 0 if reply and reply["finish_reason"] == "stop" else 1
 
 
@@ -52,6 +53,17 @@ def _read_schema(path: Path) -> str:
         return read_schema(path.read_bytes())
     except (OSError, ValueError) as error:
         raise StartupError(f"Cannot read --schema {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def _read_image(path: Path) -> Json:
+    try:
+        return image_part(path)
+    except OSError as error:
+        raise StartupError(f"Cannot read --image {path}: {error.strerror}") from None
+
+
+def _turn(text: str, images: list[Json]) -> Json:
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
 
 
 def _one_message(quick: str | None) -> str | None:
@@ -132,7 +144,7 @@ def _check(response: httpx.Response) -> None:
         raise Error(message, "invalid_value")
 
 
-def _converse(send: Send, fields: Json, opening: list[Json]) -> None:
+def _converse(send: Send, fields: Json, opening: list[Json], images: list[Json]) -> None:
     with suppress(ImportError):
         import readline
 
@@ -151,7 +163,7 @@ def _converse(send: Send, fields: Json, opening: list[Json]) -> None:
         if text == "/clear":
             messages = opening
         elif text:
-            asked = [*messages, {"role": "user", "content": text}]
+            asked = [*messages, _turn(text, images if messages is opening else [])]
             # A turn that fails or is stopped is forgotten.
             with suppress(KeyboardInterrupt):
                 if reply := _answer(send, fields | {"messages": asked}):

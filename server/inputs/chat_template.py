@@ -26,7 +26,6 @@ from thinkgate.server.inputs.history import (
     with_decoded_arguments,
     would_lose_text,
 )
-from thinkgate.server.inputs.image_marks import as_parts, has_marks
 from thinkgate.server.inputs.images import ImageInput
 from thinkgate.server.inputs.request import Conversation
 from thinkgate.server.inputs.template_caps import THINKING_SWITCHES, Probe, TemplateCaps, turn
@@ -106,6 +105,8 @@ class ChatTemplate:
         if strict_turns or would_lose_text(caps, messages, bool(variables["tools"])):
             messages = alternate(messages)
         messages = shape_calls(caps, messages)
+        if conversation.images and self._shows_images:
+            messages = [conversation.images.as_parts(message) for message in messages]
         if conversation.continue_final_message:
             return self._continue(messages, variables, thinking)
         return self._begin(messages, variables, thinking, conversation.add_generation_prompt)
@@ -194,8 +195,6 @@ class ChatTemplate:
 
     def apply(self, messages: list[Json], variables: Mapping[str, Any]) -> str:
         """Runs the template on messages as they are."""
-        if any(map(has_marks, messages)) and self._shows_images:
-            messages = [as_parts(each) for each in messages]
         if self._needs_parts:
             messages = [
                 each

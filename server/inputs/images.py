@@ -106,22 +106,20 @@ class ImageTokenizer:
         )
 
 
-class RequestImages:
-    """The images of one request, in the order in which they were read."""
+class ImageReader:
+    """Reads the images of one request, within its limits."""
 
     def __init__(self, tokenizer: ImageTokenizer, settings: Settings, salt: str) -> None:
         if getattr(_this_thread, "is_for_text", False):
             raise HasImages
-        self.images: list[ImageInput] = []
         self._tokenizer, self._salt, self._max_pixels = tokenizer, salt, settings.images.max_pixels
         self._sources = ImageSources(settings.images, settings.limits.max_body_bytes)
         self._pixels = 0
 
-    def add(self, url: str, low_detail: bool) -> int:
-        """Returns the image's number. Raises ImageError."""
+    def read(self, url: str, low_detail: bool) -> ImageInput:
+        """Raises ImageError."""
         data = self._sources.read(url)
-        self.images.append(self._tokenizer.read(data, self._allowed_size(data), low_detail, self._salt))
-        return len(self.images) - 1
+        return self._tokenizer.read(data, self._allowed_size(data), low_detail, self._salt)
 
     def _allowed_size(self, data: bytes) -> tuple[int, int]:
         limit = f"the most is {self._max_pixels:,} (--max-image-pixels); scale it down"

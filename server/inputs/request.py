@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from thinkgate.grammar.constraints import AnswerConstraint, Tool
 from thinkgate.server.errors import Json
-from thinkgate.server.inputs.images import ImageInput
+from thinkgate.server.inputs.image_marks import MarkedImages
 from thinkgate.server.outputs.detokenizer import OutputOptions
 
 
@@ -61,7 +61,7 @@ class Conversation:
     continue_final_message: bool = False
     param: str = "messages"
     """The request field that holds the messages."""
-    images: tuple[ImageInput, ...] = ()
+    images: MarkedImages | None = None
     """Those that the marks in the messages stand for."""
 
 

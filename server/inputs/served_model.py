@@ -15,7 +15,6 @@ from thinkgate.reasoning.vocabulary import Vocabulary
 from thinkgate.server.errors import ApiError, too_long
 from thinkgate.server.inputs.chat_template import ChatTemplate, RenderedPrompt
 from thinkgate.server.inputs.control_tokens import ControlTokens, encode_text, unescape
-from thinkgate.server.inputs.image_marks import resolve, without_breaks
 from thinkgate.server.inputs.images import ImageTokenizer
 from thinkgate.server.inputs.request import Conversation
 from thinkgate.server.inputs.turn_markup import TurnMarkup
@@ -101,11 +100,9 @@ class ServedModel:
             raise ApiError(_NO_TEMPLATE, conversation.param, code="template_error")
         if not (conversation.images and self.images):
             return template.render(conversation)
-        rendered = template.render(
-            replace(conversation, messages=[*map(without_breaks, conversation.messages)])
-        )
-        text, numbers = resolve(rendered.text, self.images.layout.placeholder)
-        images = tuple(conversation.images[number] for number in numbers if number < len(conversation.images))
+        messages = [conversation.images.without_breaks(message) for message in conversation.messages]
+        rendered = template.render(replace(conversation, messages=messages))
+        text, images = conversation.images.resolve(rendered.text, self.images.layout.placeholder)
         return replace(rendered, text=text, images=images)
 
     def encode_rendered(self, prompt: RenderedPrompt, param: str, max_tokens: int = 0) -> list[int]:

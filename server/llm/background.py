@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import os
 import threading
 import time
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
-from contextlib import aclosing, closing, suppress
+from contextlib import aclosing, closing
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -19,7 +18,7 @@ from thinkgate.server.api import chat
 from thinkgate.server.errors import ApiError, Json
 from thinkgate.server.generation import OutputProcessor
 from thinkgate.server.http.body import parse_object
-from thinkgate.server.llm.images import dumps_with_images
+from thinkgate.server.llm.bodies import Bodies
 from thinkgate.server.llm.reply import Chunk, Error, Reply
 from thinkgate.server.outputs.events import Delta
 from thinkgate.server.service import Service
@@ -42,6 +41,7 @@ class BackgroundService:
         # A second batch waits in the engine, so that a free slot never waits for a template and a tokenizer.
         self.width = 2 * service.settings.engine.max_num_seqs
         self._slots = asyncio.Semaphore(self.width)
+        self._bodies = Bodies()
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._closed = False
@@ -95,8 +95,7 @@ class BackgroundService:
     async def complete(self, body: Json, on_chunk: OnChunk | None = None) -> Json:
         """What the chat route answers to `body`. A restart of the engine is waited out, unless chunks were sent."""
         attempts = 0
-        async with self._slots:
-            text = await _as_json(body)
+        async with self._slots, self._bodies.written(body) as text:
             while True:
                 while self.service.alive and not self.service.ready:
                     await asyncio.sleep(_RETRY_SECONDS)
@@ -152,15 +151,3 @@ class BackgroundService:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.service.stop()
-
-
-async def _as_json(body: Json) -> bytes:
-    """A body that is not plain JSON may hold images, which are read on a thread."""
-    try:
-        with suppress(TypeError):
-            return json.dumps(body).encode()
-        return (await asyncio.to_thread(dumps_with_images, body)).encode()
-    except OSError as error:
-        raise Error(f"An image cannot be read: {error}.", "invalid_image") from None
-    except (TypeError, ValueError, RecursionError) as error:
-        raise Error(f"The request cannot be written as JSON: {error}.", "invalid_json") from None

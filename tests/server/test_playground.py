@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.scripted import Recital
 from tests.support.serving import serve_in_thread, write_model
+from tests.support.vision import file_of, picture, showing
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium: apt install chromium, or set CHROMIUM")
@@ -41,7 +42,10 @@ def tab(server):
         page, trouble = browser.new_page(permissions=["clipboard-read", "clipboard-write"]), []
         page.on("pageerror", lambda error: trouble.append(error))
         page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda request: request.url.startswith(server) or trouble.append(request.url))
+        page.on(
+            "request",
+            lambda request: request.url.startswith((server, "data:")) or trouble.append(request.url),
+        )
         yield page, trouble
 
 
@@ -77,6 +81,25 @@ def test_reasoning_streams_then_the_json_and_model_text_stays_text(page):
     for typed, verdict in (("{}", "for an earlier schema"), (schema, "valid")):
         page.fill("#schema", typed)
         expect(page.locator("#validity")).to_have_text(verdict)
+
+
+def test_an_image_is_sent_and_copied_until_it_is_removed(page):
+    image = picture(300, 300)  # It is too long for a command's argument.
+    page.set_input_files("#files", {"name": MARKUP, "mimeType": "image/png", "buffer": file_of(image)})
+    expect(page.locator("#images img")).to_have_js_property("naturalWidth", 300)
+    with page.expect_request("**/chat/completions") as sent:
+        page.click("#send")
+    assert sent.value.post_data_json["messages"] == [showing(image, page.input_value("#prompt"))]
+    expect(page.locator("#error")).to_contain_text("reads text alone")
+    page.click("#copy")
+    expect(page.locator("#copied")).to_have_text("Copied.")
+    if shutil.which("curl"):
+        command = page.evaluate("navigator.clipboard.readText()")
+        environment = {**os.environ, "THINKGATE_API_KEY": KEY}
+        assert "reads text alone" in subprocess.check_output("sh", input=command, env=environment, text=True)
+    page.click("#images button")
+    page.click("#send")
+    expect(page.locator("#validity")).to_have_text("valid")
 
 
 def test_an_overruled_value_is_marked_and_named_as_text(page):

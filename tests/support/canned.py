@@ -24,6 +24,7 @@ class Canned:
     answer: str = "Hello there."
     tokens_a_step: int = 1
     step_seconds: float = 0.001
+    image_layout: object = None
 
     def __call__(self, config):
         return _CannedCore(self, config.max_model_len or 4096)
@@ -45,7 +46,7 @@ class FailsWhenTuned(Canned):
 class _CannedCore:
     def __init__(self, canned, max_model_len):
         self.canned, self.vocabulary = canned, build_vocabulary()
-        self.info = EngineInfo(max_model_len, len(self.vocabulary), "a canned engine")
+        self.info = EngineInfo(max_model_len, len(self.vocabulary), "a canned engine", canned.image_layout)
         self.progress = Progress()
         self.requests, self.inbox, self.running = self, SimpleQueue(), {}
         self.tokens = [

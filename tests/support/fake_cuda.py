@@ -53,17 +53,17 @@ def save_hollow(folder, family="qwen3", **settings):
         network = AutoModelForCausalLM.from_config(config)
     config.save_pretrained(folder)
     save_tokenizer(folder)
-    return _save_holes(folder, {name: parameter.shape for name, parameter in network.named_parameters()})
+    return save_holes(folder, {name: parameter.shape for name, parameter in network.named_parameters()})
 
 
 def save_hollow_block_drafter(folder, kind, target, **sizes):
     config, shapes = block_drafter(kind, target, **sizes)
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    return _save_holes(folder, shapes)
+    return save_holes(folder, shapes)
 
 
-def _save_holes(folder, shapes):
+def save_holes(folder, shapes):
     # One file each, since the kernel may refuse to map more than the machine's memory at once.
     for name, shape in shapes.items():
         size = 2 * math.prod(shape)

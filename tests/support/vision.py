@@ -12,8 +12,9 @@ from PIL import Image
 from tests.support.checkpoints import save_tokenizer
 from tests.support.families import HIDDEN_SIZE, edit_tensors, tiny_config, unsettle
 from tests.support.hybrids import save_hybrid, slow_decay
-from tests.support.serving import TEMPLATE
+from tests.support.serving import TEMPLATE, write_model
 from tests.support.tokenizer import build_tokenizer
+from thinkgate.engine.images.layouts import PatchLayout
 
 QWEN, SMOL = "qwen3_5", "idefics3"
 _TILE_NAMES = tuple(f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3))
@@ -26,6 +27,7 @@ PROCESSORS = {
     QWEN: {"patch_size": 4, "merge_size": 2, "size": {"shortest_edge": 256, "longest_edge": 2048}},
     SMOL: {"size": {"longest_edge": 40}, "max_image_size": {"longest_edge": 16}},
 }
+LAYOUT = PatchLayout(4, 2, 256, 2048)
 
 
 def template(family):
@@ -35,6 +37,13 @@ def template(family):
         "{% endfor %}{% endif %}"
     )
     return TEMPLATE.replace("{{ m.content }}", content)
+
+
+def write_seeing(folder, source=None):
+    """A checkpoint with Qwen3.5's image tokens, and no weights."""
+    write_model(folder, source or template(QWEN))
+    build_tokenizer(control=TOKENS[QWEN]).save(str(folder / "tokenizer.json"))
+    return folder
 
 
 def save_seeing(folder, family):

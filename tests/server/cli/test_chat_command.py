@@ -44,6 +44,20 @@ def test_a_conversation_keeps_its_turns_but_not_one_that_failed(run, reciting, m
     assert sent[2:] == [["Hi.", "Go.", "One", "On."], ["Hi.", "New"]]
 
 
+def test_an_image_goes_with_the_first_message(run, reciting, monkeypatch, tmp_path):
+    def recording(client, body, on_chunk):
+        sent.append([message["content"] for message in body["messages"][::2]])
+        return {"finish_reason": "stop"}
+
+    sent, words = [], ("--url", reciting.base_url, "--image", tmp_path / "a.png")
+    assert "Cannot read --image" in run(*words, "--quick", "What?")[2]
+    (tmp_path / "a.png").write_bytes(b"abc")
+    monkeypatch.setattr(terminal, "_send_to_server", recording)
+    run(*words, typed="What?\nWhy?\n")
+    first = [{"type": "image_url", "image_url": "data:;base64,YWJj"}, {"type": "text", "text": "What?"}]
+    assert sent == [[first], [first, "Why?"]]
+
+
 def test_a_named_model_is_loaded(run, folder, monkeypatch):
     engine = partial(AsyncEngine, build=Canned())
     monkeypatch.setattr(terminal, "Service", partial(terminal.Service, make_engine=engine))

@@ -1,0 +1,75 @@
+"""Writes requests as JSON. A path, a file's bytes or a Pillow image may stand as a part of a message."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import json
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from io import BytesIO
+from pathlib import Path
+
+from PIL import Image
+
+from thinkgate.server.errors import Json
+from thinkgate.server.llm.reply import Error
+
+_MAX_OPEN_BYTES = 256 << 20
+
+
+class Bodies:
+    """Reads images on a thread, and only while the open requests leave room, so a folder of any size can be passed."""
+
+    def __init__(self) -> None:
+        self._open_bytes = 0
+        self._freed = asyncio.Event()
+        # One at a time, also because many conversations may share a Pillow image that has yet to load.
+        self._turn = asyncio.Lock()
+
+    @asynccontextmanager
+    async def written(self, body: Json) -> AsyncIterator[bytes]:
+        try:
+            text = await self._write(body)
+        except OSError as error:
+            raise Error(f"An image cannot be read: {error}.", "invalid_image") from None
+        except (TypeError, ValueError, RecursionError) as error:
+            raise Error(f"The request cannot be written as JSON: {error}.", "invalid_json") from None
+        self._open_bytes += len(text)
+        try:
+            yield text
+        finally:
+            self._open_bytes -= len(text)
+            self._freed.set()
+
+    async def _write(self, body: Json) -> bytes:
+        with suppress(TypeError):
+            return json.dumps(body).encode()
+        async with self._turn:
+            while self._open_bytes > _MAX_OPEN_BYTES:
+                self._freed.clear()
+                await self._freed.wait()
+            return (await asyncio.to_thread(json.dumps, body, default=image_part)).encode()
+
+
+def image_part(value: object) -> Json:
+    """A string is never opened as a path. Raises OSError for an image that cannot be read."""
+    if isinstance(value, os.PathLike):
+        data = Path(value).expanduser().read_bytes()
+    elif isinstance(value, bytes):
+        data = value
+    elif isinstance(value, Image.Image):
+        data = _as_png(value)
+    else:
+        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+    return {"type": "image_url", "image_url": f"data:;base64,{base64.b64encode(data).decode()}"}
+
+
+def _as_png(image: Image.Image) -> bytes:
+    exif = image.getexif()
+    if image.mode not in ("1", "L", "LA", "I;16", "P", "RGB"):
+        image = image.convert("RGBA")
+    file = BytesIO()
+    image.save(file, "PNG", compress_level=1, exif=exif)
+    return file.getvalue()
