@@ -141,7 +141,7 @@ class TileLayout:
         # The processor scales twice, and the second time in floats too, so the order of operations matters.
         wide = width >= height
         short = int(edge / (width / height) if wide else edge * (width / height))
-        short = max(short + short % 2, 1)
+        short = min(max(short + short % 2, 1), edge)
         padded = across * self.tile_size
         down = math.ceil(int(padded / (edge / short) if wide else padded * (short / edge)) / self.tile_size)
         return (down, across) if wide else (across, down)

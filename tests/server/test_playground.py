@@ -133,7 +133,7 @@ def test_a_budget_cuts_reasoning_and_a_limit_cuts_the_answer(page):
     expect(page.locator("#boundary")).to_contain_text("The tokens kept for the answer cut reasoning")
     page.fill("#limit", "200")
     page.click("#send")
-    expect(page.locator("#reasoning .server").first).to_be_visible()
+    expect(page.locator("#reasoning .server").last).to_be_visible()
     expect(page.locator("#send")).to_have_attribute("aria-disabled", "false")
     assert not page.locator("#reasoning .forced").count()
 
@@ -167,9 +167,9 @@ def test_a_schema_constrains_the_answer_in_every_form_that_people_paste(page):
     for form in (named["schema"], named, whole, *flat, {"response_format": whole}):
         page.fill("#schema", json.dumps(form, indent=1))
         page.click("#send")
-        expect(page.locator("#validity")).to_have_text("valid")
+        expect(page.locator("#validity")).to_have_text("valid, but overruled")
         assert page.text_content("#answer").strip() == str(10**20 + 1)
-        assert "Enforced while writing: const at #" in page.text_content("#report")
+        expect(page.locator("#report")).to_contain_text("Enforced while writing: const at #")
     page.fill("#schema", '{"tpye": "integer"}')
     page.click("#send")
     expect(page.locator("#report")).to_contain_text("constrains nothing")
