@@ -20,10 +20,12 @@ import pytest
 
 CORE, ENDINGS = "tests/engine/core", "tests/engine/spec_decode/test_endings.py"
 BOUNDARY, SAMPLER = "tests/engine/spec_decode/test_boundary.py", "tests/engine/execution/test_sampler.py"
+CACHE = "tests/engine/kv_cache"
 TREES = "tests/engine/spec_decode/test_trees.py"
 TESTS = {
-    "engine/core/block_pool.py": [f"{CORE}/test_block_pool.py", f"{CORE}/test_scheduler.py"],
-    "engine/core/state_cache.py": [f"{CORE}/test_state_cache.py"],
+    "engine/kv_cache/block_pool.py": [f"{CACHE}/test_block_pool.py", f"{CORE}/test_scheduler.py"],
+    "engine/kv_cache/state_cache.py": [f"{CACHE}/test_state_cache.py"],
+    "engine/kv_cache/windows.py": [f"{CACHE}/test_windows.py"],
     "engine/core/scheduler.py": [f"{CORE}/test_scheduler.py", f"{CORE}/test_request_manager.py", SAMPLER],
     "engine/core/engine_core.py": [CORE, SAMPLER, TREES],
     "engine/state/gates.py": [f"{CORE}/test_request_manager.py", TREES, ENDINGS],

@@ -13,11 +13,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from thinkgate.engine.core.kv_blocks import KvBlocks
 from thinkgate.engine.core.sequence import NO_ROW, Sequence, SequenceStatus
-from thinkgate.engine.core.state_cache import SequenceStates
 from thinkgate.engine.execution.buffers import Buffers
 from thinkgate.engine.execution.penalties import Penalties
+from thinkgate.engine.kv_cache.kv_blocks import KvBlocks
+from thinkgate.engine.kv_cache.state_cache import SequenceStates
 from thinkgate.engine.protocol import Stats
 from thinkgate.engine.state.batch import NO_ROWS, Ints, RowBatch
 from thinkgate.engine.vision.feed import ImageFeed
@@ -148,6 +148,8 @@ class Scheduler:
         if row != NO_ROW and self.states.recurrent:
             self._table.computed[row] = 0  # Its state has passed the cut, so it resumes from a saved one.
             self._free(sequence)
+        elif row != NO_ROW and not self.blocks.can_rewind(sequence, length):
+            self._free(sequence)  # Its window has passed the cut, so it resumes from the prefix cache.
         if sequence.row == NO_ROW:
             sequence.leave_row(length)
             self._requeue(sequence)
@@ -220,17 +222,16 @@ class Scheduler:
         if sequence.request.images and self.images.is_encoding(sequence.request.images):
             return None
         matched, hashes = self.blocks.find_prefix(sequence)
-        if (count := self.states.count_resumable(hashes)) is None:
+        if (count := self._count_resumable(hashes)) is None:
             return None
         cached, wanted = matched[:count], min(sequence.length + self._lookahead, sequence.max_length)
-        if not self.blocks.fits(cached, wanted):
+        if not self.blocks.fits(cached, hashes[:count], wanted):
             return None
         is_new, row = self.waiting.popleft().status is SequenceStatus.WAITING, self._free_rows.pop()
         self.running[row] = sequence
         self._begin_epoch(sequence, row)
         self.blocks.assign(sequence, cached, hashes[:count], wanted)
         drafted = 0 if self.states.recurrent_draft else self.pool.count_drafted(cached)
-        self._table.computed[row] = count * self._limits.block_size
         self._table.draft_computed[row] = drafted * self._limits.block_size
         self.states.admit(sequence, len(matched))
         if is_new:
@@ -239,6 +240,14 @@ class Scheduler:
             stats.prefix_cache_queries += sequence.length
             stats.prefix_cache_hits += sequence.num_cached_tokens
         return sequence
+
+    def _count_resumable(self, hashes: list[bytes]) -> int | None:
+        """A prefix is a hit where every group can resume. None if a longer one will be, after this step."""
+        while True:
+            count = self.states.count_resumable(hashes[: self.blocks.count_resumable(hashes)])
+            if count is None or count == len(hashes):
+                return count
+            hashes = hashes[:count]
 
     def _free(self, sequence: Sequence) -> None:
         """Drops its drafts and its KV. Its tokens and its gate stay."""

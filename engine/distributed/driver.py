@@ -32,7 +32,8 @@ from thinkgate.engine.distributed.group import join_group, open_store
 from thinkgate.engine.distributed.worker_process import WorkerProcess
 from thinkgate.engine.execution.platform import platform_for
 from thinkgate.engine.kernels.tuning.choices import Key
-from thinkgate.engine.modeling.base import Batch, LoadOptions, RecurrentModel
+from thinkgate.engine.modeling.base import Batch, LoadOptions, RecurrentModel, WindowedModel
+from thinkgate.engine.modeling.cache_spec import WindowLayout
 from thinkgate.engine.modeling.config import check_divisible
 from thinkgate.engine.modeling.shard import Shard
 from thinkgate.engine.models.loader import load_model
@@ -59,9 +60,9 @@ class Driver:
         self.traits = replace(traits, description=f"{traits.description}, on {size} ranks")
         self.config = self._model.config
 
-    def allocate_cache(self, blocks: int, block_size: int) -> None:
-        self._send(Configure("allocate_cache", (blocks, block_size), answered=True))
-        self._model.allocate_cache(blocks, block_size)
+    def allocate_cache(self, blocks: int, block_size: int, windows: WindowLayout | None = None) -> None:
+        self._send(Configure("allocate_cache", (blocks, block_size, windows), answered=True))
+        cast(WindowedModel, self._model).allocate_cache(blocks, block_size, windows)
         self._await_answers()
 
     def allocate_states(self, slots: int, log_tokens: int) -> None:

@@ -10,6 +10,7 @@ import torch
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.execution.transfer import to_device
 from thinkgate.engine.modeling.base import STATE_COLUMNS
+from thinkgate.engine.modeling.cache_spec import WindowLayout
 from thinkgate.engine.state.batch import Ints
 from thinkgate.engine.state.gates import BatchGate
 from thinkgate.engine.state.masks import MaskTable
@@ -35,6 +36,8 @@ class BufferLimits:
     tree_rows: int = 0
     """The most trees in a step. With 0, the engine builds only chains."""
     tree_depth: int = 0
+    windows: WindowLayout | None = None
+    """Of the target's window group, if it has one."""
 
     @property
     def window_size(self) -> int:
@@ -47,22 +50,33 @@ class BufferLimits:
         return max(self.max_drafts, MAX_TREE_NODES if self.tree_rows else 0)
 
     @property
+    def table_columns(self) -> int:
+        ring = self.windows.columns if self.windows else 0
+        return -(-self.max_model_len // self.block_size) + ring + len(STATE_COLUMNS)
+
+    @property
     def batch_tokens(self) -> int:
         return self.prefill_tokens + self.max_num_seqs + self.batch_drafts
 
 
 class BlockTable:
-    """[rows, blocks + STATE_COLUMNS]. The host writes its copy, and `flush` uploads the changed rows."""
+    """As `Batch.block_table`. The host writes its copy, and `flush` uploads the changed rows."""
 
     def __init__(self, limits: BufferLimits, platform: Platform) -> None:
         self._platform, self._block_size = platform, limits.block_size
-        blocks = -(-limits.max_model_len // limits.block_size)
-        self.host = np.zeros((limits.max_num_seqs, blocks + len(STATE_COLUMNS)), np.int32)
+        self.host = np.zeros((limits.max_num_seqs, limits.table_columns), np.int32)
+        self._ring = self.host[:, -(-limits.max_model_len // limits.block_size) : -len(STATE_COLUMNS)]
+        self._windows = limits.windows
         self.device = torch.zeros(self.host.shape, dtype=torch.int32, device=platform.device)
         self._changed: set[int] = set()
 
     def write(self, row: int, start: int, block_ids: list[int]) -> None:
         self.host[row, start : start + len(block_ids)] = block_ids
+        self._changed.add(row)
+
+    def write_ring(self, row: int, start: int, block_ids: list[int]) -> None:
+        """For the window group."""
+        self._ring[row].put(range(start, start + len(block_ids)), block_ids, mode="wrap")
         self._changed.add(row)
 
     def write_state(self, row: int, slot: int, settled: int) -> None:
@@ -73,6 +87,14 @@ class BlockTable:
         """Returns where in the KV cache each place of a row lies."""
         blocks = places // self._block_size
         return (self.host.take(rows * self.host.shape[1] + blocks) - blocks) * self._block_size + places
+
+    def slots_by_group(self, rows: Ints, places: Ints) -> Ints:
+        """With a window group, its slots follow the full group's in an axis before the last."""
+        if not self._windows:
+            return self.slots(rows, places)
+        columns, offsets = np.divmod(places, self._windows.block_size)
+        in_ring = self._ring[rows, columns % self._windows.columns] * self._windows.block_size + offsets
+        return np.stack([self.slots(rows, places), in_ring], -2)
 
     def flush(self) -> None:
         if self._changed:

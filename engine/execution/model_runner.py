@@ -70,7 +70,7 @@ class ModelRunner:
 
     def move_kv(self, rows: Ints, sources: Ints, destinations: Ints) -> None:
         """Launches a copy of KV from some places of rows to others."""
-        slots = self._buffers.blocks.slots(rows, np.stack([sources, destinations]))
+        slots = self._buffers.blocks.slots_by_group(rows, np.stack([sources, destinations]))
         self.model.move_kv(*to_device(slots, np.int32, self.graph_config.platform))
 
     def num_words(self, size: int) -> int:

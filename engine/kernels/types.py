@@ -73,6 +73,16 @@ class AttentionMetadata:
     block_table: Tensor
     block_size: int
     skips: Tensor | None = None
+    block_gap: int = 0
+    """The slots between one block's last and the next block's first, which belong to other layers."""
+    column_mask: int = -1
+    """A place's column of the table is `(place // block_size) & column_mask`, so a window's table can be a ring."""
+    window: int | None = None
+    """The largest window of the layers that use this table, if all have one. It guides the division of work."""
+
+    @property
+    def block_stride(self) -> int:
+        return self.block_size + self.block_gap
 
 
 @dataclass(frozen=True)

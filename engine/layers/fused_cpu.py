@@ -31,7 +31,9 @@ def fuse(layers: Sequence[DecoderLayer], breaks: Collection[int]) -> dict[int, S
         kinds = set(map(type, linears))
         if kinds == {PackedMatrix} and not _attention(layer).gated:
             size = sum(cast(PackedMatrix, each).data.nbytes for each in linears)
-            if not run or index in breaks or (len(run) + 1) * size > _STAGE_BYTES:
+            # One call has one block table.
+            changes_group = run and _attention(run[0]).params.window != _attention(layer).params.window
+            if not run or index in breaks or changes_group or (len(run) + 1) * size > _STAGE_BYTES:
                 run = runs[index] = []
             run.append(layer)
         else:
@@ -58,11 +60,12 @@ class CLayers:
         stream[0] = update
         if residual is not None:
             stream[1] = residual
-        positions, slots = cache.batch.true_positions.contiguous(), cache.batch.slot_mapping.contiguous()
+        slots, plan = cache.plans[_attention(self._layers[0]).layer]
+        positions, slots = cache.batch.true_positions.contiguous(), slots.contiguous()
         new_update, new_residual = stream
         layers = self._structs, self._caches, len(self._layers)
         pointers = positions.data_ptr(), slots.data_ptr(), new_update.data_ptr(), new_residual.data_ptr()
-        abi.check(abi.library().tg_decoder_layers(self._backend, *layers, cache.plan.batch, *pointers))
+        abi.check(abi.library().tg_decoder_layers(self._backend, *layers, plan.batch, *pointers))
         return new_update.to(update.dtype), new_residual.to(update.dtype)
 
     def _struct(self, layer: DecoderLayer) -> abi.DecoderLayer:

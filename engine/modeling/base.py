@@ -11,6 +11,7 @@ from torch import Tensor
 
 from thinkgate.engine.config import Quantization
 from thinkgate.engine.kernels.types import FP8_CODES
+from thinkgate.engine.modeling.cache_spec import CacheSpec, WindowLayout
 from thinkgate.engine.modeling.progress import Progress
 from thinkgate.engine.modeling.shard import WHOLE, Shard
 
@@ -51,7 +52,7 @@ class Batch:
     req_indices: Tensor
     """[requests]: each one's row of `block_table`. A sequence keeps its index for as long as it runs."""
     block_table: Tensor
-    """[max_num_seqs, blocks + STATE_COLUMNS]"""
+    """[max_num_seqs, blocks + STATE_COLUMNS]. The ring of a window group lies between the two."""
     states: Tensor | None = None
     """[tokens, state size], for a draft head alone: the state that preceded each token."""
     skips: Tensor | None = None
@@ -114,6 +115,8 @@ class ModelTraits:
     """For a `RecurrentModel`."""
     takes_trees: bool = False
     """`forward` obeys `Batch.skips`, and `move_kv` may be called."""
+    cache_specs: tuple[CacheSpec, ...] = ()
+    """What its layers keep. A target that names a window here is a `WindowedModel`."""
 
 
 class Model(Protocol):
@@ -129,10 +132,18 @@ class Model(Protocol):
         """Rows of what `forward` returned, to [samples, vocab_size]. A token that a draft cannot propose gets -inf."""
 
     def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
-        """Copy the KV of these slots in every layer, with all reads before any write. Padding moves 0 to 0."""
+        """Copy the KV of these slots in every layer, with all reads before any write. Padding moves 0 to 0.
+
+        Each is [slots], or with a window group [2, slots]: those of the full group, and those of the window group.
+        """
 
     def release(self, req_index: int) -> None:
         """Drop whatever is kept for this request outside the paged cache."""
+
+
+class WindowedModel(Model, Protocol):
+    def allocate_cache(self, blocks: int, block_size: int, windows: WindowLayout | None = None) -> None:
+        """Without `windows`, the windowed layers keep every token, in the same blocks as the others."""
 
 
 class RecurrentModel(Model, Protocol):

@@ -60,12 +60,13 @@ class Footprint:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """0 for the Transformers backend, which learns it by running the model."""
+        """At least: windows do not count. 0 for the Transformers backend, which learns it by running the model."""
         if not self._native:
             return 0
         arch = Architecture.from_config(self._checkpoint.config)
         kv_heads = max(arch.kv_heads, self._options.shard.size)
-        return 2 * len(arch.attention_layers) * kv_heads * arch.head_size * self._options.kv_dtype.itemsize
+        layers = sum(not arch.windows[layer] for layer in arch.attention_layers)
+        return 2 * layers * kv_heads * arch.head_size * self._options.kv_dtype.itemsize
 
     def _find(self) -> list[_Loaded]:
         root = self._mtp_root()

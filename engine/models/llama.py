@@ -16,9 +16,10 @@ from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.layers import fused_cpu, fused_gpu
 from thinkgate.engine.layers.decoder_layer import DecoderLayer, Embedding, read_norm
 from thinkgate.engine.layers.fused_cpu import Stage
-from thinkgate.engine.layers.kv_cache import CacheView, PagedCache
+from thinkgate.engine.layers.kv_cache import CachedLayer, CacheView, PagedCache
 from thinkgate.engine.layers.linear import Linear, linear
 from thinkgate.engine.modeling.base import Batch, LoadOptions, ModelTraits
+from thinkgate.engine.modeling.cache_spec import WindowLayout
 from thinkgate.engine.modeling.config import Architecture, rotary_table, text_config
 from thinkgate.engine.modeling.weights import Weights
 
@@ -48,9 +49,16 @@ class LlamaModel:
         self.set_aux_hidden_state_layers(())
 
         heads, kv_heads = len(shard.part(arch.heads)), len(shard.part(arch.kv_heads))
-        self._cache = PagedCache(arch.attention_layers, heads, kv_heads, arch.head_size, options)
+        cached = [
+            CachedLayer(n, heads, kv_heads, arch.head_size, arch.windows[n]) for n in arch.attention_layers
+        ]
+        self._cache = PagedCache(cached, options)
         self.traits = ModelTraits(
-            self._describe(weights), arch.vocab_size, self._cache.bytes_per_token, takes_trees=True
+            self._describe(weights),
+            arch.vocab_size,
+            self._cache.bytes_per_token,
+            takes_trees=True,
+            cache_specs=self._cache.specs,
         )
 
     def set_aux_hidden_state_layers(self, layers: Sequence[int]) -> None:
@@ -72,8 +80,8 @@ class LlamaModel:
         result.set_aux_hidden_state_layers(())
         return result
 
-    def allocate_cache(self, blocks: int, block_size: int) -> None:
-        self._cache.allocate(blocks, block_size)
+    def allocate_cache(self, blocks: int, block_size: int, windows: WindowLayout | None = None) -> None:
+        self._cache.allocate(blocks, block_size, windows)
 
     def forward(self, batch: Batch) -> Tensor:
         cache = self._view(batch)

@@ -26,7 +26,9 @@ class SelfDraft:
         quantized = cast(Quantizable, target).quantized(scheme)
         self.forward, self.logits = quantized.forward, quantized.logits
         description = f"its own {scheme} copy"
-        self.traits = replace(target.traits, description=description, kv_bytes_per_token=0, slot_size=None)
+        self.traits = replace(
+            target.traits, description=description, kv_bytes_per_token=0, cache_specs=(), slot_size=None
+        )
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:
         """The cache is the target's."""

@@ -12,15 +12,12 @@ import numpy as np
 import torch
 
 from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig
-from thinkgate.engine.core.block_pool import BlockPool
 from thinkgate.engine.core.committer import Committer
 from thinkgate.engine.core.engine_core import EngineCore
-from thinkgate.engine.core.kv_blocks import KvBlocks
 from thinkgate.engine.core.prefill_pacer import PrefillPacer
 from thinkgate.engine.core.request_manager import RequestManager
 from thinkgate.engine.core.scheduler import Scheduler
 from thinkgate.engine.core.sequence_factory import SequenceFactory
-from thinkgate.engine.core.state_cache import SequenceStates, StateCache, log_tokens
 from thinkgate.engine.distributed.driver import Driver
 from thinkgate.engine.execution.buffers import MAX_TREE_NODES, BufferLimits, Buffers
 from thinkgate.engine.execution.cuda_graphs import GraphConfig, bucket_sizes
@@ -32,6 +29,11 @@ from thinkgate.engine.execution.sampler import Sampler
 from thinkgate.engine.execution.warm_up import Forwards, capture_graphs, warm_up
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.kernels.reference.sampling import MAX_WIDTH
+from thinkgate.engine.kv_cache.block_pool import BlockPool
+from thinkgate.engine.kv_cache.kv_blocks import KvBlocks
+from thinkgate.engine.kv_cache.layout import tokens_in, with_window_group
+from thinkgate.engine.kv_cache.state_cache import SequenceStates, StateCache, log_tokens
+from thinkgate.engine.kv_cache.windows import WindowedBlocks
 from thinkgate.engine.modeling.base import LoadOptions, Model, RecurrentModel
 from thinkgate.engine.protocol import EngineInfo
 from thinkgate.engine.spec_decode.base import DraftContext
@@ -41,7 +43,7 @@ from thinkgate.engine.spec_decode.policy import DraftPolicy
 from thinkgate.engine.spec_decode.trees import TreeBuilder
 from thinkgate.engine.spec_decode.window_builder import MAX_FORCED_TOKENS, WindowBuilder
 from thinkgate.engine.startup.images import connect_encoder, image_runner, plan_with_tower
-from thinkgate.engine.startup.memory import CachePlan, cache_bytes, plan_cache, slot_bytes
+from thinkgate.engine.startup.memory import CachePlan, allocate_blocks, cache_bytes, plan_cache, slot_bytes
 from thinkgate.engine.startup.self_check import check_graphs, check_kernels, checking_kernels
 from thinkgate.engine.state.batch import RowBatch
 from thinkgate.engine.vision.feed import ImageFeed
@@ -123,7 +125,9 @@ def assemble(
         builder.release(row)
 
     prefix_caching = config.enable_prefix_caching and all(model.traits.paged for model in loaded.models)
-    blocks = KvBlocks(BlockPool(cache.blocks), buffers, prefix_caching)
+    blocks = (WindowedBlocks if limits.windows else KvBlocks)(
+        BlockPool(cache.blocks), buffers, prefix_caching
+    )
     states = _state_cache(loaded, buffers, cache.slots, prefix_caching)
     scheduler = Scheduler(blocks, states, buffers, penalties, images, cache.max_num_seqs, free)
     requests = RequestManager(
@@ -152,6 +156,10 @@ def assemble(
 
 
 def buffer_limits(config: EngineConfig, loaded: LoadedModels) -> BufferLimits:
+    return with_window_group(_step_limits(config, loaded), [model.traits for model in loaded.models])
+
+
+def _step_limits(config: EngineConfig, loaded: LoadedModels) -> BufferLimits:
     speculative, max_num_seqs = config.speculative, config.max_num_seqs
     limits = BufferLimits(
         max_num_seqs, loaded.options.max_model_len, config.block_size, config.max_num_batched_tokens, 0, 0
@@ -197,7 +205,7 @@ def _runners(
         state = drafter.example_state(model, runners[0]) if runners else None
         takes_trees = limits.tree_rows > 0 and (not runners or drafter.is_autoregressive)
         # Until the cache is sized, every position lands in the padding block.
-        _allocate(model, 1, 1, limits)
+        _allocate(loaded, model, 1, 1, limits)
         make = image_runner(model, loaded.target, loaded.vision, images)
         runners.append(
             make(model, buffers, bucketed if model.traits.graphable else plain, state, takes_trees)
@@ -228,14 +236,14 @@ def _allocate_cache(
 
     cache = plan_with_tower(plan, loaded.vision)
     for model in loaded.models:
-        _allocate(model, cache.blocks, cache.slots, limits)
+        _allocate(loaded, model, cache.blocks, cache.slots, limits)
     return cache
 
 
-def _allocate(model: Model, blocks: int, slots: int, limits: BufferLimits) -> None:
+def _allocate(loaded: LoadedModels, model: Model, blocks: int, slots: int, limits: BufferLimits) -> None:
     if model.traits.slot_size:
         cast(RecurrentModel, model).allocate_states(slots, log_tokens(limits))
-    model.allocate_cache(blocks, limits.block_size)
+    allocate_blocks(model, blocks, limits, is_target=model is loaded.target)
 
 
 def _state_cache(loaded: LoadedModels, buffers: Buffers, slots: int, prefix_caching: bool) -> SequenceStates:
@@ -270,7 +278,8 @@ def _summary(
         "CUDA graphs" if graph_config.graphs else "no CUDA graphs",
         drafting,
         f"a context of {cache.max_model_len:,} tokens",
-        f"KV cache for {(cache.blocks - 1) * config.block_size:,} tokens",
+        f"KV cache for {tokens_in(limits, cache.blocks - 1):,} tokens",
+        *(["windows that free their blocks"] if limits.windows else []),
         *([f"{cache.slots} recurrent states"] if cache.slots else []),
         *([f"images of up to {loaded.vision.layout.max_tokens:,} tokens"] if loaded.vision.layout else []),
         *([f"no images, because {loaded.vision.obstacle}"] if loaded.vision.obstacle else []),

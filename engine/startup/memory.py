@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import get_args
+from typing import cast, get_args
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig, Quantization, StartupError
-from thinkgate.engine.core.state_cache import log_tokens
 from thinkgate.engine.execution.buffers import BufferLimits
 from thinkgate.engine.execution.platform import Platform
-from thinkgate.engine.modeling.base import LoadOptions, Model
+from thinkgate.engine.kv_cache.layout import addressable_blocks, blocks_for, pool_block_bytes, tokens_in
+from thinkgate.engine.kv_cache.state_cache import log_tokens
+from thinkgate.engine.modeling.base import LoadOptions, Model, WindowedModel
 from thinkgate.engine.models.footprint import Footprint
 from thinkgate.engine.spec_decode.base import DraftLoader
 
@@ -71,7 +72,8 @@ def check_fit(
             + (", or raise --gpu-memory-utilization." if options.device.type != "cpu" else ".")
         )
     memory = cache_bytes(config, platform, weights + drafting)
-    _usable_blocks(config, memory, per_token, options.max_model_len)
+    limits = BufferLimits(1, options.max_model_len, config.block_size, 1, 0, 0)
+    _usable_blocks(config, memory, config.block_size * max(per_token, 1), limits)
 
 
 def cache_bytes(config: EngineConfig, platform: Platform, spoken_for: int) -> int:
@@ -90,19 +92,28 @@ def cache_bytes(config: EngineConfig, platform: Platform, spoken_for: int) -> in
 
 def plan_cache(config: EngineConfig, models: list[Model], memory: int, limits: BufferLimits) -> CachePlan:
     """A length that the operator did not set shrinks to what the cache holds."""
-    size, max_num_seqs, max_model_len = config.block_size, config.max_num_seqs, limits.max_model_len
+    max_num_seqs, per_sequence = config.max_num_seqs, blocks_for(limits, limits.max_model_len)
     if per_request := sum(model.traits.state_bytes_per_request for model in models):
         max_num_seqs = min(max_num_seqs, max(memory // 2 // per_request, 1))
         memory -= max_num_seqs * per_request
-    per_token, slots = sum(model.traits.kv_bytes_per_token for model in models), 0
+    per_block, slots = pool_block_bytes(limits, [model.traits for model in models]), 0
     if per_slot := slot_bytes(models, limits):
-        context = (-(-max_model_len // size) + 1) * size * per_token if config.max_model_len else 0
+        context = (per_sequence + 1) * per_block if config.max_model_len else 0
         slots = max(min(memory // 2, memory - context) // per_slot, 1)
         slots = min(slots, max_num_seqs * (_OVERSUPPLY if config.enable_prefix_caching else 1))
         max_num_seqs, memory = min(max_num_seqs, slots), memory - slots * per_slot
-    usable = _usable_blocks(config, memory, per_token, max_model_len)
-    usable = min(usable, _OVERSUPPLY * max_num_seqs * -(-max_model_len // size))
-    return CachePlan(usable + 1, max_num_seqs, min(max_model_len, usable * size), slots)
+    usable = _usable_blocks(config, memory, per_block, limits)
+    usable = min(
+        usable, _OVERSUPPLY * max_num_seqs * per_sequence, addressable_blocks(limits, models[0].traits)
+    )
+    return CachePlan(usable + 1, max_num_seqs, min(limits.max_model_len, tokens_in(limits, usable)), slots)
+
+
+def allocate_blocks(model: Model, blocks: int, limits: BufferLimits, is_target: bool) -> None:
+    if is_target and limits.windows:
+        cast(WindowedModel, model).allocate_cache(blocks, limits.block_size, limits.windows)
+    else:
+        model.allocate_cache(blocks, limits.block_size)
 
 
 def slot_bytes(models: list[Model], limits: BufferLimits) -> int:
@@ -111,17 +122,14 @@ def slot_bytes(models: list[Model], limits: BufferLimits) -> int:
     return sum(size.state_bytes + log_tokens(limits) * size.bytes_per_logged_token for size in sizes)
 
 
-def _usable_blocks(config: EngineConfig, memory: int, bytes_per_token: int, max_model_len: int) -> int:
+def _usable_blocks(config: EngineConfig, memory: int, per_block: int, limits: BufferLimits) -> int:
     """All but the one for padding."""
-    per_block, per_sequence = (
-        config.block_size * max(bytes_per_token, 1),
-        -(-max_model_len // config.block_size),
-    )
-    usable = memory // per_block - 1
-    if usable < (per_sequence if config.max_model_len else 1):
-        shorter = f"lower --max-model-len to {usable * config.block_size}, or " if usable > 0 else ""
+    usable, context = memory // per_block - 1, limits.max_model_len
+    if (held := tokens_in(limits, usable)) < (context if config.max_model_len else 1):
+        shorter = f"lower --max-model-len to {held}, or " if held > 0 else ""
+        needed = (blocks_for(limits, context) + 1) * per_block
         raise StartupError(
-            f"A context of {max_model_len} tokens needs {_size((per_sequence + 1) * per_block)} of KV cache and "
+            f"A context of {context} tokens needs {_size(needed)} of KV cache and "
             f"there is {_size(memory)}; {shorter}raise --kv-cache-memory-bytes or --gpu-memory-utilization."
         )
     return usable

@@ -21,6 +21,8 @@ from thinkgate.engine.kernels.checker import KernelError, difference
 from thinkgate.engine.kernels.dispatch import REFERENCE_KERNELS_VARIABLE, Kernels, kernels_for
 from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata
 from thinkgate.engine.kernels.reference.sampling import MAX_WIDTH, MaskReport, SamplingMetadata
+from thinkgate.engine.kv_cache.layout import blocks_for, tokens_in
+from thinkgate.engine.startup.memory import allocate_blocks
 from thinkgate.engine.state.batch import RowBatch
 
 _PROMPT_TOKENS = 300  # Enough for the prefill tiles, and for attention to split a context.
@@ -62,10 +64,11 @@ def check_kernels(
     window = min(_WINDOW, buffers.limits.max_model_len - length, length)
     operations = kernels.choices.operations if kernels.choices else []
     others = sorted({band + 1 for operation in operations for band in operation.bands[:-1] if band < longest})
-    blocks = -(-max([length + window, *others]) // buffers.limits.block_size)
+    places = max([length + window, *others])
+    blocks = blocks_for(buffers.limits, places)
     for runner in runners:
-        runner.model.allocate_cache(1 + blocks, buffers.limits.block_size)
-    with checking_kernels(platform), _lent_blocks(buffers, blocks):
+        allocate_blocks(runner.model, 1 + blocks, buffers.limits, is_target=runner is runners[0])
+    with checking_kernels(platform), _lent_blocks(buffers, places):
         for runner in runners:
             for start, count in ((0, length), (length, window)):
                 states = _run(runner, start, count)[: 2 * len(_FILTERS)]
@@ -79,10 +82,8 @@ def check_kernels(
 def check_graphs(launchers: Sequence[Launcher], buffers: Buffers, platform: Platform, blocks: int) -> None:
     """On the real cache, which has `blocks` blocks and no owner yet. A few sizes stand for all."""
     limits = buffers.limits
-    longest = min(
-        _PROMPT_TOKENS, limits.prefill_tokens, limits.max_model_len, (blocks - 1) * limits.block_size
-    )
-    with _lent_blocks(buffers, -(-longest // limits.block_size)):
+    longest = min(_PROMPT_TOKENS, limits.prefill_tokens, limits.max_model_len, tokens_in(limits, blocks - 1))
+    with _lent_blocks(buffers, longest):
         # A forward goes before whatever reads its hidden states.
         for launcher in filter(lambda launcher: launcher.graph_config.graphs, reversed(launchers)):
             sizes = launcher.graph_config.sizes
@@ -101,10 +102,14 @@ def check_graphs(launchers: Sequence[Launcher], buffers: Buffers, platform: Plat
 
 
 @contextmanager
-def _lent_blocks(buffers: Buffers, count: int) -> Iterator[None]:
-    buffers.blocks.write(0, 0, list(range(count, 0, -1)))
+def _lent_blocks(buffers: Buffers, tokens: int) -> Iterator[None]:
+    table, limits = buffers.blocks, buffers.limits
+    blocks, full = list(range(blocks_for(limits, tokens), 0, -1)), -(-tokens // limits.block_size)
+    table.write(0, 0, blocks[:full])
+    if limits.windows:
+        table.write_ring(0, 0, blocks[full:])
     yield
-    buffers.blocks.write(0, 0, [0] * count)
+    table.write(0, 0, [0] * limits.table_columns)
 
 
 def _run(runner: ModelRunner, start: int, count: int, eager: bool = False) -> Tensor:

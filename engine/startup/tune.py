@@ -20,7 +20,6 @@ import triton
 from torch import Tensor
 
 from thinkgate.engine.config import EngineConfig, KernelFailure, StartupError, first_line
-from thinkgate.engine.core.state_cache import log_tokens
 from thinkgate.engine.distributed.driver import Driver
 from thinkgate.engine.execution.model_runner import TREE_GRAPH_TOKENS
 from thinkgate.engine.execution.sampler import MAX_SAMPLES
@@ -28,10 +27,12 @@ from thinkgate.engine.kernels.tuning.choices import Choices
 from thinkgate.engine.kernels.tuning.dry_run import compiling_kernels
 from thinkgate.engine.kernels.tuning.results import ResultCache, winners
 from thinkgate.engine.kernels.tuning.tuner import Tuner
-from thinkgate.engine.modeling.base import STATE_COLUMNS, Batch, DraftHead, Model, RecurrentModel
+from thinkgate.engine.kv_cache.state_cache import log_tokens
+from thinkgate.engine.modeling.base import Batch, DraftHead, Model, RecurrentModel
 from thinkgate.engine.models.llama import LlamaModel
 from thinkgate.engine.spec_decode.methods import drafter_class
 from thinkgate.engine.startup.assemble import LoadedModels, buffer_limits
+from thinkgate.engine.startup.memory import allocate_blocks
 
 if TYPE_CHECKING:
     from thinkgate.engine.models.heads.dflash import BlockModel
@@ -114,16 +115,15 @@ class _Batches:
     def __init__(self, config: EngineConfig, loaded: LoadedModels, choices: Choices) -> None:
         self._config, self._loaded, self._choices = config, loaded, choices
         self._limits = buffer_limits(config, loaded)
-        columns = math.ceil(loaded.options.max_model_len / config.block_size) + len(STATE_COLUMNS)
         self._table = torch.zeros(
-            config.max_num_seqs, columns, dtype=torch.int32, device=loaded.options.device
+            config.max_num_seqs, self._limits.table_columns, dtype=torch.int32, device=loaded.options.device
         )
 
     def allocate(self) -> None:
         for model in self._loaded.models:
             if model.traits.slot_size:
                 cast(RecurrentModel, model).allocate_states(1, log_tokens(self._limits))
-            model.allocate_cache(1, self._config.block_size)
+            allocate_blocks(model, 1, self._limits, is_target=model is self._loaded.target)
 
     def run_every_band(self, drafts: Sequence[Model | None]) -> None:
         """A batch for each band of each operation that the models ask for."""

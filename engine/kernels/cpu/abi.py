@@ -66,7 +66,7 @@ class KvCache(Structure):
 class Batch(Structure):
     _fields_ = (
         *_fields(c_void_p, "positions query_starts request_indices block_table skips"),
-        *_fields(c_int32, "tokens requests table_stride block_size"),
+        *_fields(c_int32, "tokens requests table_stride block_size block_stride column_mask"),
     )
 
 

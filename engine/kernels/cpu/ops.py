@@ -36,6 +36,11 @@ class Arguments:
     def ints(self, tensor: Tensor) -> int:
         return self._pointer(tensor.int())
 
+    def table(self, tensor: Tensor) -> tuple[int, int]:
+        """Its address and the stride of its rows. Some columns of a larger table are not copied."""
+        self._kept.append(tensor.int() if tensor.stride(1) == 1 else tensor.int().contiguous())
+        return self._kept[-1].data_ptr(), self._kept[-1].stride(0)
+
     def words(self, tensor: Tensor | None) -> int | None:
         return None if tensor is None else self._pointer(tensor.long())
 
@@ -65,17 +70,17 @@ class AttentionPlan:
 
 def plan_attention(metadata: AttentionMetadata, heads: int, kv_heads: int) -> AttentionPlan:
     arguments = Arguments()
-    indices = map(
-        arguments.ints,
-        (metadata.positions, metadata.query_start_loc, metadata.req_indices, metadata.block_table),
-    )
+    indices = map(arguments.ints, (metadata.positions, metadata.query_start_loc, metadata.req_indices))
+    table, table_stride = arguments.table(metadata.block_table)
     sizes = (
         len(metadata.positions),
         len(metadata.req_indices),
-        metadata.block_table.shape[1],
+        table_stride,
         metadata.block_size,
+        metadata.block_stride,
+        metadata.column_mask,
     )
-    return AttentionPlan(abi.Batch(*indices, arguments.words(metadata.skips), *sizes), arguments)
+    return AttentionPlan(abi.Batch(*indices, table, arguments.words(metadata.skips), *sizes), arguments)
 
 
 def kv_cache(cache: LayerCache) -> abi.KvCache:

@@ -86,6 +86,8 @@ class PagedAttention(Operation[Candidate, Operands]):
     """0 where the caller has stored the keys and values itself."""
     norms: torch.dtype | None = None
     fp8_cache: bool = False
+    grouped: bool = False
+    """The cache has a window group, so its blocks have gaps between them and a window's table is a ring."""
 
     @classmethod
     def of(cls, operands: Operands) -> "PagedAttention":
@@ -96,7 +98,7 @@ class PagedAttention(Operation[Candidate, Operands]):
             plan.metadata.skips is not None, params.window, params.softcap, params.causal,
             None if params.sinks is None else params.sinks.dtype,
             rope.table.shape[1] if rope else 0, rope.key_norm.weight.dtype if rope and rope.key_norm else None,
-            operands.cache.keys.dtype == FP8_CODES,
+            operands.cache.keys.dtype == FP8_CODES, plan.metadata.block_gap > 0,
         )  # fmt: skip
 
     def __str__(self) -> str:
@@ -120,7 +122,7 @@ class PagedAttention(Operation[Candidate, Operands]):
             prompts.insert(0 if gpu.has_wide_mma and band == self.bands[-1] else 1, tall)
             if gpu.has_wide_mma and not self.trees:  # A tree's mask leaves it no registers.
                 prompts.append(replace(tall, keys=128))
-        fits = self.dtype.itemsize == 2 and not (self.trees or self.sinks or self.fp8_cache)
+        fits = self.dtype.itemsize == 2 and not (self.trees or self.sinks or self.fp8_cache or self.grouped)
         library = [FlashAttention()] if fits and FlashAttention.usable(gpu, self.block_size) else []
         return list(dict.fromkeys([prompts[0], *library, many, *prompts[1:]]))
 
@@ -171,8 +173,9 @@ class PagedAttention(Operation[Candidate, Operands]):
         indices = places[new].repeat(case.requests), requests * length, requests[:-1], table
         positions, starts, req_indices, table = (each.to(device) for each in indices)
         metadata = AttentionMetadata(
-            positions, starts, req_indices, table, self.block_size, skips.to(device) if self.trees else None
-        )
+            positions, starts, req_indices, table, self.block_size, skips.to(device) if self.trees else None,
+            window=self.window if self.grouped else None,
+        )  # fmt: skip
         sinks = normal(self.heads, dtype=self.sinks) if self.sinks else None
         params = AttentionParams(self.size**-0.5, self.window, self.softcap, sinks, self.causal)
         rotation, heads = None, self.heads

@@ -85,7 +85,7 @@ def launch(
         inputs.contiguous(), keys, values, params.sinks, output, partials, masses,
         division.tasks, None if merges_apart else division.arrivals, metadata.skips, table, table.stride(0),
         *scales, 1 / cache.key_scale, 1 / cache.value_scale, *rotary,
-        params.window, params.softcap, params.causal, metadata.block_size,
+        params.window, params.softcap, params.causal, metadata.block_size, metadata.block_stride, metadata.column_mask,
         kv_heads, queries_per_kv, size, padded, tile.rows, tile.keys, tile.form is Form.PROMPT, dependent,
         num_warps=tile.warps, num_stages=tile.stages, launch_pdl=dependent,
         # Left to itself, ptxas spills a few bytes of eight warps to stay within 128 registers.
@@ -110,6 +110,7 @@ def _attend(
     positions: tl.tensor, slot_mapping: tl.tensor, table: tl.tensor, last_position: tl.tensor,
     query_gains: tl.tensor, key_gains: tl.tensor, epsilon: tl.tensor, PAIRS: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, CAUSAL: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr, COLUMN_MASK: tl.constexpr,
     KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, UNMASKED: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -200,10 +201,10 @@ def _attend(
             at = chunk * KEYS + tl.arange(0, KEYS)
             written = (at >= oldest) & (at < context) if masked else tl.full([KEYS], True, tl.int1)
             places = at.to(tl.uint32)  # Unsigned division is a shift.
-            slots = (
-                tl.load(blocks + places // BLOCK_SIZE, written, 0).to(tl.uint32) * BLOCK_SIZE
-                + places % BLOCK_SIZE
-            )
+            column = places // BLOCK_SIZE
+            if COLUMN_MASK >= 0:
+                column &= COLUMN_MASK
+            slots = tl.load(blocks + column, written, 0).to(tl.uint32) * BLOCK_STRIDE + places % BLOCK_SIZE
             cached = slots.to(tl.int64)[:, None] * (KV_HEADS * SIZE) + columns
             readable = written[:, None] if SIZE == PADDED else written[:, None] & (columns < SIZE)
             key = widened(tl.load(keys + cached, readable, 0.0), OPERANDS)

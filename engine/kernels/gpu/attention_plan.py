@@ -61,7 +61,7 @@ class Plan:
         # A tile with x times the even share of the work has ceil(x) splits, and the xs add up to `wanted` at
         # most. That is under x + 1 tasks, and under 2x partials since only a tile with x > 1 has any.
         tiles = min(tokens, requests + 1 + tokens // tile_tokens)
-        longest = table.shape[1] * metadata.block_size
+        longest = metadata.window or table.shape[1] * metadata.block_size
         count = min(
             tiles + wanted, tiles * min(triton.cdiv(longest, _SHORTEST_SPLIT.value), _MAX_SPLITS.value)
         )
@@ -70,7 +70,8 @@ class Plan:
         _plan[(max(count, tokens),)](
             metadata.positions, metadata.query_start_loc, metadata.req_indices, slot_mapping, table,
             tasks, arrivals, merges, table.stride(0), requests, count, tokens, wanted, tile_tokens,
-            metadata.block_size, self.kv_heads, triton.next_power_of_2(self.kv_heads),
+            metadata.block_size, metadata.block_stride, metadata.column_mask, metadata.window,
+            self.kv_heads, triton.next_power_of_2(self.kv_heads),
             triton.next_power_of_2(max(len(table), requests)), num_warps=1,
         )  # fmt: skip
         return Division(tasks, arrivals, merges, min(count, 2 * wanted))
@@ -86,7 +87,8 @@ def _plan(
     positions: tl.tensor, query_start_loc: tl.tensor, req_indices: tl.tensor, slot_mapping: tl.tensor,
     block_table: tl.tensor, tasks: tl.tensor, arrivals: tl.tensor, merges: tl.tensor, table_stride: tl.tensor,
     req_count: tl.tensor, task_count: tl.tensor, token_count: tl.tensor, wanted: tl.tensor, tile_tokens: tl.tensor,
-    BLOCK_SIZE: tl.constexpr, KV_HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, MAX_REQS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr, COLUMN_MASK: tl.constexpr, WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, MAX_REQS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Every program works out the whole division, then writes one task and one token's merge."""
     index, reqs = tl.program_id(0), tl.arange(0, MAX_REQS)
@@ -94,10 +96,11 @@ def _plan(
     ends = tl.load(query_start_loc + reqs + 1, reqs < req_count, 0)
     table_rows = tl.load(req_indices + reqs, reqs < req_count, 0)
     contexts = tl.load(positions + ends - 1, ends > starts, 0) + 1
+    seen = contexts if WINDOW is None else tl.minimum(contexts, WINDOW)
     tiles = (ends - starts + tile_tokens - 1) // tile_tokens
-    share = tl.maximum(tl.cdiv(tl.sum(tiles.to(tl.int64) * contexts), wanted), _SHORTEST_SPLIT).to(tl.int32)
-    most_splits = tl.minimum(tl.maximum(contexts // _LONG_SPLIT, _FEW_SPLITS), _MAX_SPLITS)
-    req_splits = tl.minimum(tl.cdiv(contexts, share), most_splits)
+    share = tl.maximum(tl.cdiv(tl.sum(tiles.to(tl.int64) * seen), wanted), _SHORTEST_SPLIT).to(tl.int32)
+    most_splits = tl.minimum(tl.maximum(seen // _LONG_SPLIT, _FEW_SPLITS), _MAX_SPLITS)
+    req_splits = tl.minimum(tl.cdiv(seen, share), most_splits)
     req_tasks = tiles * req_splits
     first_tasks = tl.cumsum(req_tasks, 0) - req_tasks
     req_partials = tl.where(req_splits > 1, req_tasks, 0)
@@ -120,8 +123,8 @@ def _plan(
                 tokens = searched + tl.arange(0, _SEARCHED_TOKENS)
                 places = tl.load(positions + tokens, tokens < real_tokens, context)
                 earlier = places < context - (end - start)
-                written = tl.load(slot_mapping + tokens, tokens < real_tokens, 0) // BLOCK_SIZE
-                shared = tl.load(blocks + places // BLOCK_SIZE, earlier, -1) == written
+                written = tl.load(slot_mapping + tokens, tokens < real_tokens, 0) // BLOCK_STRIDE
+                shared = tl.load(blocks + ((places // BLOCK_SIZE) & COLUMN_MASK), earlier, -1) == written
                 first_writer = tl.minimum(first_writer, tl.min(tl.where(shared, tokens, token_count)))
                 writers_end = tl.maximum(writers_end, tl.max(tl.where(shared, tokens + 1, 0)))
         task = tasks + index * TASK_FIELDS

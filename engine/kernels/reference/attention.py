@@ -140,10 +140,8 @@ def _group(
     hidden = unseen | (distances.abs() >= (window or longest))
     mask = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
     written = key_positions.minimum(ends - 1)
-    slot_mapping = (
-        metadata.block_table[req_indices, written // metadata.block_size] * metadata.block_size
-        + written % metadata.block_size
-    )
+    blocks = metadata.block_table[req_indices, (written // metadata.block_size) & metadata.column_mask]
+    slot_mapping = blocks * metadata.block_stride + written % metadata.block_size
     return _Group(
         first_tokens + offsets, slot_mapping.flatten(), mask.repeat_interleave(queries_per_kv, 1)[:, None]
     )

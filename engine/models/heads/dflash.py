@@ -103,7 +103,7 @@ class DFlashModel:
         self._read_embeddings(checkpoint, weights, target)
         self._read_heads(weights)
         self.block = settings.block
-        self._cache = PagedCache(depth, arch.heads, arch.kv_heads, arch.head_size, options)
+        self._cache = PagedCache.uniform(depth, arch.heads, arch.kv_heads, arch.head_size, options)
         description = f"{settings.name} in blocks of {self.block.size}"
         self.traits = ModelTraits(description, arch.vocab_size, self._cache.bytes_per_token, takes_trees=True)
         target.set_aux_hidden_state_layers(settings.aux_layers)

@@ -117,7 +117,7 @@ class Eagle3Head:
         )
         matrix = None if shares else weights.matrix("lm_head", [settings.draft_vocab_size, arch.hidden_size])
         self._head = linear([matrix], options) if matrix else target.logits
-        self._cache = PagedCache(depth, arch.heads, arch.kv_heads, arch.head_size, options)
+        self._cache = PagedCache.uniform(depth, arch.heads, arch.kv_heads, arch.head_size, options)
         description = f"EAGLE-3 over {settings.draft_vocab_size:,} tokens"
         self.traits = ModelTraits(description, arch.vocab_size, self._cache.bytes_per_token, takes_trees=True)
         target.set_aux_hidden_state_layers(settings.aux_layers)

@@ -46,7 +46,7 @@ class NativeMtpLayer:
         self._weights, self._kernels = weights, kernels_for(options.device)
         self._layer = DecoderLayer(weights, layer, arch, rotary_table(config, options), 0)
         self._norm = read_norm(weights, norm, arch)
-        self._cache = PagedCache(1, arch.heads, arch.kv_heads, arch.head_size, options)
+        self._cache = PagedCache.uniform(1, arch.heads, arch.kv_heads, arch.head_size, options)
         description = f"thinkgate's {config.model_type} layer"
         self.traits = ModelTraits(description, arch.vocab_size, self._cache.bytes_per_token, takes_trees=True)
 

@@ -15,10 +15,12 @@ from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import Quantization, StartupError
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.modeling.base import Batch, LoadOptions
+from thinkgate.engine.modeling.cache_spec import WindowLayout
 from thinkgate.engine.modeling.weights import Weights
 from thinkgate.engine.models.hf.backbone import fix_rotary_scaling, split
 from thinkgate.engine.models.hf.linears import Linears, narrow_weights
 from thinkgate.engine.models.hf.loader import read_pretrained, reporting, text_model_class
+from thinkgate.engine.models.hf.paged import PagedExecutor
 from thinkgate.engine.models.hf.probe import SAMPLE_TOKENS, choose_executor
 
 
@@ -65,8 +67,11 @@ class TransformersModel:
             raise StartupError(f"A draft head cannot read the layers of a {self.config.model_type} model.")
         self._backbone.aux_layers = tuple(layers)
 
-    def allocate_cache(self, blocks: int, block_size: int) -> None:
-        self._executor.allocate_cache(blocks, block_size)
+    def allocate_cache(self, blocks: int, block_size: int, windows: WindowLayout | None = None) -> None:
+        if isinstance(self._executor, PagedExecutor):
+            self._executor.allocate_cache(blocks, block_size, windows)
+        else:
+            self._executor.allocate_cache(blocks, block_size)
 
     def forward(self, batch: Batch) -> Tensor:
         with self._own_weights():

@@ -6,7 +6,6 @@ it is ours, so it keeps the requests apart.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,8 +15,9 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from thinkgate.engine.kernels.types import AttentionParams
-from thinkgate.engine.layers.kv_cache import PagedCache
+from thinkgate.engine.layers.kv_cache import CachedLayer, PagedCache
 from thinkgate.engine.modeling.base import Batch, LoadOptions
+from thinkgate.engine.modeling.cache_spec import WindowLayout
 from thinkgate.engine.models.hf.backbone import Backbone
 
 _IMPLEMENTATION = "thinkgate"
@@ -33,7 +33,7 @@ class AttentionCall:
 
     shape: HeadShape
     layer: int
-    """Among the layers of that shape in the cache."""
+    """Of the cache."""
     stores: bool
     """False if it reads the keys and values of an earlier call."""
     params: AttentionParams
@@ -43,31 +43,28 @@ class PagedExecutor:
     def __init__(self, backbone: Backbone, calls: Sequence[AttentionCall], options: LoadOptions) -> None:
         self._backbone = backbone
         self._calls = calls
-        layers = defaultdict(list)
-        for number, call in enumerate(calls):
-            if call.stores:
-                layers[call.shape].append(number)
-        self._caches = {shape: PagedCache(numbers, *shape, options) for shape, numbers in layers.items()}
-        self.bytes_per_token = sum(cache.bytes_per_token for cache in self._caches.values())
+        layers = [
+            CachedLayer(number, *call.shape, _widest_window(calls, call.layer))
+            for number, call in enumerate(calls)
+            if call.stores
+        ]
+        self.cache = PagedCache(layers, options)
+        self.bytes_per_token = self.cache.bytes_per_token
 
-    def allocate_cache(self, blocks: int, block_size: int) -> None:
-        for cache in self._caches.values():
-            cache.allocate(blocks, block_size)
+    def allocate_cache(self, blocks: int, block_size: int, windows: WindowLayout | None = None) -> None:
+        self.cache.allocate(blocks, block_size, windows)
 
     def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
-        for cache in self._caches.values():
-            cache.move(sources, destinations)
+        self.cache.move(sources, destinations)
 
     def release(self, req_index: int) -> None:
         """All state is in the paged cache."""
 
     def run(self, batch: Batch, inputs: Tensor) -> Tensor:
-        views = {shape: cache.view(batch) for shape, cache in self._caches.items()}
-        calls = iter(self._calls)
+        view, calls = self.cache.view(batch), iter(self._calls)
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, _: dict[str, Any]) -> Tensor:
             call = next(calls)
-            view = views[call.shape]
             if call.stores:
                 view.store(call.layer, _by_token(keys), _by_token(values))
             return view.attend(call.layer, _by_token(queries).contiguous(), call.params)[None]
@@ -96,7 +93,7 @@ def find_attention_calls(backbone: Backbone, inputs: Tensor, positions: Tensor) 
         shared = [
             call.layer for its_keys, its_values, call in stored if its_keys is keys and its_values is values
         ]
-        layer = shared[0] if shared else sum(call.shape == shape for *_, call in stored)
+        layer = shared[0] if shared else len(stored)
         calls.append(AttentionCall(shape, layer, not shared, params))
         if not shared:
             stored.append((keys, values, calls[-1]))
@@ -104,6 +101,12 @@ def find_attention_calls(backbone: Backbone, inputs: Tensor, positions: Tensor) 
 
     _run_with(record, backbone, inputs, positions)
     return calls
+
+
+def _widest_window(calls: Sequence[AttentionCall], layer: int) -> int | None:
+    """Of all the calls that read this layer of the cache."""
+    windows = [call.params.window or 0 for call in calls if call.layer == layer]
+    return max(windows) if all(windows) else None
 
 
 def _run_with(attend: Callable[..., Tensor], backbone: Backbone, inputs: Tensor, positions: Tensor) -> Tensor:

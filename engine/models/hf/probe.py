@@ -182,6 +182,7 @@ def _paged(
         executor.bytes_per_token,
         graphable=not watch.waited,
         takes_trees=True,
+        cache_specs=executor.cache.specs,
     )
 
 

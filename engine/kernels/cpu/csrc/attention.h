@@ -148,7 +148,7 @@ typedef struct {
 
 INLINE int64_t key_offset(const AttentionJob *job, const Keys *keys, int block, int within) {
     const KvCache *cache = job->cache;
-    int64_t slot = (int64_t)keys->blocks[block] * job->batch->block_size + within;
+    int64_t slot = (int64_t)keys->blocks[block & job->batch->column_mask] * job->batch->block_stride + within;
     return (slot * cache->slot_stride + keys->kv_head * cache->head_stride) * element_bytes(cache->format);
 }
 

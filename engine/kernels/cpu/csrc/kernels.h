@@ -59,6 +59,8 @@ typedef struct {
     const int32_t *block_table;
     const int64_t *skips; // [tokens], or NULL. Bit j hides the key j + 1 places before a token's own.
     int32_t tokens, requests, table_stride, block_size;
+    int32_t block_stride; // In slots.
+    int32_t column_mask;  // Of `block_table`, which for a window is a ring.
 } Batch;
 
 typedef struct {

@@ -14,9 +14,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from thinkgate.engine.core.sequence import Sequence
 from thinkgate.engine.execution.buffers import BufferLimits, Buffers
 from thinkgate.engine.kernels.types import DELTA_CHUNK
+from thinkgate.engine.kv_cache.sequence import CachedSequence
 
 _REACH = DELTA_CHUNK + 8
 """How far a pass may run past a checkpoint that is held back: to a branch point, and over an assistant's header."""
@@ -40,19 +40,19 @@ class SequenceStates:
         """How many of these cached blocks a sequence can skip. None if it would skip more after this step."""
         return len(hashes)
 
-    def admit(self, sequence: Sequence, num_matched_blocks: int) -> None:
+    def admit(self, sequence: CachedSequence, num_matched_blocks: int) -> None:
         """It has its request index and its cached blocks. So many were found in the KV cache."""
 
-    def max_chunk(self, sequence: Sequence, budget: int) -> int:
+    def max_chunk(self, sequence: CachedSequence, budget: int) -> int:
         return budget
 
-    def advance(self, sequence: Sequence) -> None:
+    def advance(self, sequence: CachedSequence) -> None:
         """Its computed length has changed."""
 
     def save_due(self) -> None:
         """All that was scheduled has been launched."""
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: CachedSequence) -> None:
         """It is about to give up its blocks."""
 
 
@@ -80,7 +80,7 @@ class StateCache(SequenceStates):
         self.recurrent_draft = recurrent_draft
         self._block_table, self._block_size = buffers.blocks, buffers.limits.block_size
         self._copy, self._prefix_caching = copy, prefix_caching
-        self._running: dict[Sequence, _Running] = {}
+        self._running: dict[CachedSequence, _Running] = {}
         self._blank = list(reversed(range(slots)))
         self._saved: OrderedDict[bytes, int] = OrderedDict()
         """The least recently used first."""
@@ -95,7 +95,7 @@ class StateCache(SequenceStates):
                 return None
         return 0
 
-    def admit(self, sequence: Sequence, num_matched_blocks: int) -> None:
+    def admit(self, sequence: CachedSequence, num_matched_blocks: int) -> None:
         source = None
         if sequence.block_hashes:
             self._saved.move_to_end(sequence.block_hashes[-1])
@@ -108,14 +108,14 @@ class StateCache(SequenceStates):
         self._block_table.write_state(sequence.row, slot, 0)
         self._settle(sequence, sequence.num_computed_tokens)
 
-    def max_chunk(self, sequence: Sequence, budget: int) -> int:
+    def max_chunk(self, sequence: CachedSequence, budget: int) -> int:
         start = sequence.num_computed_tokens
         for point in self._running[sequence].branch_points:
             if min(start + budget, sequence.length) > _chunk_start(point) + _REACH:
                 return min(budget, point - start)
         return budget
 
-    def advance(self, sequence: Sequence) -> None:
+    def advance(self, sequence: CachedSequence) -> None:
         running, computed = self._running[sequence], sequence.num_computed_tokens
         # The last token may run again: its sample can be put off, and a self draft writes there.
         settled = min(computed, sequence.length - 1)
@@ -132,7 +132,7 @@ class StateCache(SequenceStates):
                 self._copy(source, self._saved[block_hash])
         self._due.clear()
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: CachedSequence) -> None:
         """Its slot is saved as it is, with no copy, if it can resume after the last full block."""
         running = self._running.pop(sequence)
         # Never so while scheduling, which preempts only sequences that it has not yet scheduled.
@@ -147,13 +147,13 @@ class StateCache(SequenceStates):
     def _take(self) -> int:
         return self._blank.pop() if self._blank else self._saved.popitem(last=False)[1]
 
-    def _settle(self, sequence: Sequence, position: int) -> None:
+    def _settle(self, sequence: CachedSequence, position: int) -> None:
         running = self._running[sequence]
         if _chunk_start(position) > running.settled:
             running.settled = _chunk_start(position)
             self._block_table.write_state(sequence.row, running.slot, running.settled)
 
-    def _branch_points(self, sequence: Sequence, num_matched_blocks: int) -> list[int]:
+    def _branch_points(self, sequence: CachedSequence, num_matched_blocks: int) -> list[int]:
         """After the system prompt, where its KV parted from another's, and before the last assistant header."""
         request, size, start = sequence.request, self._block_size, sequence.num_computed_tokens
         openers, prompt = request.turn_start_token_ids, request.prompt_token_ids

@@ -6,13 +6,15 @@ import sys
 
 import numpy as np
 
-from thinkgate.engine.core.block_pool import BlockPool, hash_block, hash_salt
-from thinkgate.engine.core.sequence import Sequence
 from thinkgate.engine.execution.buffers import Buffers
+from thinkgate.engine.kv_cache.block_pool import BlockPool, hash_block, hash_salt
+from thinkgate.engine.kv_cache.sequence import CachedSequence
 from thinkgate.engine.state.batch import Ints, RowBatch
 
 
 class KvBlocks:
+    """On its own, for a cache with only the full group."""
+
     def __init__(self, pool: BlockPool, buffers: Buffers, prefix_caching: bool) -> None:
         self.pool = pool
         self.next_full = np.full(buffers.limits.max_num_seqs, sys.maxsize)
@@ -24,7 +26,7 @@ class KvBlocks:
         )
         self._prefix_caching = prefix_caching
 
-    def find_prefix(self, sequence: Sequence) -> tuple[list[int], list[bytes]]:
+    def find_prefix(self, sequence: CachedSequence) -> tuple[list[int], list[bytes]]:
         """Returns the cached blocks with which the sequence begins, and their hashes."""
         block_ids: list[int] = []
         hashes: list[bytes] = []
@@ -38,26 +40,35 @@ class KvBlocks:
             hashes.append(block_hash)
         return block_ids, hashes
 
-    def fits(self, cached: list[int], length: int) -> bool:
-        missing = -(-length // self._size) - len(cached)
+    def count_resumable(self, hashes: list[bytes]) -> int:
+        """How many of these cached blocks a sequence can skip."""
+        return len(hashes)
+
+    def can_rewind(self, sequence: CachedSequence, length: int) -> bool:
+        """Whether it still owns all that it needs to go on from its first `length` tokens."""
+        return True
+
+    def fits(self, cached: list[int], hashes: list[bytes], length: int) -> bool:
+        missing = self._count(length) - len(cached)
         return missing + self.pool.count_evictable(cached) <= self.pool.num_free
 
-    def assign(self, sequence: Sequence, cached: list[int], hashes: list[bytes], length: int) -> None:
+    def assign(self, sequence: CachedSequence, cached: list[int], hashes: list[bytes], length: int) -> None:
         self.pool.touch(cached)
         sequence.block_hashes = hashes
         self._append(sequence, cached)
+        self._table.computed[sequence.row] = len(cached) * self._size
         self.grow(sequence, length)
 
-    def grow(self, sequence: Sequence, length: int) -> bool:
+    def grow(self, sequence: CachedSequence, length: int) -> bool:
         """Gives the sequence blocks for `length` places. Returns False if too few are free."""
-        missing = -(-length // self._size) - len(sequence.block_ids)
+        missing = self._count(length) - len(sequence.block_ids)
         if missing > self.pool.num_free:
             return False
         if missing > 0:
             self._append(sequence, self.pool.allocate(missing))
         return True
 
-    def shrink(self, sequence: Sequence, length: int) -> int:
+    def shrink(self, sequence: CachedSequence, length: int) -> int:
         """Keeps only the blocks that the first `length` tokens fill, and returns how many places those have."""
         kept = length // self._size
         self.pool.free_blocks(sequence.block_ids[kept:])
@@ -65,11 +76,11 @@ class KvBlocks:
         self._table.capacities[sequence.row], self.next_full[sequence.row] = kept * self._size, 0
         return kept * self._size
 
-    def cache_full(self, sequence: Sequence) -> None:
+    def cache_full(self, sequence: CachedSequence) -> None:
         hashes, computed = sequence.block_hashes, sequence.num_computed_tokens
         while self._prefix_caching and (len(hashes) + 1) * self._size <= computed:
             block_hash = self._next_hash(sequence, hashes)
-            self.pool.cache_block(sequence.block_ids[len(hashes)], block_hash)
+            self._offer(sequence, len(hashes), block_hash)
             hashes.append(block_hash)
         self.next_full[sequence.row] = (len(hashes) + 1) * self._size if self._prefix_caching else sys.maxsize
 
@@ -81,7 +92,13 @@ class KvBlocks:
         if filled.counts.any():
             self.pool.mark_drafted(self._block_table.host[filled.flat])
 
-    def _next_hash(self, sequence: Sequence, hashes: list[bytes]) -> bytes:
+    def _count(self, places: int) -> int:
+        return -(-places // self._size)
+
+    def _offer(self, sequence: CachedSequence, index: int, block_hash: bytes) -> None:
+        self.pool.cache_block(sequence.block_ids[index], block_hash)
+
+    def _next_hash(self, sequence: CachedSequence, hashes: list[bytes]) -> bytes:
         start = len(hashes) * self._size
         parent = hashes[-1] if hashes else hash_salt(sequence.request.cache_salt)
         # All images of one size have the same tokens, so the block in which one starts is named by its content too.
@@ -90,7 +107,7 @@ class KvBlocks:
                 parent += image.digest + image.start.to_bytes(4)
         return hash_block(parent, sequence.tokens[start : start + self._size])
 
-    def _append(self, sequence: Sequence, block_ids: list[int]) -> None:
+    def _append(self, sequence: CachedSequence, block_ids: list[int]) -> None:
         self._block_table.write(sequence.row, len(sequence.block_ids), block_ids)
         sequence.block_ids += block_ids
         self._table.capacities[sequence.row] = len(sequence.block_ids) * self._size

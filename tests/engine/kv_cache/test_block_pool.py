@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from thinkgate.engine.core.block_pool import BlockPool
+from thinkgate.engine.kv_cache.block_pool import BlockPool
 
 NUM_BLOCKS = 12
 HASHES = [bytes([number]) for number in range(16)]

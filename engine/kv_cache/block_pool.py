@@ -46,7 +46,7 @@ class BlockPool:
             self._ref_counts[block_id] += 1
             self._evictable.pop(block_id, None)
 
-    def free_blocks(self, block_ids: list[int]) -> None:
+    def free_blocks(self, block_ids: list[int], evict_first: bool = False) -> None:
         # The end of a sequence is the least likely to be shared, so it is evicted first.
         for block_id in reversed(block_ids):
             self._ref_counts[block_id] -= 1
@@ -54,6 +54,8 @@ class BlockPool:
                 continue
             if block_id in self._hashes:
                 self._evictable[block_id] = None
+                if evict_first:
+                    self._evictable.move_to_end(block_id, last=False)
             else:
                 self._blank.append(block_id)
 
