@@ -21,7 +21,7 @@ from thinkgate.grammar.constraints import JsonSchema
 from thinkgate.reasoning.formats import Phase, find_format
 
 VOCABULARY = build_vocabulary()
-WINDOW, CONTEXT = 10, 260
+WINDOW, CONTEXT = 10, 400
 GREEDY = SamplingParams(temperature=0)
 # Too few numbers for so many items, so each answer is long and is redrawn.
 NEVER = {"type": "array", "items": {"type": "integer", "minimum": 10, "maximum": 99}, "uniqueItems": True}
@@ -39,9 +39,9 @@ def mostly_right(context):
 class WindowedModel(ScriptedModel):
     """Keeps a checksum of each token's context in both groups, and reads back all that a kernel may read."""
 
-    def __init__(self, window_width=2):
+    def __init__(self, windowed_layers=3):
         super().__init__(VOCABULARY, checksum)
-        specs = CacheSpec((1,), torch.int32), CacheSpec((window_width,), torch.int32, WINDOW)
+        specs = CacheSpec((4,), torch.int32), CacheSpec((4 * windowed_layers,), torch.int32, WINDOW)
         self.memory = CacheMemory(specs, torch.device("cpu"))
         self.traits = replace(self.traits, kv_bytes_per_token=self.memory.bytes_per_token, cache_specs=specs)
 
@@ -85,6 +85,13 @@ def serving(model=None, draft=None, **settings):
     return scripted_core(VOCABULARY, model or WindowedModel(), draft, **settings)
 
 
+def hold_one_context(monkeypatch):
+    def usable_blocks(config, memory, per_block, limits):
+        return blocks_for(limits, CONTEXT)
+
+    monkeypatch.setattr("thinkgate.engine.startup.memory._usable_blocks", usable_blocks)
+
+
 def check_invariants(core):
     scheduler, limits, owners = core.scheduler, core.buffers.limits, Counter()
     for row, sequence in scheduler.running.items():
@@ -100,26 +107,22 @@ def check_invariants(core):
 
 
 @pytest.mark.parametrize(
-    ("seed", "window_width", "method", "nodes", "blocks"),
-    [
-        (0, 1, None, None, 100),
-        (1, 2, "ngram", None, 75),
-        (2, 4, "draft_model", None, 90),
-        (3, 2, "draft_model", 6, 110),
-    ],
+    ("seed", "windowed_layers", "method", "nodes"),
+    [(0, 1, None, None), (1, 2, "ngram", None), (2, 5, "draft_model", None), (3, 3, "draft_model", 6)],
 )
 def test_every_read_finds_its_own_context_and_every_block_comes_back(
-    monkeypatch, seed, window_width, method, nodes, blocks
+    monkeypatch, seed, windowed_layers, method, nodes
 ):
     rng, stats, strays = random.Random(seed), [], []
     stems = [rng.choices(range(200), k=130) for _ in range(2)]
-    monkeypatch.setattr("thinkgate.engine.startup.memory._usable_blocks", lambda *_: blocks)
+    hold_one_context(monkeypatch)
     core = serving(
-        WindowedModel(window_width),
+        WindowedModel(windowed_layers),
         mostly_right if method == "draft_model" else None,
         speculative=method
         and SpeculativeConfig(method, None, None, 3, False, prompt_lookup_min=1, tree_nodes=nodes),
         padded=seed == 1,
+        max_num_seqs=6,
         max_redraws=1,
     )
     assert core.buffers.limits.windows and core.info.max_model_len == CONTEXT
@@ -158,27 +161,28 @@ def test_a_long_sequence_holds_only_its_window_and_the_next_turn_finds_it():
     core, used = serving(), []
     pool, first = core.scheduler.pool, EngineCoreRequest("a", list(range(40)), 201, GREEDY)
     (reply,) = generate(core, [first], between_steps=lambda: used.append(pool.capacity - pool.num_free))
-    # A full block has 8 tokens, and a window block has 4.
-    assert 240 // 8 < max(used) <= 248 // 8 + 64 // 4
+    # A full block has 12 tokens, and a window block has 4.
+    assert 240 // 12 < max(used) <= 252 // 12 + 72 // 4
     following = EngineCoreRequest("b", [*first.prompt_token_ids, *reply.ids, 5], 1, GREEDY)
     branching = EngineCoreRequest("c", [*range(30), 99], 1, GREEDY)
     assert [each.last.cached_tokens for each in generate(core, [following, branching])] == [240, 24]
 
 
 def test_a_thought_that_churns_the_pool_does_not_evict_its_prompts_window(monkeypatch):
-    monkeypatch.setattr("thinkgate.engine.startup.memory._usable_blocks", lambda *_: 66)
+    hold_one_context(monkeypatch)
     core = serving()
-    thinking = EngineCoreRequest("a", list(range(41)), 210, GREEDY, None, Phase.REASONING, ignore_eos=True)
+    thinking = EngineCoreRequest("a", list(range(37)), 200, GREEDY, None, Phase.REASONING, ignore_eos=True)
     generate(core, [thinking])
     (reply,) = generate(core, [EngineCoreRequest("b", list(range(50)), 1, GREEDY)])
-    assert reply.last.cached_tokens == 40
+    assert reply.last.cached_tokens == 36
 
 
 def test_a_context_fits_in_less_than_all_of_its_tokens_would_take():
-    """All 260 tokens would take 12 bytes each."""
-    assert serving(kv_cache_memory_bytes=1800).info.max_model_len == CONTEXT
-    with pytest.raises(StartupError, match=r"A context of 260 tokens needs .* lower --max-model-len to 184"):
-        serving(kv_cache_memory_bytes=1400)
+    """All 400 tokens would take 64 bytes each."""
+    assert serving(kv_cache_memory_bytes=12_000).info.max_model_len == CONTEXT
+    with pytest.raises(StartupError, match=r"A context of 400 tokens needs .* lower --max-model-len to 312"):
+        serving(kv_cache_memory_bytes=9_300)
+    assert serving(kv_cache_memory_bytes=9_300, max_model_len=312).info.max_model_len == 312
 
 
 def test_a_context_that_the_window_nearly_covers_keeps_one_group():
