@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from thinkgate.grammar.json_pointer import resolve_pointer
+from thinkgate.grammar.pattern_words import in_words
 
 Schema = dict[str, Any]
 
@@ -60,7 +61,7 @@ def one_of(values: Sequence[Any]) -> str:
 
 
 def matching(pattern: str) -> str:
-    return f"a text that matches {_shortened(pattern)}"
+    return in_words(pattern) or f"a text that matches {_shortened(pattern)}"
 
 
 def branches(root: Any, schemas: Sequence[Any]) -> list[Schema]:

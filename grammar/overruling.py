@@ -19,6 +19,9 @@ MIN_ALLOWED_LOGPROB = math.log(0.1)
 """The mask overrules the model where the tokens that it allows have less than this together."""
 _OPENING = b' \t\r\n"'
 _CONTENT = re.compile(rb"[-+$\w\x80-\xff]")
+_SEPARATORS = b" -_/:()"
+_SEPARATOR = re.compile(rb"[%s]|(?<=-[0-9]{2})T[0-9]" % re.escape(_SEPARATORS))
+"""It includes the letter between a date and its time."""
 _MAX_LEAD = 32
 _MAX_WANTED = 80
 
@@ -65,7 +68,10 @@ def objections(constraint: Constraint, answer: bytes, wishes: Sequence[Wish]) ->
 def _wanted(answer: bytes, value: Value, wish: Wish) -> str | None:
     """The value as the model would have gone on with it, or None if the wish concerns only layout."""
     wanted, written = wish.wanted, answer[value.start : value.end]
-    if not value.start - _MAX_LEAD <= wish.start <= value.end or (wanted and not wanted.strip()):
+    if written[-1:].isdigit() and answer[value.end : wish.start] == b"," and wanted[:1].isdigit():
+        # The comma that was meant to group a number's digits has ended the number.
+        return (written + b"," + wanted).decode()
+    if not value.start - _MAX_LEAD <= wish.start <= value.end or _is_layout(answer, value, wish):
         return None
     if wish.start <= value.start:
         # The token may also hold what leads up to the value, such as a colon or a quote.
@@ -82,6 +88,19 @@ def _wanted(answer: bytes, value: Value, wish: Wish) -> str | None:
     ours, theirs = written.decode(errors="replace").casefold(), text.casefold()
     is_whole = end is not None or not wanted
     return None if (ours == theirs if is_whole else ours.startswith(theirs)) else text
+
+
+def _is_layout(answer: bytes, value: Value, wish: Wish) -> bool:
+    """The wish is for whitespace around the value, or for the same text with other separators."""
+    wanted = wish.wanted
+    is_inside = value.start < wish.start and b" " not in value.closers
+    if wanted.isspace() and not (wanted == b" " and is_inside and (wish.start < value.end or value.closers)):
+        return True
+    if not (is_inside and wanted):
+        return False
+    if content := wanted.translate(None, _SEPARATORS):
+        return answer[wish.start : value.end].translate(None, _SEPARATORS).startswith(content)
+    return _SEPARATOR.match(answer, wish.start, value.end) is not None
 
 
 def _sentence(value: Value, wanted: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from thinkgate.grammar.constraints import Choice, Constraint, JsonSchema, Regex, ToolUse
 from thinkgate.grammar.needs import branches_at, describe, description_of
+from thinkgate.grammar.pattern_words import in_words
 from thinkgate.grammar.tools import Call, CallParser, Content, find_call_format
 from thinkgate.grammar.tools.formats import GEMMA_QUOTE, MARKUPS, PYTHON_LITERALS, CallFormat
 
@@ -50,7 +51,8 @@ def values_of(constraint: Constraint | None, answer: bytes) -> Iterator[Value]:
         case JsonSchema(source):
             yield from _json_values(answer, json.loads(source))
         case Regex(pattern):
-            yield Value((), 0, len(answer), b"", {"pattern": pattern})
+            anchored = f"^{pattern}$"
+            yield Value((), 0, len(answer), b"", {"pattern": anchored if in_words(anchored) else pattern})
         case Choice(options):
             yield Value((), 0, len(answer), b"", {"enum": list(options)})
         case ToolUse():

@@ -4,26 +4,28 @@
     python -m benchmarks.answers run URL results.jsonl --tasks gsm8k --gsm8k test.jsonl --settings default early-exit
     python -m benchmarks.answers report results.jsonl
 
-`run` appends a row for each reply, with its text. A row's seconds are its share of the time that its batch took.
+`run` appends a row for each reply, with its text, and skips the items that the file already holds. Time is divided
+equally among the requests in flight, so the rows' seconds add up to the length of the run.
 """
 
 import argparse
 import json
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import httpx
 
-from benchmarks.answers.documents import REPORTED, SYSTEM, TUNING, Document, generate
+from benchmarks.answers.documents import CALLS, REPORTED, SYSTEM, TUNING, Document, generate
 from benchmarks.answers.report import GSM8K, report
 
-CLIENTS = 16
 SETTINGS = {
     "hidden": {"show_schema": False, "second_thoughts": False},
     "shown": {"second_thoughts": False},
     "default": {},
     "early-exit": {"thinking_early_exit": True},
+    "thinking": {"thinking_token_budget": 320},
     "system": {"reasoning_effort": "medium"},
 }
 """The last also sends a system message with GSM8K. Documents always have one."""
@@ -32,30 +34,59 @@ NUMBER = {"type": "object", "properties": {"answer": {"type": "integer"}}, "requ
 GSM8K_LIMIT, DOCUMENT_LIMIT = 1365, 448
 
 
-def ask(client, task, setting, index, document):
+class SharedClock:
+    """A clock that runs at 1 / N of real time while N requests are in flight."""
+
+    def __init__(self):
+        self._lock, self._in_flight = threading.Lock(), 0
+        self._reading, self._read_at = 0.0, time.monotonic()
+
+    def read(self, joining):
+        """`joining` is 1 when a request starts and -1 when it ends."""
+        with self._lock:
+            now = time.monotonic()
+            self._reading += (now - self._read_at) / max(self._in_flight, 1)
+            self._read_at, self._in_flight = now, self._in_flight + joining
+            return self._reading
+
+
+def request(task, setting, index, document):
     messages = [{"role": "user", "content": document.text}]
     if task != GSM8K or setting == "system":
-        messages.insert(
-            0, {"role": "system", "content": "You are a helpful assistant." if task == GSM8K else SYSTEM}
-        )
+        system = "You are a helpful assistant." if task in (GSM8K, *CALLS) else SYSTEM
+        messages.insert(0, {"role": "system", "content": system})
     body = {
         "messages": messages,
-        "response_format": {"type": "json_schema", "json_schema": {"name": task, "schema": document.schema}},
         "max_tokens": GSM8K_LIMIT if task == GSM8K else DOCUMENT_LIMIT,
         "seed": index,
         "temperature": 0.6,
         "top_p": 0.95,
     }
-    reply = client.post("/v1/chat/completions", json=body | SETTINGS[setting]).raise_for_status().json()
+    if task in CALLS:
+        body["tools"] = [{"type": "function", "function": {"name": task, "parameters": document.schema}}]
+        body |= {"tool_choice": "required", "parallel_tool_calls": False}
+    else:
+        form = {"name": task, "schema": document.schema}
+        body["response_format"] = {"type": "json_schema", "json_schema": form}
+    return body | SETTINGS[setting]
+
+
+def ask(client, clock, task, setting, index, document):
+    started = clock.read(1)
+    response = client.post("/v1/chat/completions", json=request(task, setting, index, document))
+    seconds, reply = clock.read(-1) - started, response.raise_for_status().json()
     (choice,) = reply["choices"]
-    values = json.loads(choice["message"]["content"]) if choice["finish_reason"] == "stop" else {}
+    calls = choice["message"].get("tool_calls")
+    text = calls[0]["function"]["arguments"] if calls else choice["message"]["content"]
+    values = {} if choice["finish_reason"] == "length" else json.loads(text.replace("+00:00", "Z"))
     return {
         "task": task,
         "setting": setting,
         "index": index,
         "fields": len(document.expected),
-        "wrong": [key for key, value in document.expected.items() if values.get(key) != value],
+        "wrong": [key for key, value in document.expected.items() if values.get(key, ...) != value],
         "tokens": reply["usage"]["completion_tokens"],
+        "seconds": seconds,
         **{
             key: choice.get(key)
             for key in ("overruled", "second_thoughts", "reasoning_end_reason", "message")
@@ -74,18 +105,29 @@ def documents(args, task):
     }
 
 
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
 def run(args):
+    done, clock = (
+        {(row["task"], row["setting"], row["index"]) for row in read_rows(args.results)},
+        SharedClock(),
+    )
     with (
         httpx.Client(base_url=args.url, timeout=None, trust_env=False) as client,
-        ThreadPoolExecutor(CLIENTS) as pool,
+        ThreadPoolExecutor(args.clients) as pool,
+        args.results.open("a") as output,
     ):
         for setting in args.settings:
-            started = time.monotonic()
-            jobs = [(task, setting, *each) for task in args.tasks for each in documents(args, task).items()]
-            rows = list(pool.map(lambda job: ask(client, *job), jobs))
-            seconds = (time.monotonic() - started) / len(rows)
-            with args.results.open("a") as output:
-                output.writelines(json.dumps(row | {"seconds": seconds}) + "\n" for row in rows)
+            asked = [
+                pool.submit(ask, client, clock, task, setting, index, document)
+                for task in args.tasks
+                for index, document in documents(args, task).items()
+                if (task, setting, index) not in done
+            ]
+            for reply in as_completed(asked):
+                print(json.dumps(reply.result()), file=output, flush=True)
 
 
 def main():
@@ -99,13 +141,14 @@ def main():
     command.add_argument("--gsm8k", type=Path, help='lines of {"question": ..., "answer": N}')
     command.add_argument("--first", type=int, default=0, help="the index of each task's first item")
     command.add_argument("--count", type=int, default=12, help="items of each task")
+    command.add_argument("--clients", type=int, default=16)
     commands.add_parser("report").add_argument("results", type=Path)
     args = parser.parse_args()
     if args.command == "run":
         if GSM8K in args.tasks and not args.gsm8k:
             parser.error("the task gsm8k needs --gsm8k")
         run(args)
-    report([json.loads(line) for line in args.results.read_text().splitlines()])
+    report(read_rows(args.results))
 
 
 if __name__ == "__main__":

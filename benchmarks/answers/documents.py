@@ -124,5 +124,78 @@ def review(rng):
     }
 
 
+def meeting(rng):
+    hour, quarters, room = rng.randint(1, 5), rng.choice([3, 5, 6]), rng.randint(2, 9)
+    length = {3: "three quarters of an hour", 5: "an hour and a quarter", 6: "1.5 hours"}[quarters]
+    name, weekday = rng.choice([("Tuesday", "TU"), ("Friday", "FR")])
+    text = f"Budget review, every {name} at {hour}:30 PM UTC for {length}. Join at meet.example.org/r{room}"
+    return text, {
+        "starts": ({"type": "string", "format": "time"}, f"{hour + 12}:30:00Z"),
+        "minutes": ({"type": "integer"}, quarters * 15),
+        "weekday": ({"enum": ["MO", "TU", "WE", "TH", "FR"]}, weekday),
+        "link": ({"type": "string", "format": "uri"}, f"https://meet.example.org/r{room}"),
+    }
+
+
+def payslip(rng):
+    euros, rate, month = rng.randint(2100, 6900), rng.randint(18, 42), rng.randint(1, 12)
+    groups = [f"NL{rng.randint(10, 99)}", "ABNA", *(str(rng.randint(1000, 9999)) for _ in range(2)), "07"]
+    gross = rng.choice([f"{euros:,}.50", f"{euros:,}".replace(",", ".") + ",50"])
+    text = f"Payslip {month:02}/2025\nGross EUR {gross}\nTax rate {rate}%\nPaid to {' '.join(groups)}"
+    return text, {
+        "period": ({"type": "string", "pattern": "^[0-9]{4}-[0-9]{2}$"}, f"2025-{month:02}"),
+        "gross": ({"type": "number"}, euros + 0.5),
+        "tax_rate": ({"type": "number", "minimum": 0, "maximum": 1}, rate / 100),
+        "iban": ({"type": "string", "pattern": "^[A-Z]{2}[0-9]{2}[A-Z0-9]{14}$"}, "".join(groups)),
+    }
+
+
+def ticket(rng):
+    (day, written), line, has_date = _day(rng), rng.randint(100, 999), rng.random() < 0.5
+    words, topic = rng.choice(
+        [("I was charged twice.", "billing"), ("The app crashes.", "bug"), ("I lost my password.", "access")]
+    )
+    deadline = f" Please fix it by {written}." if has_date else ""
+    text = f"Ticket #{line}: {words}{deadline} Ring me in London on 020 7946 0{line}."
+    return text, {
+        "id": (
+            {"type": "string", "pattern": "^T[0-9]{6}$", "description": "Padded with zeros"},
+            f"T000{line}",
+        ),
+        "topic": ({"enum": ["billing", "bug", "access"]}, topic),
+        "due": ({"anyOf": [DATE, {"type": "null"}]}, day if has_date else None),
+        "phone": ({"type": "string", "pattern": r"^\+44[0-9]{10}$"}, f"+442079460{line}"),
+    }
+
+
+def listing(rng):
+    price, hour, (day, written) = rng.randint(210, 990) * 1000, rng.randint(1, 6), _day(rng)
+    words, kind = rng.choice([("Condo", "apartment"), ("Bungalow", "house"), ("Vacant lot", "land")])
+    asked = rng.choice([f"${price:,}", f"${price // 1000}K"])
+    text = f"{words} on Elm Road, {asked}. Viewing on {written} at {hour}.15pm."
+    return text, {
+        "kind": ({"enum": ["house", "apartment", "land"]}, kind),
+        "price": ({"type": "integer"}, price),
+        "viewing": (_text("The day", pattern=r"^\d{4}-\d{2}-\d{2}$"), day),
+        "at": ({"type": "string", "pattern": r"^\d{2}:\d{2}$"}, f"{hour + 12}:15"),
+        "agent": ({"type": ["string", "null"]}, None),
+    }
+
+
+def flight(rng):
+    (day, written), price = _day(rng), rng.randint(11, 39) * 100
+    city, airport = rng.choice([("Lisbon", "LIS"), ("Dublin", "DUB"), ("Vienna", "VIE")])
+    words, cabin = rng.choice([("coach", "economy"), ("business class", "business")])
+    text = f"Find me a flight to {city} on {written}, in {words}, for ${price:,} at most."
+    return text, {
+        "to": ({"type": "string", "pattern": "^[A-Z]{3}$"}, airport),
+        "day": (DATE, day),
+        "cabin": ({"enum": ["economy", "business", "first"]}, cabin),
+        "max_price": ({"type": "integer"}, price),
+    }
+
+
 REPORTED = {"receipt": receipt, "booking": booking, "incident": incident, "contact": contact}
-TUNING = {"parcel": parcel, "review": review}
+TUNING = {each.__name__: each for each in (parcel, review, meeting, payslip, ticket, listing, flight)}
+CALLS = {"flight"}
+"""The kinds whose schema is sent as a tool's parameters."""

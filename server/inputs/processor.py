@@ -111,10 +111,10 @@ def _fitting_prompt(
 ) -> tuple[RenderedPrompt, list[int] | None]:
     """The prompt with as much of the answer's format as leaves room for the reply, and its ids if they are known."""
     if _or_default(options.show_schema, model.settings.show_schema):
-        for text, messages in showings(conversation.messages, options.answer):
+        for text, shown in showings(conversation, options.answer):
             # Whatever is wrong without the schema too is reported below.
             with suppress(ApiError):
-                rendered = model.render(replace(conversation, messages=messages))
+                rendered = model.render(shown)
                 token_ids = model.encode_rendered(rendered, conversation.param)
                 if _leaves_room(model, model.max_model_len - len(token_ids), text, options):
                     return rendered, token_ids

@@ -9,14 +9,19 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from thinkgate.grammar.constraints import Choice, JsonSchema, Regex
 from thinkgate.grammar.needs import FORMATS, branches, describe, quoted
+from thinkgate.grammar.pattern_words import in_words
 from thinkgate.server.errors import Json
-from thinkgate.server.inputs.request import AnswerFormat
+from thinkgate.server.inputs.request import AnswerFormat, Conversation, ToolDefinition
 
 _ANY_JSON = ('{"type": "object"}', "{}", "true")
+_PATTERN = re.compile(r'"pattern": ("(?:[^"\\]|\\.){1,120}")')
+_NULLABLE = re.compile(r'"type": (?:\[(?:"\w+", ){0,6})?"null"|"nullable": true')
+_NULL_HINT = "Write null for a value that is not given, if the schema allows null there."
 _FORMAT = re.compile(r'"format": "([a-z0-9-]+)"')
 # Clients that quote a schema in their prompt often leave these out, or add them only to the one they send.
 _BOILERPLATE = re.compile(
@@ -25,17 +30,40 @@ _BOILERPLATE = re.compile(
 _JSON_START = re.compile(r'[{["]|(?:[-+.\deE]+|true|false|null)\Z')
 _WORD = re.compile(r"\w+")
 _MAX_KEYS = 24
+_MAX_PATTERNS = 12
 _SHORT_CHOICES = 200
 """Choices of up to this many characters are shown in any case, since a text may hold them by chance."""
 _SLICE = 1 << 16  # A regex holds the GIL for as long as it runs.
 
 
-def showings(messages: list[Json], answer: AnswerFormat) -> Iterator[tuple[str, list[Json]]]:
-    """Each text that could be shown, the fullest first, and the messages with that text in them."""
+def showings(conversation: Conversation, answer: AnswerFormat) -> Iterator[tuple[str, Conversation]]:
+    """Each text that could be added, the fullest first, and the conversation with that text in it."""
+    messages = conversation.messages
     prompts = [message["content"] for message in messages if message["role"] in ("system", "user")]
+    notes = [
+        " ".join(_legend(json.dumps(each.parameters, ensure_ascii=False))) for each in conversation.tools
+    ]
+    noted = replace(conversation, tools=tuple(map(_with_note, conversation.tools, notes)))
     for lines in _wordings(answer, prompts):
         if text := "\n".join(filter(None, lines)):
-            yield text, _placed(messages, text, answer)
+            yield text + "".join(notes), replace(noted, messages=_placed(messages, text, answer))
+    if any(notes):
+        yield "".join(notes), noted
+
+
+def _with_note(tool: ToolDefinition, note: str) -> ToolDefinition:
+    """The chat template shows a tool's parameters, so only what they mean is added, to its description."""
+    return replace(tool, description=f"{tool.description or ''} {note}".lstrip()) if note else tool
+
+
+def _legend(text: str) -> list[str]:
+    """What the formats and the simple patterns in a schema's text mean."""
+    formats = [name for name in dict.fromkeys(_FORMAT.findall(text)) if name in FORMATS]
+    patterns = list(dict.fromkeys(_PATTERN.findall(text)))[:_MAX_PATTERNS]
+    return [
+        *(f'The format "{name}" means {FORMATS[name]}.' for name in formats),
+        *(f"The pattern {each} means {words}." for each in patterns if (words := in_words(json.loads(each)))),
+    ]
 
 
 def _wordings(answer: AnswerFormat, prompts: list[str]) -> Iterator[list[str]]:
@@ -48,7 +76,11 @@ def _wordings(answer: AnswerFormat, prompts: list[str]) -> Iterator[list[str]]:
             if len(listed) <= _SHORT_CHOICES or not _is_held(" ".join(options), prompts):
                 yield [f"Write your final answer as exactly one of these, without the quotes: {listed[1:-1]}"]
         case Regex(pattern) if not any(pattern in prompt for prompt in prompts):
-            yield [f"Write your final answer as nothing but a text that matches this regex: {pattern}"]
+            meaning = f"That means {words}." if (words := in_words(f"^{pattern}$")) else ""
+            yield [
+                f"Write your final answer as nothing but a text that matches this regex: {pattern}",
+                meaning,
+            ]
 
 
 def _schema_wordings(text: str, purpose: str, prompts: list[str]) -> Iterator[list[str]]:
@@ -56,12 +88,13 @@ def _schema_wordings(text: str, purpose: str, prompts: list[str]) -> Iterator[li
         if not any("json" in prompt.lower() for prompt in prompts):
             yield ["Write your final answer as JSON.", purpose]
         return
-    formats = [name for name in dict.fromkeys(_FORMAT.findall(text)) if name in FORMATS]
-    legend = [f'The format "{name}" means {FORMATS[name]}.' for name in formats]
+    legend = _legend(text)
     if _is_held(_BOILERPLATE.sub("", text), prompts):
         yield [purpose, *legend]
         return
     schema = json.loads(text)
+    if _NULLABLE.search(text):
+        legend.append(_NULL_HINT)
     yield ["Your final answer must be JSON that fits this schema.", purpose, text, *legend, _reminder(schema)]
     if outline := _outline(schema):
         yield ["Your final answer must be JSON with these fields.", *outline]

@@ -38,6 +38,9 @@ def found(marked, wanted, constraint=ANSWER):
         ('{"n": 5|}|', ".", "/n", "5."),
         ('{"n": 1|2|}', ",", "/n", "1"),
         ('{"s": "é|x|"}', "ü", "/s", "éü"),
+        ('{"n": 2,| "|s": "x"}', "400", "/n", "2,400"),
+        ('{"s": "15|03|-03-20"}', " ", "/s", "15 "),
+        ('{"s": "15|03|-03-20"}', " March", "/s", "15 March"),
     ],
 )
 def test_a_wish_inside_a_value_names_it_and_what_the_model_was_about_to_write(marked, wanted, path, text):
@@ -60,6 +63,9 @@ def test_a_wish_inside_a_value_names_it_and_what_the_model_was_about_to_write(ma
         ('{"s": "|yes|"}', "Yes"),
         ('{"s": "a|b|"}', "\n"),
         ('{"n": 1}||', "Hope"),
+        ('{"s": "PX|-|123"}', " "),
+        ('{"s": "NL91|AB|NA"}', " AB"),
+        ('{"s": "2025-03-15|T|10:00:00Z"}', " "),
     ],
 )
 def test_keys_punctuation_layout_and_case_never_count(marked, wanted):

@@ -3,7 +3,10 @@ import json
 import pytest
 
 from tests.support.serving import chat, engine_request, prompt_of, with_settings
+from thinkgate.grammar.constraints import Tool
 from thinkgate.server.errors import ApiError
+from thinkgate.server.inputs.request import AnswerFormat, Conversation, ToolDefinition
+from thinkgate.server.inputs.schema_prompt import showings
 
 FIELDS = {
     "day": {"type": "string", "format": "date"},
@@ -34,7 +37,22 @@ def test_the_schema_is_shown_with_its_formats_spelled_out_and_no_system_message(
 
 def test_choices_and_a_regex_are_shown(model):
     assert '"keep", "drop"' in prompt_of(model, chat(structured_outputs={"choice": ["keep", "drop"]}))
-    assert "[A-Z]{2}" in prompt_of(model, chat(structured_outputs={"regex": "[A-Z]{2}"}))
+    prompt = prompt_of(model, chat(structured_outputs={"regex": "[A-Z]{2}"}))
+    assert "[A-Z]{2}" in prompt and "2 capital letters" in prompt
+
+
+def test_a_simple_pattern_is_said_in_words_and_null_is_offered_where_it_is_allowed(model):
+    prompt = prompt_of(model, held_to({"type": ["string", "null"], "pattern": r"^\d{5}$"}))
+    assert "means 5 digits." in prompt and "Write null" in prompt
+    assert "null" not in prompt_of(model, held_to())
+
+
+def test_a_tools_formats_are_spelled_out_in_its_description():
+    tools = (ToolDefinition(Tool("f", TEXT), SCHEMA, "Files a note."),)
+    ((_, shown),) = showings(Conversation([{"role": "user", "content": "Go."}], tools=tools), AnswerFormat())
+    assert (
+        shown.tools[0].description == 'Files a note. The format "date" means a date in the form YYYY-MM-DD.'
+    )
 
 
 def test_a_schemas_text_stays_text(model):
