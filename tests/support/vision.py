@@ -7,7 +7,7 @@ import json
 import numpy as np
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from tests.support.checkpoints import save_tokenizer
 from tests.support.families import HIDDEN_SIZE, edit_tensors, tiny_config, unsettle
@@ -97,6 +97,17 @@ def reference_inputs(folder, family, text, pictures):
 
 def picture(width, height, seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def receipt(**prices):
+    """A till's receipt for these items, with their total."""
+    image = Image.new("RGB", (400, 800), "white")
+    draw, font = ImageDraw.Draw(image), ImageFont.load_default(40)
+    draw.text((200, 80), "CORNER CAFE", "black", font, anchor="mm")
+    for line, (name, price) in enumerate([*prices.items(), ("TOTAL", sum(prices.values()))]):
+        draw.text((30, 200 + 80 * line), name, "black", font)
+        draw.text((370, 200 + 80 * line), f"{price:.2f}", "black", font, anchor="ra")
+    return image
 
 
 def file_of(image, kind="PNG", **options):

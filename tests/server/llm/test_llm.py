@@ -167,6 +167,8 @@ def test_the_extraction_example_reports_every_file(llm, monkeypatch, tmp_path, c
         "c.md": b"x" * 700,
         "d.txt": b"",
         "e.png": b"",
+        "f.pdf": b"",
+        ".DS_Store": b"",
     }
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
@@ -174,9 +176,8 @@ def test_the_extraction_example_reports_every_file(llm, monkeypatch, tmp_path, c
         run_example(monkeypatch, llm, "extract_folder.py", tmp_path)
     first, *others = map(json.loads, capsys.readouterr().out.splitlines())
     assert first == {"file": "a.TXT", "invoice": INVOICE, "check": []}
-    assert all(
-        cause in row["error"] for cause, row in zip(("UTF-8", "too long", "empty"), others, strict=True)
-    )
+    causes = ("utf-8", "too long", "empty", "reads text alone", "convert it")
+    assert all(cause in row["error"] for cause, row in zip(causes, others, strict=True))
 
 
 def test_the_code_in_the_docs_runs(llm, monkeypatch, capsys):
