@@ -17,6 +17,8 @@ _ID_BYTES = array("i").itemsize
 _WORD = r"\b(?![a-fA-F]+\b)[^\W\d_]{2,}\b"  # Not a cell of a grid, nor of a hex dump.
 _PROSE = re.compile(rf"{_WORD} {_WORD}|[^\W\d_a-zA-Z]{{4}}")
 """Two words in a row, or a few letters of a script that may not space its words."""
+_CELL = re.compile(r"[a-zA-Z]+|[^\W\d_]")
+_VALUES = frozenset(("blank", "empty", "false", "inf", "nan", "nil", "none", "null", "true"))
 
 
 class LoopRule(NamedTuple):
@@ -33,9 +35,16 @@ class LoopRule(NamedTuple):
         period = _last_period(tokens[-self.max_period - self.prose_span // 2 :], self.prose_span // 2)
         if not period:
             return False
-        twice = b"".join([pieces[token] for token in tokens[-2 * period :]]).decode(errors="replace")
-        span = max(self.prose_span if _PROSE.search(twice) else self.data_span, _MIN_COPIES * period)
+        thrice = b"".join([pieces[token] for token in tokens[-3 * period :]]).decode(errors="replace")
+        span = max(self.prose_span if _is_prose(thrice) else self.data_span, _MIN_COPIES * period)
         return span <= len(tokens) and tokens[-span:-period] == tokens[period - span :]
+
+
+def _is_prose(passage: str) -> bool:
+    """Words are data in a table's rows, in a grid with one or two kinds of cell, and where they name values."""
+    cells = set(_CELL.findall(passage.lower())[1:-1])  # The outer two may be parts of words.
+    is_rows = "\n" in passage and (len(cells) <= 2 or "|" in passage or "\t" in passage)
+    return bool(_PROSE.search(passage)) and not is_rows and not cells <= _VALUES
 
 
 def _last_period(tokens: list[int], size: int) -> int:

@@ -39,8 +39,12 @@ def test_a_loop_with_no_words_needs_a_far_longer_run(passage, alarm):
         ("00 ff de ad " * 4 + "\n") * 64,
         str([[False] * 20] * 20),
         "0." + "142857" * 500,
+        ("wall " * 20 + "\n") * 20,
+        ("口" * 30 + "\n") * 30,
+        "| not set | no owner yet |\n" * 100,
+        "None " * 600,
     ],
-    ids=["table", "list", "grids", "quotations", "matrix", "puzzle", "hex dump", "flags", "one seventh"],
+    ids=lambda text: ascii(text[:12]),
 )
 def test_what_a_thought_may_really_write_raises_no_alarm(text):
     assert first_alarm(list(text.encode())) is None
