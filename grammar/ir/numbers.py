@@ -37,6 +37,8 @@ _MANTISSAS = Fraction(1, 10), Fraction(1000)
 _STANDARD_MANTISSAS = Fraction(1), Fraction(10)
 _MIN_EXPONENT, _MAX_EXPONENT = -324, 308
 _LARGEST = Fraction(repr(sys.float_info.max))
+_ALWAYS_WHOLE = Fraction(10**16)
+"""No double from here on has a fraction."""
 _TRAILING_ZEROS = repeat(_ZERO, 0, _MANTISSA_PLACES)
 _ZERO_FRACTION = optional(concat(_POINT, _ZERO, _TRAILING_ZEROS))
 
@@ -64,9 +66,30 @@ def decimals(low: Fraction | None, high: Fraction | None, places: int) -> Expres
 def scientific(low: Fraction | None, high: Fraction | None, places: int | None = None) -> Expression:
     """Numbers such as 1.5e-7. With `places`, only the multiples of 10 to the power of minus that."""
     low, high = -_highest_text(None if low is None else -low), _highest_text(high)
-    smallest = Fraction(10) ** (_MIN_EXPONENT - 1) if places is None else Fraction(1, 10**places)
+    smallest = Fraction(10) ** (_MIN_EXPONENT - 1 if places is None else -places)
     negative = _positive_scientific(max(-high, smallest), -low, places)
     return either(_positive_scientific(max(low, smallest), high, places), concat(Text("-"), negative))
+
+
+@lru_cache(maxsize=256)
+def scientific_multiples(low: Fraction, high: Fraction, unit: Fraction) -> Expression:
+    """The multiples of `unit` that have up to three digits, or are multiples of a power of ten that it divides."""
+    negative = _short_multiples(max(-high, unit), -low, unit)
+    short = either(_short_multiples(max(low, unit), high, unit), concat(Text("-"), negative))
+    powers = range(_floor_log(unit), _floor_log(max(high, -low, unit)) + 1)
+    power = next((each for each in powers if not Fraction(10) ** each % unit), None)
+    return short if power is None else either(short, scientific(low, high, -power))
+
+
+def large_integers(low: Fraction | None, high: Fraction | None, start: Fraction) -> Expression:
+    """Whole numbers with an exponent, whose size is at least `start`."""
+    low, high = -_highest_text(None if low is None else -low), _highest_text(high)
+
+    def positive(low: Fraction, high: Fraction) -> Expression:
+        below = _positive_scientific(max(low, start, Fraction(1)), min(high, _ALWAYS_WHOLE), 0)
+        return either(below, _positive_scientific(max(low, _ALWAYS_WHOLE), high, None))
+
+    return either(positive(low, high), concat(Text("-"), positive(-high, -low)))
 
 
 def spellings(value: Decimal) -> Expression:
@@ -119,7 +142,32 @@ def _multiples_in_decade(low: Fraction, high: Fraction, power: int, places: int)
     first, last = _mantissa_range(low, high, power, _STANDARD_MANTISSAS, places)
     whole = concat(_naturals(-(-first // 10**places), last // 10**places), _ZERO_FRACTION)
     pointed = concat(_pointed(first, last, places), _TRAILING_ZEROS) if places else NOTHING
-    return concat(either(whole, pointed), _exponents(power, power))
+    return concat(either(whole, pointed), _exponents_or_none([power]))
+
+
+def _short_multiples(low: Fraction, high: Fraction, unit: Fraction) -> Expression:
+    """Of the decades in which only some mantissas of three digits are multiples. These are listed."""
+    powers: dict[range, list[int]] = {}
+    for power in range(_floor_log(low), _floor_log(high) + 1) if low <= high else ():
+        first, last = _mantissa_range(low, high, power, _STANDARD_MANTISSAS, 2)
+        if (step := (Fraction(10) ** (power - 2) / unit).denominator) > 1:
+            powers.setdefault(range(first + -first % step, last + 1, step), []).append(power)
+
+    def listed(hundredths: range) -> Expression:
+        texts = [f"{Decimal(each) / 100}" for each in hundredths]
+        whole = either(*(Text(each) for each in texts if "." not in each))
+        pointed = either(*(Text(each) for each in texts if "." in each))
+        return either(concat(whole, _ZERO_FRACTION), concat(pointed, _TRAILING_ZEROS))
+
+    return either(
+        *(concat(listed(mantissas), _exponents_or_none(each)) for mantissas, each in powers.items())
+    )
+
+
+def _exponents_or_none(powers: list[int]) -> Expression:
+    """A mantissa such as 2.50 may be meant as the whole number, and must then not be forced to go on."""
+    exponents = either(*(_exponents(power, power) for power in powers))
+    return optional(exponents) if 0 in powers else exponents
 
 
 def _mantissa_range(

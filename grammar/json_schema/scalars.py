@@ -10,7 +10,7 @@ from fractions import Fraction
 from thinkgate.grammar.ir import numbers
 from thinkgate.grammar.ir.emptiness import compiles
 from thinkgate.grammar.ir.expressions import ANY_TEXT, NOTHING, Expression, Text, both, concat, either, text
-from thinkgate.grammar.ir.rules import RawLark, Symbol
+from thinkgate.grammar.ir.rules import RawLark, Rule, Symbol
 from thinkgate.grammar.json_schema.normal_form import Literals, Number, Scalar, String, Variant
 from thinkgate.grammar.json_schema.value_syntax import Texts, of_length
 
@@ -67,7 +67,8 @@ def number(variant: Number) -> Symbol | None:
         limit = Fraction(numbers.EXACT_LIMIT, 10**places)
         near = (-limit if low is None else max(low, -limit), limit if high is None else min(high, limit))
         pointed = numbers.decimals(*near, places) if places else _with_zero(*near)
-        return either(whole, pointed, numbers.scientific(*near, places))
+        large = numbers.large_integers(low, high, limit)
+        return either(whole, pointed, numbers.scientific(*near, places), large)
     return _multiples(variant, unit)
 
 
@@ -105,7 +106,11 @@ def _multiples(variant: Number, unit: Fraction) -> Symbol | None:
         "x-guidance": '{"whitespace_flexible": false}',
     }
     symbol = RawLark("%json {" + ", ".join(f'"{key}": {value}' for key, value in members.items()) + "}")
-    return symbol if compiles(symbol) else None
+    if not compiles(symbol):
+        return None
+    if variant.integer:
+        return symbol
+    return Rule([(symbol,), (numbers.scientific_multiples(first * unit, last * unit, unit),)])
 
 
 def _decimal(value: Fraction) -> str:
