@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -94,9 +94,11 @@ def metaschema_error(dialect: Dialect, keyword: str, value: Any) -> str | None:
     if keyword in SCHEMA_LIST and isinstance(value, list):
         value = [{}][: len(value)]
     elif keyword in SCHEMA_MAP and isinstance(value, dict):
-        value = {name: _names_outline(inner) for name, inner in value.items() if isinstance(inner, list)}
+        value = _lists_outline(inner for inner in value.values() if isinstance(inner, list))
     elif keyword == "dependentRequired" and isinstance(value, dict):
-        value = {name: _names_outline(inner) for name, inner in value.items()}
+        value = _lists_outline(value.values())
+    elif keyword == "$vocabulary" and isinstance(value, dict):
+        value = {"": next((flag for flag in value.values() if not isinstance(flag, bool)), True)}
     elif keyword == "type" and isinstance(value, list):
         value = value[: _NUM_TYPES + 1]
     elif keyword in ONE_SCHEMA and isinstance(value, dict | bool):
@@ -116,6 +118,13 @@ def _names_outline(names: Any) -> Any:
     if not isinstance(names, list) or not names:
         return names
     return [next((name for name in names if not isinstance(name, str)), "")]
+
+
+def _lists_outline(lists: Iterable[Any]) -> dict[str, Any]:
+    """jsonschema takes over a millisecond for each list of names that it finds wrong, so it sees the worst one."""
+    outlines = list(map(_names_outline, lists))
+    wrong = [outline for outline in outlines if outline not in ([], [""])]
+    return {"": wrong[0]} if wrong else {"": []} if [] in outlines else {}
 
 
 @lru_cache(maxsize=4096)

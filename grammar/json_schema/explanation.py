@@ -41,8 +41,12 @@ def why_empty(root: Conjunction, normaliser: Normaliser, is_dead: Callable[[Conj
                 next((name for name in _SUSPECTS if name in node.keywords), ""), node.path, _NO_VALUE
             )
         member, keyword, wanted, entry = blocked
-        if wanted == (FALSE,) or any(_holder(each, normaliser).keywords.get("enum") == [] for each in wanted):
+        if wanted == (FALSE,):
             return Finding(keyword, node.path, f"asks for {member}, which the schema forbids", entry)
+        for holder in (_holder(each, normaliser) for each in wanted):
+            if holder.keywords.get("enum") == []:
+                reason = f"asks for {member}, but `enum` at {holder.path} is empty"
+                return Finding(keyword, node.path, reason, entry)
         if wanted in seen:
             reason = f"asks for {member} at every depth, so no answer could end"
             return Finding(keyword, node.path, reason, entry)

@@ -58,6 +58,7 @@ def use(schema, strict=False, form="mistral"):
         ({"type": ["str", *["int"] * 12_000]}, {"type": ["string", "integer"]}),
         ({"type": [None, *range(12_000)]}, {}),
         ({"dependentRequired": {"a": ["b", *range(12_000)]}}, {}),
+        ({"dependentRequired": {"a": ["b"], "c": [], **{str(n): [n] for n in range(12_000)}}}, {}),
         ({"$ref": "#/definitions/Gone"}, {}),
         ({"$ref": "#/$defs/A", "$defs": {"A": {}}}, {"$ref": "#/properties/x/$defs/A", "$defs": {"A": {}}}),
         (
@@ -90,7 +91,6 @@ def test_a_sound_schema_is_left_as_it_is():
     [
         ("pattern", STRING | {"pattern": "(a"}),
         ("pattern", STRING | {"pattern": "^aa$", "maxLength": 1}),
-        ("enum", STRING | {"enum": []}),
         ("$ref", STRING | {"$ref": "#/properties/x"}),
     ],
 )
@@ -131,9 +131,19 @@ def test_one_unreadable_entry_leaves_its_neighbours_in_force(compiler):
     assert not any(takes(grammar, **bad) for bad in ({}, {"a": 1, "s_1": 1}, {"a": 1, "n": "x"}))
 
 
-def test_an_empty_enum_admits_nothing(compiler):
-    grammar = compiler.grammar(use(loose(city=STRING | {"enum": []}, unit=STRING)))
+@pytest.mark.parametrize("required", [[], ["city"]])
+def test_an_empty_enum_admits_nothing(compiler, required):
+    grammar = compiler.grammar(use(loose(city=STRING | {"enum": []}, unit=STRING) | {"required": required}))
     assert takes(grammar, unit="c") and not takes(grammar, city="Oslo")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_reference_with_unescaped_slashes_finds_its_definition(compiler, strict):
+    name = "Page[example.com/maps.Town]"
+    schema = loose(city={"$ref": f"#/$defs/{name}"}) | {"$defs": {name: {"const": "Ghent"}}}
+    grammar, answers = compiler.grammar(use(schema, strict=strict)), compiler.grammar(schema)
+    assert takes(grammar, city="Ghent") and not takes(grammar, city="Oslo")
+    assert answers.takes('{"city": "Ghent"}') and answers.violation('{"city": "Oslo"}')
 
 
 def test_of_two_tools_with_one_name_the_first_counts(compiler):
