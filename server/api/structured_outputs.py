@@ -125,9 +125,10 @@ def unwrap_schema(value: Any, param: str = "schema") -> tuple[Any, str]:
     description = ""
     while True:
         value = json.loads(json_text(value, param)) if isinstance(value, str) else value
-        if not (
-            isinstance(value, dict) and value.get("type") in _WRAPPER_TYPES and _KEYWORDS.isdisjoint(value)
-        ):
+        if not isinstance(value, dict):
+            return value, description
+        if value.get("type") not in _WRAPPER_TYPES or not _KEYWORDS.isdisjoint(value):
+            _refuse_half_wrapped(value, param)
             return value, description
         inner = next((value[key] for key in _SCHEMA_KEYS if value.get(key) is not None), None)
         if inner is None:
@@ -135,6 +136,17 @@ def unwrap_schema(value: Any, param: str = "schema") -> tuple[Any, str]:
         if isinstance(value.get("description"), str):
             description = description or value["description"]
         value = inner
+
+
+def _refuse_half_wrapped(value: Json, param: str) -> None:
+    """With a keyword left outside it, a wrapper would be read as a schema, and its own schema be ignored."""
+    if (
+        isinstance(value.get("name"), str)
+        and isinstance(value.get("schema"), dict)
+        and "properties" not in value
+    ):
+        stray = next(key for key in (*sorted(_KEYWORDS), "type") if key in value)
+        raise ApiError(f"{param} has `{stray}` beside `name` and `schema`; move it into `schema`.", param)
 
 
 def json_text(value: Any, param: str) -> str:

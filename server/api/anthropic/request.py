@@ -22,6 +22,7 @@ from thinkgate.server.inputs.served_model import ServedModel
 
 # How the templates of GLM and Qwen are told to keep the thinking of earlier turns.
 _KEEP_THINKING = {"clear_thinking": False, "preserve_thinking": True}
+_UNCOUNTED = ", and counting stopped there"
 
 
 class _ContextManagement(RequestModel):
@@ -59,8 +60,13 @@ class MessagesRequest(ConversationRequest):
 
 
 def prepare(data: Json, model: ServedModel) -> MessagesWriter:
-    body = MessagesRequest.read_for(model, data)
-    conversation, options = _read(body, model)
+    try:
+        body = MessagesRequest.read_for(model, data)
+        conversation, options = _read(body, model)
+    except ApiError as error:
+        if error.code == OVERFLOW:  # It has more messages or tools than the context has tokens.
+            raise _too_long(model, model.max_model_len, _UNCOUNTED) from None
+        raise
     try:
         processed = process_conversation(model, conversation, options)
     except ApiError as error:
@@ -70,11 +76,14 @@ def prepare(data: Json, model: ServedModel) -> MessagesWriter:
 
 
 def _overflow(model: ServedModel, conversation: Conversation, options: RequestOptions) -> ApiError:
+    with suppress(ApiError):
+        return _too_long(model, len(conversation_tokens(model, conversation, options)))
+    return _too_long(model, max(MAX_COUNTED_TOKENS, 2 * model.max_model_len), _UNCOUNTED)
+
+
+def _too_long(model: ServedModel, count: int, note: str = "") -> ApiError:
     """Anthropic's wording, from which Claude Code reads how much it must drop."""
     context = model.max_model_len
-    count, note = max(MAX_COUNTED_TOKENS, 2 * context), ", and counting stopped there"
-    with suppress(ApiError):
-        count, note = len(conversation_tokens(model, conversation, options)), ""
     return too_long(context, f"{count} tokens > {context - 1} maximum{note}", "messages")
 
 

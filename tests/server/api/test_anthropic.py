@@ -281,3 +281,8 @@ def test_the_key_may_come_in_either_header_and_a_lost_engine_is_an_error(folder)
         assert caught.value.body["type"] == "error"
         with pytest.raises(anthropic.APIStatusError, match="overloaded_error"):
             list(connect(client, api_key="sesame").messages.create(**request("[crash]"), stream=True))
+
+
+def test_an_overflow_of_more_messages_than_tokens_has_both_figures_too(sdk):
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long: 600 tokens > 599 maximum"):
+        sdk.messages.create(**request("x") | {"messages": [{"role": "user", "content": "x"}] * 700})

@@ -479,3 +479,10 @@ def test_depth_counts_brackets_outside_strings_alone():
     assert parse_object(json.dumps(value).encode(), Limits(max_json_depth=8)) == value
     with pytest.raises(ApiError, match="--max-json-depth"):
         parse_object(json.dumps({"a": value}).encode(), Limits(max_json_depth=8))
+
+
+@pytest.mark.parametrize("stray", [{"type": "object"}, {"required": ["name"]}])
+def test_a_wrapper_with_a_keyword_outside_its_schema_is_refused(model, stray):
+    wrapper = {"name": "hero", "schema": HERO, **stray}
+    with pytest.raises(ApiError, match=f"`{next(iter(stray))}` beside `name` and `schema`"):
+        engine_request(model, chat(structured_outputs={"json": wrapper}))
