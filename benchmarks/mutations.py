@@ -3,7 +3,7 @@
     python -m benchmarks.mutations [--sample 25] [--seed 0] [FILE ...]
 
 Each mutant is compiled in memory and tested in a forked process, so no file is changed. A survivor is a missing
-test, or a change that costs only speed.
+test, or a change that costs only speed. The mutants in NAMED always run, even with `--sample 0`, and must be killed.
 """
 
 import argparse
@@ -31,10 +31,25 @@ TESTS = {
     "engine/state/gates.py": [f"{CORE}/test_request_manager.py", TREES, ENDINGS],
     "engine/state/windows.py": [TREES, SAMPLER, f"{CORE}/test_scheduler.py"],
     "engine/spec_decode/trees.py": [TREES],
-    "grammar/backends/unique_keys.py": ["tests/grammar/test_backends.py"],
+    "grammar/backends/unique_keys.py": [
+        "tests/grammar/json_schema/test_key_order.py",
+        "tests/grammar/test_backends.py",
+    ],
     "grammar/gate.py": ["tests/grammar/test_gate.py", f"{CORE}/test_request_manager.py", ENDINGS, BOUNDARY],
     "engine/execution/sampler.py": [SAMPLER, ENDINGS],
 }
+NAMED = {
+    "grammar/gate.py": {
+        "the key of a cached mask lacks the whitespace that is left": (
+            "(last.stage, last.held, 0 if last.stage is THINKING else last.left)",
+            "(last.stage, last.held)",
+        ),
+    },
+    "grammar/backends/unique_keys.py": {
+        "a rollback keeps the scanner's state": ("del self._states[len(self._states) - count :]", "pass"),
+    },
+}
+"""Faults that the swaps cannot make, each as a text and its replacement."""
 SWAPS = {
     ast.Lt: ast.LtE,
     ast.LtE: ast.Lt,
@@ -81,6 +96,17 @@ def survives(path, tree, tests):
     os._exit(pytest.main([*tests, "-x", "-p", "no:cacheprovider", "-p", "no:timeout", "-W", "ignore"]))
 
 
+def named_survivors(name):
+    path, count = Path(name), 0
+    source = path.read_text()
+    for fault, (text, replacement) in NAMED.get(name, {}).items():
+        assert source.count(text) == 1, f"{name} no longer has {text!r} once; update NAMED."
+        survived = survives(path, ast.parse(source.replace(text, replacement)), TESTS[name])
+        print(f"{name}: {'SURVIVED' if survived else 'killed'}: {fault}", flush=True)
+        count += survived
+    return count
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("files", nargs="*", default=list(TESTS))
@@ -94,10 +120,12 @@ def main():
         "transformers.modeling_utils",
     ):
         importlib.import_module(module)  # Once, for all mutants.
+    survivors = 0
     for name in args.files:
         path = Path(name)
         tree = ast.parse(path.read_text())
         assert survives(path, tree, TESTS[name]), f"The tests of {name} fail as it is."
+        survivors += named_survivors(name)
         sites = [index for index, node in enumerate(ast.walk(tree)) if mutate(copy.deepcopy(node))]
         sample, killed = random.Random(args.seed).sample(sites, min(args.sample, len(sites))), 0
         for index in sorted(sample):
@@ -110,7 +138,8 @@ def main():
             else:
                 killed += 1
         print(f"{name}: {killed} of {len(sample)} killed, from {len(sites)} sites", flush=True)
+    return bool(survivors)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -72,7 +72,7 @@ class Case:
             ]
             preamble = "" if self.must_call or self.schema else rng.choice(["", "One, two. "])
             self.reply = preamble + write_calls(form, calls)
-        self.thinks = self.route is Chat and rng.random() < 0.4
+        self.thinks, self.streams_calls = rng.random() < 0.4, rng.random() < 0.3
         # With thinking off, the prompt holds the two markers.
         self.reply = f"<think>{'Hm.' * self.thinks}</think>{self.reply}"
         length = len(VOCABULARY.encode(self.reply)) - 2 * (not self.thinks)
@@ -84,7 +84,7 @@ class Case:
 
     def ask(self, client, stream):
         body = {"model": "acme/tiny", "temperature": 0, "seed": 1, "stream": stream, **self.route.body(self)}
-        response = client.post(self.route.path, json=body)
+        response = client.post(self.route.path, json=body | {"tool_stream": self.streams_calls})
         if response.status_code in (400, 422):
             return Seen(finish={400: "refused", 422: "failed"}[response.status_code])
         if not stream:
@@ -155,7 +155,8 @@ class Responses:
     path = "/v1/responses"
 
     def body(case):
-        body = {"input": case.cue, "max_output_tokens": case.limit, "reasoning": {"effort": "none"}}
+        body = {"input": case.cue, "max_output_tokens": case.limit, "stop": case.stops}
+        body["reasoning"] = {"effort": "high" if case.thinks else "none"}
         body["tools"] = [
             {"type": "function", "name": name, "parameters": schema, "strict": True}
             for name, schema in case.tools.items()
@@ -190,7 +191,10 @@ class Messages:
 
     def body(case):
         body = {"messages": [{"role": "user", "content": case.cue}], "max_tokens": case.limit}
-        body |= {"stop_sequences": case.stops, "thinking": {"type": "disabled"}}
+        body |= {
+            "stop_sequences": case.stops,
+            "thinking": {"type": "adaptive" if case.thinks else "disabled"},
+        }
         if case.tools:
             body["tools"] = [
                 {"name": name, "input_schema": schema, "strict": True} for name, schema in case.tools.items()
