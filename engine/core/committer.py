@@ -7,12 +7,12 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
+from thinkgate.engine.core.reply import MaskEffects
 from thinkgate.engine.core.request_manager import RequestManager
 from thinkgate.engine.core.scheduler import Scheduler
 from thinkgate.engine.execution.buffers import Buffers
 from thinkgate.engine.execution.sampler import Samples
 from thinkgate.engine.protocol import Origin
-from thinkgate.engine.reply import MaskEffects
 from thinkgate.engine.state.batch import Flags, Ints, RowBatch
 from thinkgate.engine.state.windows import Paths, Source
 from thinkgate.reasoning.formats import Phase

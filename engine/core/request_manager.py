@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinkgate.engine.config import EngineConfig
+from thinkgate.engine.core.reply import MaskEffects, Turn
 from thinkgate.engine.core.scheduler import Scheduler
 from thinkgate.engine.core.sequence import Sequence, SequenceStatus
 from thinkgate.engine.core.sequence_factory import SequenceFactory
@@ -34,7 +35,6 @@ from thinkgate.engine.protocol import (
     Stats,
     Token,
 )
-from thinkgate.engine.reply import MaskEffects, Turn
 from thinkgate.engine.state.batch import Ints
 from thinkgate.grammar.compiler import Compiler
 from thinkgate.grammar.constraints import Constraint, ConstraintError, Violation

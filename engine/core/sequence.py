@@ -10,8 +10,8 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
+from thinkgate.engine.core.reply import Reply
 from thinkgate.engine.protocol import EngineCoreOutput, EngineCoreRequest, Logprobs
-from thinkgate.engine.reply import Reply
 from thinkgate.engine.state.requests import NO_LOGPROBS, RequestTable, pack_params
 from thinkgate.grammar.gate import Gate
 from thinkgate.grammar.matcher import Grammar

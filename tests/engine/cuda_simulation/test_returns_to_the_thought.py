@@ -44,7 +44,7 @@ def brief():
     """The test tokenizer spends a token on nearly every byte, and the models' context is short."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("thinkgate.engine.core.request_manager.on_overruling", lambda sentences: "Wait.")
-        patch.setattr("thinkgate.engine.reply.SECOND_THOUGHT", ThoughtLimit(6))
+        patch.setattr("thinkgate.engine.core.reply.SECOND_THOUGHT", ThoughtLimit(6))
         for name, value in {"MIN_SPACING": 4, "MAX_SHARE": 4}.items():
             patch.setattr(f"thinkgate.reasoning.early_exit.{name}", value)
         yield
