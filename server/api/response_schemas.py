@@ -173,6 +173,9 @@ class SchemaReport(BaseModel):
     checked_afterwards: list[Finding]
     refused: list[Finding]
     annotations: list[Finding]
+    readings: list[Finding] = Field(
+        description="How each malformed part of a tool that is not strict was read."
+    )
 
 
 class Model(BaseModel):

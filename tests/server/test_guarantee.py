@@ -245,7 +245,7 @@ def check(case, whole, streamed):
 
 @pytest.mark.parametrize(
     ("call_format", "seeds"),
-    [("hermes", range(50)), pytest.param("qwen3_xml", range(50, 200), marks=pytest.mark.slow)],
+    [("hermes", range(60)), pytest.param("qwen3_xml", range(60, 200), marks=pytest.mark.slow)],
 )
 def test_what_is_shown_as_complete_is_valid_and_a_stream_equals_the_whole_reply(tmp_path, call_format, seeds):
     cases = [Case(seed, find_call_format(call_format)) for seed in seeds]
