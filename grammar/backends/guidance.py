@@ -142,6 +142,13 @@ class GuidanceMatcher:
         *("_spellings", "_states", "_stops", "_timer", "_tokens", "masks"),
     )
 
+    _num_fed: int
+    """How many tokens the library's matcher, `_inner`, has taken."""
+    _num_agreed: int
+    """How many of those have not been rolled back since."""
+    _masked_at: int
+    """How many it had taken when it last computed a mask."""
+
     def __init__(self, masks: GuidanceMasks) -> None:
         self.masks, self._timer = masks, masks.timer
         self._stops, self._spellings = masks.library.stops, masks.library.spellings
@@ -344,12 +351,7 @@ class GuidanceMatcher:
         self._origin = self.masks.first
         """The matcher whose lexer this one shares."""
         self._inner = self._origin.deep_copy()
-        self._num_fed: int = 0
-        """How many tokens `_inner` has taken."""
-        self._num_agreed: int = 0
-        """How many of those have not been rolled back since."""
-        self._masked_at = 0
-        """How many it had taken when it last computed a mask."""
+        self._num_fed = self._num_agreed = self._masked_at = 0
 
 
 def _cause(matcher: LLMatcher) -> str:

@@ -55,7 +55,8 @@ class ImageTokenizer:
     def __init__(self, layout: ImageLayout, vocabulary: Vocabulary) -> None:
         self.layout = layout
         self._tokenizer = vocabulary.tokenizer
-        self._token_id = self._tokenizer.token_to_id(layout.token)
+        token_id = self._tokenizer.token_to_id(layout.token)
+        self._token_id = -1 if token_id is None else token_id  # `expand` then finds none, and says so.
         self._decoded: deque[bytes] = deque(maxlen=_REMEMBERED)
 
     def read(self, data: bytes, size: tuple[int, int], low_detail: bool, salt: str) -> ImageInput:
