@@ -75,7 +75,10 @@ class Attention:
             # One angle, zero, for every position.
             table = torch.tensor([[1.0, 0.0]], device=table.device).repeat_interleave(size // 2, 1)
         self.rope = RotaryEmbedding(table, *norms)
-        self.params = AttentionParams(size**-0.5, arch.windows[layer])
+        sinks, heads = None, self._shard.part(arch.heads)
+        if arch.attention_sinks:
+            sinks = weights.floats(f"{module}.sinks", [arch.heads])[heads.start : heads.stop].clone()
+        self.params = AttentionParams(size**-0.5, arch.windows[layer], sinks=sinks)
 
     def __call__(self, hidden: Tensor, cache: CacheView) -> Tensor:
         return self._shard.sum(self.out(self.mix(self.qkv(hidden), cache)))

@@ -6,6 +6,7 @@ import copy
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -48,7 +49,7 @@ class RoutedExperts:
     def __init__(self, weights: Weights, module: str, hidden_size: int, moe: MoeConfig) -> None:
         options = weights.options
         self._kernels, self._routing = kernels_for(options.device), moe.routing
-        each = _read_experts(weights, module, hidden_size, moe)
+        each = (_read_interleaved if moe.interleaved else _read_experts)(weights, module, hidden_size, moe)
         self._experts: list[Mlp] | Experts
         if self._kernels.pack:
             self._experts = [Mlp(matrices, options, moe.activation) for matrices in each]
@@ -75,7 +76,7 @@ class RoutedExperts:
 class ExpertMlp:
     def __init__(self, weights: Weights, module: str, hidden_size: int, moe: MoeConfig) -> None:
         self._shard = weights.options.shard
-        router = weights.matrix(f"{module}.gate", [moe.num_experts, hidden_size])
+        router = weights.matrix(f"{module}.{moe.router}", [moe.num_experts, hidden_size])
         self._router = linear([router], replace(weights.options, quantization=None))
         self._shared = (
             SharedExpert(weights, module, hidden_size, moe.shared_size) if moe.shared_size else None
@@ -124,4 +125,20 @@ def _read_experts(weights: Weights, module: str, hidden_size: int, moe: MoeConfi
         )
         yield MlpMatrices(
             gate, up, weights.matrix(f"{module}.down_proj", [hidden_size, inner], None, part, expert)
+        )
+
+
+def _read_interleaved(
+    weights: Weights, module: str, hidden_size: int, moe: MoeConfig
+) -> Iterator[MlpMatrices]:
+    inner = moe.intermediate_size
+    part = intermediate_part(weights, inner)
+    pairs = range(2 * part.start, 2 * part.stop)
+    for expert in range(moe.num_experts):
+        read = partial(weights.matrix, expert=expert, transposed=True)
+        gate_up = read(f"{module}.gate_up_proj", [2 * inner, hidden_size], outputs=pairs)
+        yield MlpMatrices(
+            gate=gate_up.select(slice(0, None, 2)),
+            up=gate_up.select(slice(1, None, 2)),
+            down=read(f"{module}.down_proj", [hidden_size, inner], inputs=part),
         )

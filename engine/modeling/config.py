@@ -12,7 +12,7 @@ from thinkgate.engine.config import StartupError
 from thinkgate.engine.kernels.types import SWIGLU, Activation, Routing
 from thinkgate.engine.modeling.base import LoadOptions
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
+FAMILIES = ("gpt_oss", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
 HYBRID_FAMILIES = ("qwen3_5", "qwen3_5_moe")
 """Each is a multimodal type. Its text model's has "_text" after it."""
 _HYBRID_TEXT = tuple(f"{family}_text" for family in HYBRID_FAMILIES)
@@ -29,6 +29,10 @@ class MoeConfig:
     shared_size: int = 0
     """The intermediate size of an expert that every token takes, behind a gate of its own."""
     activation: Activation = SWIGLU
+    router: str = "gate"
+    """The name of its module."""
+    interleaved: bool = False
+    """The experts are stacked as gpt-oss has them: each gate output is followed by the output that it multiplies."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Architecture:
     delta: DeltaConfig | None = None
     gated_attention: bool = False
     zero_centred_norms: bool = False
+    attention_sinks: bool = False
 
     @property
     def attention_layers(self) -> list[int]:
@@ -91,6 +96,7 @@ class Architecture:
             delta=_delta_config(config) if hybrid else None,
             gated_attention=hybrid,
             zero_centred_norms=hybrid,
+            attention_sinks=config.model_type == "gpt_oss",
         )
 
 
@@ -133,6 +139,9 @@ def unsupported(config: Any) -> str | None:
         )
     if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
         return "a partial RoPE"
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method", "mxfp4")
+    if config.model_type == "gpt_oss" and method != "mxfp4":
+        return f"gpt-oss's experts in the format {method!r}"
     return None
 
 
@@ -171,7 +180,7 @@ def _windows(config: Any) -> tuple[int | None, ...]:
     window = (
         None if config.model_type in ("llama", *_HYBRID_TEXT) else getattr(config, "sliding_window", None)
     )
-    if config.model_type in ("qwen2", "qwen3", "smollm3"):
+    if config.model_type in ("gpt_oss", "qwen2", "qwen3", "smollm3"):
         return tuple(window if kind == "sliding_attention" else None for kind in config.layer_types)
     return (window,) * config.num_hidden_layers
 
@@ -188,6 +197,20 @@ def _delta_config(config: Any) -> DeltaConfig:
 
 
 def _moe_config(config: Any) -> MoeConfig | None:
+    if config.model_type == "gpt_oss":
+        return MoeConfig(
+            num_experts=config.num_local_experts,
+            intermediate_size=config.intermediate_size,
+            routing=Routing(config.num_experts_per_tok, renormalize=True),
+            layers=frozenset(range(config.num_hidden_layers)),
+            activation=Activation(
+                limit=getattr(config, "swiglu_limit", 7.0),
+                alpha=getattr(config, "swiglu_alpha", 1.702),
+                up_offset=1.0,
+            ),
+            router="router",
+            interleaved=True,
+        )
     if config.model_type == "qwen3_5_moe_text":
         return MoeConfig(
             num_experts=config.num_experts,

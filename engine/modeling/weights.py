@@ -81,13 +81,16 @@ class Weights:
         outputs: range | None = None,
         inputs: range | None = None,
         expert: int | None = None,
+        transposed: bool = False,
     ) -> AnyMatrix:
         """A linear module of [outputs, inputs], or a part. Of parts to be summed, the first has the bias.
 
-        `expert` picks one out of tensors that stack them all.
+        `expert` picks one out of tensors that stack them all. `transposed` says that the weight, unless it is
+        quantized, is stored as [inputs, outputs].
         """
         outputs, inputs = outputs or range(shape[0]), inputs or range(shape[1])
-        matrix, stored = self.weight(module, shape, outputs, inputs, expert), self._module(module, expert)
+        matrix = self.weight(module, shape, outputs, inputs, expert, transposed)
+        stored = self._module(module, expert)
         if "bias" in stored and inputs.start == 0:
             return replace(matrix, bias=self._owned(stored.on_host("bias", shape[:1], outputs), True))
         return matrix
@@ -99,11 +102,14 @@ class Weights:
         outputs: range | None = None,
         inputs: range | None = None,
         expert: int | None = None,
+        transposed: bool = False,
     ) -> AnyMatrix:
         """As `matrix`, without the bias."""
         with self._refusing(module):
             stored = self._module(module, expert)
-            return self._read(stored, shape, outputs or range(shape[0]), inputs or range(shape[1]))
+            return self._read(
+                stored, shape, outputs or range(shape[0]), inputs or range(shape[1]), transposed
+            )
 
     def dequantized(self, module: str, expert: int | None = None) -> Tensor:
         """The whole of a quantized module, in float32, in whatever shape it has."""
@@ -112,14 +118,19 @@ class Weights:
             shape = self.format.shape(self._module(module, expert))
         return self.weight(module, shape, expert=expert).dequantized()
 
-    def _read(self, stored: StoredModule, shape: Sequence[int], outputs: range, inputs: range) -> AnyMatrix:
+    def _read(
+        self, stored: StoredModule, shape: Sequence[int], outputs: range, inputs: range, transposed: bool
+    ) -> AnyMatrix:
         if self.format and self.format.holds(stored):
             if (found := self.format.shape(stored)) != tuple(shape):
                 raise self.files.misfit(stored.full_name("weight"), found, shape)
             return self.format.read(stored, outputs, inputs)
         if stored.dtype("weight") not in (*FLOATS, None):
             raise ValueError(f"weights in {stored.dtype('weight')} that no quantization_config accounts for")
-        weight = stored.on_host("weight", shape, outputs, inputs)
+        if transposed:
+            weight = stored.on_host("weight", shape[::-1], inputs, outputs).T
+        else:
+            weight = stored.on_host("weight", shape, outputs, inputs)
         # Kernels that pack it read the file's own memory, with no copy between.
         return Matrix(weight if kernels_for(self.options.device).pack else self._owned(weight, True))
 

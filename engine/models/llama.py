@@ -1,4 +1,4 @@
-"""The native models: Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE and SmolLM3, over a paged KV cache."""
+"""The native models: Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE, SmolLM3 and gpt-oss, over a paged KV cache."""
 
 from __future__ import annotations
 

@@ -9,7 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.checkpoints import save_tokenizer
+from tests.support.families import save, tiny_model
 from tests.support.tokenizer import build_deepseek_tokenizer
+from tests.support.weight_formats import quantized_copy
 
 V4_FLASH = {
     "model_type": "deepseek_v4",
@@ -158,6 +160,19 @@ def gpt_oss_tensors(config):
             grid = (experts, outputs, inputs // 32)
             tensors |= {f"{name}_blocks": ("U8", *grid, 16), f"{name}_scales": ("U8", *grid)}
     return tensors
+
+
+def save_gpt_oss(folder, floats_folder, **settings):
+    """A tiny one with MXFP4 experts, and the same weights as floats. Returns transformers' model of them."""
+    from transformers import AutoModelForCausalLM
+
+    # The limit is low enough to be reached.
+    model = tiny_model("gpt_oss", **{"intermediate_size": 96, "swiglu_limit": 1.5} | settings)
+    for name, parameter in model.named_parameters():
+        if name.endswith("_proj_bias"):
+            parameter.normal_(0, 0.3)
+    quantized_copy(save(model, floats_folder), "gpt-oss").rename(folder)
+    return AutoModelForCausalLM.from_pretrained(floats_folder).requires_grad_(False)
 
 
 def save_v4(folder, config=V4_TINY):

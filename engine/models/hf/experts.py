@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from thinkgate.engine.kernels.dispatch import kernels_for
-from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
+from thinkgate.engine.kernels.matrices import AnyMatrix
 from thinkgate.engine.kernels.reference.moe import by_expert
 from thinkgate.engine.layers.linear import linear
 from thinkgate.engine.layers.moe import stack_experts
@@ -52,15 +52,13 @@ class RankExperts:
     def _read(self, module: Any, name: str, source: Source, weights: Weights) -> Iterator[list[AnyMatrix]]:
         """Each expert's parts, as [outputs, inputs]."""
         shape, biases = getattr(module, name).shape[1:], getattr(module, f"{name}_bias", None)
-        first = source.names[0]
+        first, shape = source.names[0], shape[::-1] if module.is_transposed else shape
         for expert in self._held:
             if not source.is_as_stored:
                 part_shape = [shape[0] // len(source.parts), shape[1]]
                 parts = [weights.weight(module_of(part[expert])[0], part_shape) for part in source.parts]
-            elif module.is_transposed and not weights.is_quantized(first):
-                parts = [Matrix(weights.weight(first, shape, expert=expert).weight.T)]
             else:
-                parts = [weights.weight(first, shape[:: -1 if module.is_transposed else 1], expert=expert)]
+                parts = [weights.weight(first, shape, expert=expert, transposed=module.is_transposed)]
             if biases is not None:
                 parts = [
                     replace(p, bias=b) for p, b in zip(parts, biases[expert].chunk(len(parts)), strict=True)

@@ -1,8 +1,7 @@
 """A tiny Qwen3.5 through the whole engine. Whatever becomes of its states, each token has transformers' probability."""
 
-import json
 import random
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -10,39 +9,14 @@ import pytest
 import torch
 
 from tests.support.block_drafters import TinyBlockDrafter
+from tests.support.conversations import DISTINCT, HEADER, SYSTEM, CheckedEngine, chat, turn
 from tests.support.families import edit_tensors
 from tests.support.heads import TinyEagle3
 from tests.support.hybrids import save_hybrid
 from tests.support.lazy_platform import LazyPlatform
-from tests.support.scripted import generate
-from tests.support.tokenizer import build_vocabulary
-from thinkgate.engine.config import EngineConfig, SpeculativeConfig
-from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
-from thinkgate.engine.startup.load import build_core
-from thinkgate.grammar.constraints import JsonSchema
-from thinkgate.reasoning.formats import Phase, find_format
+from thinkgate.reasoning.formats import Phase
 
-VOCABULARY = build_vocabulary()
-(TURN,) = VOCABULARY.encode("<|im_start|>")
-HEADER = [TURN, 70, 71, 72]
-# No mask can keep items apart, so most first answers are resampled.
-DISTINCT = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 2}, "uniqueItems": True}
-DISTINCT = JsonSchema(json.dumps(DISTINCT | {"minItems": 3, "maxItems": 3}), False)
 DENSE, MOE = "qwen3_5_text", "qwen3_5_moe_text"
-
-
-def turn(length, seed):
-    return [TURN, *random.Random(seed).choices(range(200), k=length - 1)]
-
-
-SYSTEM = turn(49, 0)
-
-
-def chat(name, *turns, limit=20, **settings):
-    prompt = [token for each in turns for token in each] + HEADER
-    sampling = SamplingParams(seed=len(prompt), temperature=0.3, logprobs=0)
-    settings = {"ignore_eos": True, "turn_start_token_ids": (TURN,)} | settings
-    return EngineCoreRequest(name, prompt, limit, sampling, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -57,33 +31,6 @@ def models(tmp_path_factory):
         folder / "draft_model", lambda each: each | {"lm_head.weight": each["lm_head.weight"] + noise}
     )
     return folder, oracles
-
-
-class Engine:
-    def __init__(self, models, family=DENSE, method=None, platform=None, **settings):
-        folder, oracles = models
-        draft = str(folder / method) if method in ("eagle3", "draft_model", "dflash") else None
-        speculative = method and SpeculativeConfig(method, draft, None, 3, False, prompt_lookup_min=1)
-        settings = {"max_model_len": 200, "max_num_seqs": 3, "max_num_batched_tokens": 150} | settings
-        config = EngineConfig(str(folder / family), None, "cpu", speculative=speculative, **settings)
-        self.core = build_core(replace(config, reasoning=find_format("qwen3")), platform)
-        self.close, self.stats, self._oracle = self.core.requests.close, [], oracles[family]
-        self._running = platform.lazily if platform else nullcontext
-
-    def __call__(self, *requests, between_steps=None):
-        with self._running():
-            replies = generate(self.core, requests, self.stats, between_steps, lockstep=True)
-        for request, reply in zip(requests, replies, strict=True):
-            assert reply.finish, reply.error
-            logits = self._oracle(torch.tensor([request.prompt_token_ids + reply.ids])).logits[0]
-            logprobs = logits[-len(reply.ids) - 1 : -1].log_softmax(-1)[range(len(reply.ids)), reply.ids]
-            assert [token.logprobs.chosen for token in reply.tokens] == pytest.approx(
-                logprobs.tolist(), abs=2e-3
-            )
-        return replies
-
-    def cached(self, *requests):
-        return [reply.last.cached_tokens for reply in self(*requests)]
 
 
 def assert_right_through_hits_preemption_and_redraws(engine):
@@ -107,7 +54,7 @@ def test_every_drafter_leaves_the_probabilities_as_they_are(models, monkeypatch,
     if method == "dflash":
         TinyBlockDrafter(models[0] / method, models[1][family])
     monkeypatch.setattr("thinkgate.engine.startup.memory._usable_blocks", lambda *_: 38)
-    with closing(Engine(models, family, method, block_size=4, max_num_batched_tokens=45)) as engine:
+    with closing(CheckedEngine(models, family, method, block_size=4, max_num_batched_tokens=45)) as engine:
         assert_right_through_hits_preemption_and_redraws(engine)
     accepted = {accepted for report in engine.stats for _, _, accepted in report.windows}
     assert accepted >= ({0, 1, 3} if method in ("draft_model", "self") else {0})
@@ -118,14 +65,16 @@ def test_graphs_on_a_lazy_stream_do_too(models, monkeypatch, family, method):
     platform = LazyPlatform()
     monkeypatch.setattr("thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name: platform.kernels)
     monkeypatch.setattr("thinkgate.engine.startup.memory._usable_blocks", lambda *_: 38)
-    with closing(Engine(models, family, method, platform, block_size=4, max_num_batched_tokens=45)) as engine:
+    with closing(
+        CheckedEngine(models, family, method, platform, block_size=4, max_num_batched_tokens=45)
+    ) as engine:
         assert_right_through_hits_preemption_and_redraws(engine)
     assert platform.replays > 50
 
 
 def test_a_conversation_resumes_wherever_it_can_branch(models):
     question = turn(29, 1)  # The header then crosses a block boundary, which the checkpoint must wait for.
-    with closing(Engine(models, method="self")) as engine:
+    with closing(CheckedEngine(models, DENSE, method="self")) as engine:
         (reply,) = engine(chat("first", SYSTEM, question, limit=47))
         assert engine.cached(chat("another user", SYSTEM, turn(9, 2))) == [48]
         assert engine.cached(chat("thought dropped", SYSTEM, question, HEADER[:2], turn(9, 3))) == [64]
@@ -137,7 +86,7 @@ def test_only_a_system_prompt_costs_a_step_of_its_own_and_choices_share_their_pr
     def note(running):
         running.append(len(engine.core.scheduler.running))
 
-    with closing(Engine(models)) as engine:
+    with closing(CheckedEngine(models, DENSE)) as engine:
         for turns, steps in (([turn(90, 1)], 1), ([SYSTEM, turn(45, 1)], 2)):
             running = []
             engine(chat("a", *turns, limit=1), between_steps=partial(note, running))
@@ -146,7 +95,7 @@ def test_only_a_system_prompt_costs_a_step_of_its_own_and_choices_share_their_pr
 
 
 def test_a_prefix_that_two_texts_share_is_saved_for_the_third(models):
-    with closing(Engine(models)) as engine:
+    with closing(CheckedEngine(models, DENSE)) as engine:
         texts = [chat(str(n), turn(70, 0), turn(40, n), turn_start_token_ids=()) for n in (1, 2, 3)]
         assert [engine.cached(text) for text in texts] == [[0], [0], [64]]
 
@@ -172,7 +121,7 @@ def test_with_few_slots_and_aborts_every_slot_comes_back(models, settings, slots
         elif strays and rng.random() < 0.3:
             engine.core.requests.abort(strays[-1])
 
-    with closing(Engine(models, method="ngram", **settings)) as engine:
+    with closing(CheckedEngine(models, DENSE, method="ngram", **settings)) as engine:
         replies = engine(*map(request, "abcdef"), between_steps=disturb)
         for name in strays:
             engine.core.requests.abort(name)

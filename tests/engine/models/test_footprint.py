@@ -1,6 +1,7 @@
 """The memory check against what a load really holds, and at published sizes with nothing downloaded."""
 
 import gc
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from transformers import AutoConfig
 from tests.support.decoders import MIXTURE, save_tiny
 from tests.support.families import save, tiny_model
 from tests.support.kernels import TRITON
-from tests.support.published import V4_FLASH, gpt_oss_tensors, save_holes, v4_tensors
+from tests.support.published import V4_FLASH, gpt_oss_tensors, save_gpt_oss, save_holes, v4_tensors
 from tests.support.weight_formats import SCHEMES, quantized_copy
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
@@ -63,11 +64,19 @@ def test_a_native_model_takes_what_was_foreseen(tmp_path, options, scheme):
     assert held_bytes(LlamaModel(checkpoint, whole)) == pytest.approx(foreseen, rel=0.03)
 
 
+def test_gpt_oss_takes_what_was_foreseen(tmp_path, options):
+    save_gpt_oss(tmp_path / "mxfp4", tmp_path / "floats", **LARGER)
+    checkpoint, whole = Checkpoint.find(str(tmp_path / "mxfp4")), options(Shard())
+    foreseen = Footprint(checkpoint, whole).weight_bytes(None)
+    assert held_bytes(LlamaModel(checkpoint, whole)) == pytest.approx(foreseen, rel=0.05)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(("family", "scheme"), [("gpt_oss", "gpt-oss"), ("deepseek_v4", "DeepSeek-V4")])
 def test_a_rank_of_the_transformers_backend_takes_what_was_foreseen(tmp_path, options, family, scheme, ranks):
     plain = save(tiny_model(family, **LARGER), tmp_path / "plain")
     checkpoint, rank = Checkpoint.find(str(quantized_copy(plain, scheme))), options(Shard(0, ranks))
+    rank = replace(rank, implementation="transformers")
     hf_model = read_pretrained(*text_model_class(checkpoint.config), Weights(checkpoint, rank), Linears(rank))
     foreseen = Footprint(checkpoint, rank).weight_bytes(None) / ranks
     assert held_bytes(hf_model) == pytest.approx(foreseen, rel=0.07)

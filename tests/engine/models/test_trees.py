@@ -29,7 +29,7 @@ def test_logits_under_a_tree_and_after_it_are_those_of_plain_decoding(tmp_path, 
     model, (prompt, nodes) = load(tmp_path, device), random_texts([9, 11])
     assert model.traits.takes_trees
     paths = random_paths(random.Random(3), len(nodes))
-    tolerance = 0 if kernels == "C" and name != "sinks" else 1e-4
+    tolerance = 0 if kernels == "C" else 1e-4
 
     def run(runs, words=None):
         batch = make_batch(runs, 1, device)

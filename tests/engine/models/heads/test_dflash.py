@@ -60,7 +60,7 @@ def test_drafts_follow_each_published_config(tmp_path, qwen3, kind, layout, sett
 
 
 def test_it_reads_the_layers_of_a_target_on_the_transformers_backend(tmp_path):
-    hf_model = tiny_model("gpt_oss")
+    hf_model = tiny_model("olmo3")
     reference = TinyBlockDrafter(tmp_path / "drafter", hf_model)
     assert_drafts_match(*load_pair(save(hf_model, tmp_path), tmp_path / "drafter"), reference)
 

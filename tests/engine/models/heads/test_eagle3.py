@@ -37,8 +37,8 @@ def test_drafts_follow_each_published_config(tmp_path, qwen3, settings):
     assert_drafts_match(*load_pair("eagle3", folder, tmp_path), reference, TEXT)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text", "deepseek_v3"])
-def test_a_head_reads_the_layers_of_a_target_on_the_transformers_backend(tmp_path, family):
+@pytest.mark.parametrize("family", ["gpt_oss", "olmo3", "qwen3_5_text", "deepseek_v3"])
+def test_a_head_reads_the_layers_of_a_target_of_another_family(tmp_path, family):
     hf_model = tiny_model(family)
     reference = TinyEagle3(tmp_path / "head", hf_model)
     assert_drafts_match(*load_pair("eagle3", save(hf_model, tmp_path), tmp_path / "head"), reference, TEXT)
