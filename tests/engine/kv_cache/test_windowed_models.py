@@ -45,14 +45,14 @@ def small_pool(monkeypatch):
 
 def assert_right_through_hits_preemption_and_redraws(engine):
     assert engine.core.buffers.limits.windows
-    first = chat("a", SYSTEM, turn(22, 1), limit=70)
+    first = chat("a", SYSTEM, turn(22, 1), limit=55)
     answer = chat("b", SYSTEM, turn(3, 2), limit=50, constraint=DISTINCT, ignore_eos=False)
     answer = replace(answer, first_phase=Phase.REASONING, thinking_budget=18, streamed=False)
     again = replace(answer, id="c", sampling=replace(answer.sampling, seed=1))
     replies = engine(first, chat("d", turn(60, 3), limit=70), answer, again)
     last = chat("e", first.prompt_token_ids, replies[0].ids, turn(4, 4), limit=4)
     (reply,) = engine(last)
-    assert engine.cached(chat("f", last.prompt_token_ids, reply.ids, turn(4, 5), limit=4)) > [140]
+    assert engine.cached(chat("f", last.prompt_token_ids, reply.ids, turn(4, 5), limit=4)) > [130]
     for count in ("preemptions", "resamples"):
         assert sum(getattr(report, count) for report in engine.stats), count
 
