@@ -33,7 +33,7 @@ def last_logits(checkpoint, tokens, fp8):
 @torch.inference_mode()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM3-3B")
     parser.add_argument("--text", type=Path, default=Path("docs/api.md"))
     parser.add_argument("--tokens", type=int, default=4000)
     arguments = parser.parse_args()

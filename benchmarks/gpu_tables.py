@@ -5,9 +5,11 @@ import tempfile
 from pathlib import Path
 
 from tests.support.compile_kernels import compiled
-from tests.support.fake_cuda import FakeGpu, save_hollow
+from tests.support.fake_cuda import GIB, FakeGpu, save_hollow
 from tests.support.gpus import ARCHITECTURES, GPUS, QWEN3_06B, QWEN3_8B
+from tests.support.published import save_hollow_gpt_oss
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
+from thinkgate.engine.kv_cache.layout import blocks_for, pool_block_bytes
 
 KERNELS = {"Attention": "_attend", "GEMMs and experts": "_gemm"}
 
@@ -35,14 +37,28 @@ def kernel_row(name, kernels):
     return [f"sm_{gpu.capability}", str(gpu.shared_bytes // 1024), *cells, str(spilled)]
 
 
-def cache_tokens(name, config):
+def started(name, config):
     with FakeGpu(name) as gpu:
-        try:
-            core = gpu.start(config)
-        except StartupError:
-            return "refused"
+        core = gpu.start(config)
     core.requests.close()
-    return f"{core.scheduler.pool.capacity * config.block_size:,}"
+    return core
+
+
+def cache_tokens(name, config):
+    try:
+        return f"{started(name, config).scheduler.pool.capacity * config.block_size:,}"
+    except StartupError:
+        return "refused"
+
+
+def sequences_row(name, config):
+    """With the windows freed, each sequence counts for the most blocks that it ever holds."""
+    core = started(name, config)
+    blocks, limits, traits = core.scheduler.pool.capacity, core.buffers.limits, core.target.model.traits
+    memory = blocks * pool_block_bytes(limits, [traits])
+    unfreed = memory / (limits.max_model_len * traits.kv_bytes_per_token)
+    freed = blocks / blocks_for(limits, limits.max_model_len)
+    return [name, f"{memory / GIB:.1f}", f"{unfreed:.1f}", f"{freed:.1f}", f"{freed / unfreed:.2f}"]
 
 
 def print_kernels():
@@ -52,7 +68,7 @@ def print_kernels():
     )
 
 
-def print_caches():
+def print_caches(names):
     with tempfile.TemporaryDirectory() as work:
         target, draft = (
             save_hollow(Path(work, "target"), **QWEN3_8B),
@@ -61,25 +77,33 @@ def print_caches():
         small = SpeculativeConfig("draft_model", draft)
         variants = {
             "`--draft Qwen/Qwen3-0.6B`": {"speculative": small},
+            "That, with `--kv-cache-dtype fp8`": {"speculative": small, "kv_cache_dtype": "fp8"},
             "That, with `--quantization int8`": {"speculative": small, "quantization": "int8"},
             "No drafter": {},
         }
         configs = [EngineConfig(target, max_model_len=8192, **settings) for settings in variants.values()]
         rows = (
-            [name, f"{gib:.1f}", *(cache_tokens(name, each) for each in configs)]
-            for name, (_, gib) in GPUS.items()
+            [name, f"{GPUS[name].gib:.1f}", *(cache_tokens(name, each) for each in configs)] for name in names
         )
         print_table(["GPU", "GiB", *variants], rows)
 
 
+def print_windows(names):
+    with tempfile.TemporaryDirectory() as work:
+        model = save_hollow_gpt_oss(Path(work), num_hidden_layers=24, num_local_experts=32)
+        config = EngineConfig(model, max_model_len=32768)
+        head = ["GPU", "GiB of cache", "Sequences, if nothing were freed", "Sequences", "Ratio"]
+        print_table(head, (sequences_row(name, config) for name in names))
+
+
 def main():
+    tables = {"kernels": lambda _: print_kernels(), "cache": print_caches, "windows": print_windows}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", nargs="?", choices=("kernels", "cache"), help="both if left out")
-    table = parser.parse_args().table
-    if table != "cache":
-        print_kernels()
-    if table != "kernels":
-        print_caches()
+    parser.add_argument("table", nargs="?", choices=tables, help="all if left out")
+    parser.add_argument("--gpus", nargs="+", choices=GPUS, default=list(GPUS), help="for cache and windows")
+    arguments = parser.parse_args()
+    for table in [arguments.table] if arguments.table else tables:
+        tables[table](arguments.gpus)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from transformers import AutoConfig
-
 from tests.support.fake_backend import FakeBackendGpu
-from tests.support.published import V4_FLASH, gpt_oss_tensors, save_holes, v4_tensors
+from tests.support.published import V4_FLASH, save_holes, save_hollow_gpt_oss, v4_tensors
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig
 from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 
@@ -16,8 +14,7 @@ GIB = 1 << 30
 
 def gpt_oss_120b(folder, layers):
     depth = {"num_hidden_layers": layers} if layers else {}
-    config = AutoConfig.for_model("gpt_oss", quantization_config={"quant_method": "mxfp4"}, **depth)
-    return EngineConfig(save_holes(folder, config.to_dict(), gpt_oss_tensors(config)))
+    return EngineConfig(save_hollow_gpt_oss(folder, **depth))
 
 
 def v4_flash(folder, layers):

@@ -57,7 +57,9 @@ class RequestManager:
         compiler: Compiler,
         scheduler: Scheduler,
         buffers: Buffers,
+        max_model_len: int,
     ) -> None:
+        """`max_model_len` is less than the buffers allow if the cache holds no more."""
         self.sequences: dict[str, Sequence] = {}
         """Those whose last output has not been released."""
         self.scoring_prompts: set[Sequence] = set()
@@ -72,7 +74,7 @@ class RequestManager:
         self._scheduler = scheduler
         self._compile_seconds: SimpleQueue[float] = SimpleQueue()
         self._table, self._gates = buffers.requests, buffers.gates
-        self._max_model_len = buffers.limits.max_model_len
+        self._max_model_len = max_model_len
         self._outputs: dict[str, EngineCoreOutput] = {}
         self._spans: Spans | None = None
         self._headers = np.empty(config.max_num_seqs, object)

@@ -60,9 +60,17 @@ class BlockPool:
                 self._blank.append(block_id)
 
     def cache_block(self, block_id: int, block_hash: bytes) -> None:
-        """Of two blocks with the same content, the first stays in the cache."""
-        if self._by_hash.setdefault(block_hash, block_id) == block_id:
-            self._hashes[block_id] = block_hash
+        """Of two blocks with the same content, the first stays in the cache if it is in use.
+
+        Otherwise the new one takes its place. A prompt that had to be computed again, for want of a window or a
+        state, would else be lost with its old blocks.
+        """
+        if (first := self._by_hash.get(block_hash)) is not None:
+            if first not in self._evictable:
+                return
+            del self._evictable[first], self._hashes[first]
+            self._blank.append(first)
+        self._by_hash[block_hash], self._hashes[block_id] = block_id, block_hash
 
     def get_cached(self, block_hash: bytes) -> int | None:
         return self._by_hash.get(block_hash)

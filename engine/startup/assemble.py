@@ -130,9 +130,8 @@ def assemble(
     )
     states = _state_cache(loaded, buffers, cache.slots, prefix_caching)
     scheduler = Scheduler(blocks, states, buffers, penalties, images, cache.max_num_seqs, free)
-    requests = RequestManager(
-        config, SequenceFactory(vocabulary, config.reasoning, config.stop_loops), compiler, scheduler, buffers
-    )
+    factory = SequenceFactory(vocabulary, config.reasoning, config.stop_loops)
+    requests = RequestManager(config, factory, compiler, scheduler, buffers, cache.max_model_len)
     connect_encoder(images.encoder, scheduler, requests)
     summary = _summary(config, loaded, runners[0].graph_config, cache, limits)
     first_chunk = limits.prefill_tokens if platform.asynchronous else _FIRST_CPU_CHUNK

@@ -162,6 +162,14 @@ def gpt_oss_tensors(config):
     return tensors
 
 
+def save_hollow_gpt_oss(folder, **settings):
+    """At the sizes of gpt-oss-120b, but for `settings`."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.for_model("gpt_oss", quantization_config={"quant_method": "mxfp4"}, **settings)
+    return save_holes(folder, config.to_dict(), gpt_oss_tensors(config))
+
+
 def save_gpt_oss(folder, floats_folder, **settings):
     """A tiny one with MXFP4 experts, and the same weights as floats. Returns transformers' model of them."""
     from transformers import AutoModelForCausalLM

@@ -112,8 +112,10 @@ def test_a_second_answer_that_is_cut_gives_way_to_the_first(special):
     assert len(json.loads(reply.answer)) == 2 and reply.last.second_thoughts == 1
 
 
-def test_with_no_room_in_the_context_there_is_no_second_thought():
-    reply = Pair(build_vocabulary(), max_model_len=128).ask("a</think>", WRONG, RIGHT, max_tokens=100)
+@pytest.mark.parametrize("limit", [{"max_model_len": 128}, {"max_model_len": None}], ids=["set", "shrunk"])
+def test_with_no_room_in_the_context_there_is_no_second_thought(monkeypatch, limit):
+    monkeypatch.setattr("thinkgate.engine.startup.memory._usable_blocks", lambda *_: 32)
+    reply = Pair(build_vocabulary(), **limit).ask("a</think>", WRONG, RIGHT, max_tokens=100)
     assert (reply.last.second_thoughts, len(reply.last.overruled)) == (0, 1)
 
 

@@ -10,6 +10,7 @@ import torch
 import yaml
 
 from tests.support.gpus import QWEN3_06B, QWEN3_5_27B, QWEN3_8B
+from tests.support.published import save_hollow_gpt_oss
 from tests.support.weight_formats import hollow_awq
 from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig, SpeculativeConfig
 from thinkgate.engine.execution.buffers import DraftTable
@@ -48,6 +49,7 @@ def models(tmp_path_factory):
         for name, shape in shapes.items()
     }
     hollow_awq(folders["awq"])
+    folders["gpt-oss"] = save_hollow_gpt_oss(tmp_path_factory.mktemp("model"), num_local_experts=8, **shallow)
     for kind in ("dflash2", "dspark"):
         folder = tmp_path_factory.mktemp(kind)
         folders[kind] = fake_cuda.save_hollow_block_drafter(folder, kind, shapes["target"], depth=1, rows=4)
@@ -119,6 +121,7 @@ def serve_a_mix(core):
         ("H100", "draft_model", {"model": "moe", "nodes": 15}),
         ("RTX 4090", None, {"model": "awq"}),
         ("RTX 4090", None, {"model": "hybrid"}),
+        ("L4", "draft_model", {"model": "gpt-oss", "nodes": 15, "max_model_len": 32768}),
         ("A10", "draft_model", {"enforce_eager": True, "dtype": "float16"}),
     ],
 )
@@ -126,6 +129,7 @@ def test_serving_compiles_nothing_waits_only_for_events_and_fits_the_plan(models
     with serving(name, configure(models, method, **settings)) as (gpu, core):
         serve_a_mix(core)
         assert len(core.scheduler.running) >= 200
+        assert bool(core.buffers.limits.windows) == (settings.get("model") == "gpt-oss")
         assert 0.88 < gpu.memory.peak / gpu.memory.total < 0.905
 
 
@@ -164,7 +168,7 @@ def test_one_requests_penalties_and_biases_leave_the_batch_in_its_graphs(models)
 @pytest.mark.parametrize(
     ("name", "tokens"),
     [
-        ("L4", 9_000),
+        ("L4", 11_560),
         *(pytest.param(*row, marks=pytest.mark.slow) for row in (("A100", 70_000), ("H100", 215_000))),
     ],
 )

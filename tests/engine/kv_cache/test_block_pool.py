@@ -44,6 +44,8 @@ class Model:
         if fresh := sorted(set(self.references) - set(self.cached.values())):
             block, key = rng.choice(fresh), rng.choice(HASHES)
             self.pool.cache_block(block, key)
+            if self.cached.get(key) in self.evictable:
+                self.evictable.remove(self.cached.pop(key))
             self.cached.setdefault(key, block)
 
     def share(self, rng):

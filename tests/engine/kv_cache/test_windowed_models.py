@@ -49,7 +49,7 @@ def assert_right_through_hits_preemption_and_redraws(engine):
     answer = chat("b", SYSTEM, turn(3, 2), limit=50, constraint=DISTINCT, ignore_eos=False)
     answer = replace(answer, first_phase=Phase.REASONING, thinking_budget=18, streamed=False)
     again = replace(answer, id="c", sampling=replace(answer.sampling, seed=1))
-    replies = engine(first, chat("d", turn(60, 3), limit=70), answer, again)
+    replies = engine(first, chat("d", turn(9, 3), limit=70), chat("g", turn(9, 6), limit=70), answer, again)
     last = chat("e", first.prompt_token_ids, replies[0].ids, turn(4, 4), limit=4)
     (reply,) = engine(last)
     assert engine.cached(chat("f", last.prompt_token_ids, reply.ids, turn(4, 5), limit=4)) > [130]
@@ -58,7 +58,12 @@ def assert_right_through_hits_preemption_and_redraws(engine):
 
 
 @pytest.mark.parametrize(
-    ("family", "method"), [("gpt_oss", "draft_model"), ("gemma4_text", "ngram"), ("qwen3", "self")]
+    ("family", "method"),
+    [
+        ("gpt_oss", "draft_model"),
+        pytest.param("gemma4_text", "ngram", marks=pytest.mark.slow),
+        ("qwen3", "self"),
+    ],
 )
 def test_freed_windows_leave_the_probabilities_as_they_are(models, family, method):
     with closing(CheckedEngine(models, family, method, **SETTINGS)) as engine:
@@ -67,6 +72,7 @@ def test_freed_windows_leave_the_probabilities_as_they_are(models, family, metho
     assert accepted >= ({0} if method == "ngram" else {0, 1, 3})
 
 
+@pytest.mark.slow
 def test_graphs_on_a_lazy_stream_do_too(models, monkeypatch):
     platform = LazyPlatform()
     monkeypatch.setattr("thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name: platform.kernels)

@@ -102,9 +102,9 @@ def gpt_oss_120b(tmp_path, monkeypatch):
     return "openai/gpt-oss-120b"
 
 
-@pytest.mark.parametrize(("ranks", "need"), [(1, r"60\.\d"), (4, r"17\.\d")])
+@pytest.mark.parametrize(("ranks", "need"), [(1, r"60\.\d"), (4, r"15\.\d")])
 def test_what_cannot_fit_is_refused_before_its_download(gpt_oss_120b, monkeypatch, ranks, need):
-    monkeypatch.setattr(memory, "available_bytes", lambda config, platform: 16 << 30)
+    monkeypatch.setattr(memory, "available_bytes", lambda config, platform: 12 << 30)
     with pytest.raises(StartupError, match=f"need {need} GiB"):
         build_core(EngineConfig(gpt_oss_120b, device="cpu", dtype="bfloat16", tensor_parallel_size=ranks))
 

@@ -1,5 +1,6 @@
 """Attention and the elementwise kernels, at the sizes of Qwen3-8B, and with a head as large as Gemma's."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -23,9 +24,22 @@ LAYERS = [
     (32, 8, 128, AttentionParams(0.1), True, FP8_CODES),
 ]
 """Heads, KV heads, head size, how they attend, whether to trees, and the cache's dtype."""
+GPT_OSS = [
+    (
+        64,
+        8,
+        64,
+        AttentionParams(0.1, window, sinks=blank(64, dtype=torch.float32)),
+        True,
+        torch.bfloat16,
+        True,
+    )
+    for window in (128, None)
+]
+"""For a thorough run. Its cache has a window group."""
 
 
-def attention(kernels, tokens, heads, kv_heads, size, params, trees, stored=torch.bfloat16):
+def attention(kernels, tokens, heads, kv_heads, size, params, trees, stored=torch.bfloat16, grouped=False):
     req_indices = min(tokens, 256)
     rows = AttentionMetadata(
         indices(tokens),
@@ -35,6 +49,8 @@ def attention(kernels, tokens, heads, kv_heads, size, params, trees, stored=torc
         16,
         blank(tokens, dtype=torch.int64) if trees else None,
     )
+    if grouped:
+        rows = replace(rows, block_gap=368, column_mask=255 if params.window else -1, window=params.window)
     cache = LayerCache(*blank(2, 2**19, kv_heads, size, dtype=stored))
     rope = RotaryEmbedding(blank(8192, size, dtype=torch.float32), *[RMSNorm(blank(size), 1e-6)] * 2)
     qkv = blank(tokens, heads + 2 * kv_heads, size)
@@ -54,7 +70,7 @@ def launch(kernels, tokens, share):
     hidden = blank(tokens, 4096)
     kernels.add_norm(hidden, hidden, RMSNorm(blank(4096), 1e-6))
     kernels.silu_multiply(blank(tokens, 2 * 12288))
-    for layer in LAYERS[share]:
+    for layer in LAYERS + GPT_OSS if share.step is None else LAYERS[share]:
         attention(kernels, tokens, *layer)
     # Qwen3.5-27B's gate, and its RoPE, which turns a part of each head.
     wide = partial(blank, dtype=torch.float32)

@@ -23,13 +23,19 @@ OPERATIONS = [
     Gemm(MatrixSpec(Format.INT4, BF16, 24576, 4096, 128), Epilogue.GATE, normed=True),
     Gemm(MatrixSpec(Format.INT8, BF16, 4096, 12288), Epilogue.ADD_NORM),
     ExpertGemm(MatrixSpec(Format.FP8, BF16, 1536, 2048, 128, experts=128), 8, gated=True),
-    ExpertGemm(MatrixSpec(Format.FP4, BF16, 5760, 2880, 32, bias=True, experts=128), 4, gated=False),
+    ExpertGemm(
+        MatrixSpec(Format.FP4, BF16, 5760, 2880, 32, bias=True, experts=128),
+        4,
+        True,
+        Activation(7.0, 1.702, 1.0),
+    ),
     Gemm(MatrixSpec(Format.FLOATS, BF16, 4096, 4096), Epilogue.ADD_NORM),
     Gemm(MatrixSpec(Format.FP8, BF16, 6144, 4096, 128), normed=True),
     Gemm(MatrixSpec(Format.FP4, BF16, 24576, 4096, 16), Epilogue.GATE, normed=True),
     ExpertGemm(MatrixSpec(Format.FLOATS, BF16, 2048, 768, experts=128), 8, gated=False),
     ExpertGemm(MatrixSpec(Format.INT4, BF16, 1536, 2048, 128, experts=128), 8, gated=True),
     ExpertGemm(MatrixSpec(Format.FP4, BF16, 512, 4096, 32, experts=256), 6, True, Activation(10.0)),
+    ExpertGemm(MatrixSpec(Format.FP4, BF16, 2880, 2880, 32, bias=True, experts=128), 4, gated=False),
 ]
 _QUICK = 4
 
