@@ -59,10 +59,10 @@ class KeyTokens:
         """By a whole key, and the byte that ends it."""
         self.beginning: dict[tuple[bytes, bool], list[int]] = defaultdict(list)
         """By the first bytes of a key that starts inside the token, and whether a quote stands before them."""
-        self.spelling: dict[bytes, tuple[int, ...]] = {}
+        self.spelling: dict[bytes, list[int]] = defaultdict(list)
         self._bytes, self._byte_tokens = np.array([list(self.of_byte), list(self.of_byte.values())])
         for token, piece in enumerate(pieces):
-            self.spelling[piece] = (*self.spelling.get(piece, ()), token)
+            self.spelling[piece].append(token)
             for found in _KEY_START.finditer(piece):
                 self.beginning[piece[found.end() :], piece[found.start()] == QUOTE].append(token)
             for end in (found.start() for found in _KEY_END.finditer(piece)):
