@@ -11,12 +11,12 @@ from tests.support.calls import template
 from tests.support.serving import TEMPLATE, chat, engine_request, load_model, prompt_of
 from tests.support.templates import SMOLLM3_LIKE, compiled, turn
 from tests.support.tokenizer import build_tokenizer
+from tests.support.tool_definitions import read_tools
 from thinkgate.reasoning.vocabulary import Vocabulary
 from thinkgate.server.api import chat as chat_route
 from thinkgate.server.api import completions
 from thinkgate.server.api.anthropic import request as anthropic
 from thinkgate.server.api.responses import request as responses
-from thinkgate.server.api.tools import read_tools
 from thinkgate.server.errors import ApiError
 from thinkgate.server.inputs.control_tokens import ControlTokens, unescape
 from thinkgate.server.inputs.request import Conversation

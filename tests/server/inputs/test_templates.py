@@ -9,11 +9,11 @@ from tests.support.serving import TEMPLATE, WEATHER, chat, engine_request, load_
 from tests.support.templates import PUBLISHED, SMOLLM3_LIKE, TOKENIZER, compiled, turn
 from tests.support.templates import published as template
 from tests.support.tokenizer import build_tokenizer
+from tests.support.tool_definitions import read_tools
 from thinkgate.engine.config import StartupError
 from thinkgate.grammar.tools import detect_call_format, find_call_format
 from thinkgate.reasoning.formats import Phase, detect_format
 from thinkgate.reasoning.vocabulary import Vocabulary
-from thinkgate.server.api.tools import read_tools
 from thinkgate.server.errors import ApiError
 from thinkgate.server.inputs.chat_template import ChatTemplate
 from thinkgate.server.inputs.request import Conversation

@@ -5,8 +5,8 @@ import pytest
 
 from tests.support.calls import OPENAI_TOOLS, assistant_turn, template
 from tests.support.templates import SMOLLM3_LIKE, compiled, published, turn
+from tests.support.tool_definitions import read_tools
 from thinkgate.grammar.tools import detect_call_format, find_call_format
-from thinkgate.server.api.tools import read_tools
 from thinkgate.server.inputs.request import Conversation
 from thinkgate.server.inputs.tool_prompt import write_calls
 
