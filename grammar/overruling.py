@@ -22,6 +22,7 @@ _CONTENT = re.compile(rb"[-+$\w\x80-\xff]")
 _SEPARATORS = b" -_/:()"
 _SEPARATOR = re.compile(rb"[%s]|(?<=-[0-9]{2})T[0-9]" % re.escape(_SEPARATORS))
 """It includes the letter between a date and its time."""
+_OPERATOR = re.compile(rb" ?[-+*/]")
 _MAX_LEAD = 32
 _MAX_WANTED = 80
 
@@ -68,9 +69,8 @@ def objections(constraint: Constraint, answer: bytes, wishes: Sequence[Wish]) ->
 def _wanted(answer: bytes, value: Value, wish: Wish) -> str | None:
     """The value as the model would have gone on with it, or None if the wish concerns only layout."""
     wanted, written = wish.wanted, answer[value.start : value.end]
-    if written[-1:].isdigit() and answer[value.end : wish.start] == b"," and wanted[:1].isdigit():
-        # The comma that was meant to group a number's digits has ended the number.
-        return (written + b"," + wanted).decode()
+    if _extends_number(answer, value, wish):
+        return (answer[value.start : wish.start] + wanted).decode(errors="replace")
     if not value.start - _MAX_LEAD <= wish.start <= value.end or _is_layout(answer, value, wish):
         return None
     if wish.start <= value.start:
@@ -88,6 +88,16 @@ def _wanted(answer: bytes, value: Value, wish: Wish) -> str | None:
     ours, theirs = written.decode(errors="replace").casefold(), text.casefold()
     is_whole = end is not None or not wanted
     return None if (ours == theirs if is_whole else ours.startswith(theirs)) else text
+
+
+def _extends_number(answer: bytes, value: Value, wish: Wish) -> bool:
+    """The number was to go on, as a sum or with a comma between its digits, and the mask ended it."""
+    if wish.start < value.end or value.closers == b'"' or not answer[value.end - 1 : value.end].isdigit():
+        return False
+    between = answer[value.end : wish.start]
+    if between == b",":  # In a list, a digit after the comma is a wish for the next item.
+        return wish.wanted[:1].isdigit() and bool(value.path) and isinstance(value.path[-1], str)
+    return not between.strip() and _OPERATOR.fullmatch(wish.wanted) is not None
 
 
 def _is_layout(answer: bytes, value: Value, wish: Wish) -> bool:

@@ -27,6 +27,11 @@ _CLASSES = {
     ("0-9", "A-F"): "uppercase hex digit{s}",
     ("0-9", "A-F", "a-f"): "hex digit{s}",
 }
+_FAMILIAR = {
+    '4 digits, then "-", then 2 digits, then "-", then 2 digits': "digits in the form YYYY-MM-DD",
+    '4 digits, then "-", then 2 digits': "digits in the form YYYY-MM",
+}
+"""Told only how many digits these have, a small model does not see that the year comes first."""
 _COUNTS = {None: "1", "?": "at most 1", "*": "any number of", "+": "one or more"}
 
 
@@ -50,7 +55,8 @@ def in_words(pattern: str) -> str:
             return ""
         parts += [_quoted(literal), f"{_how_many(piece['count'])} {noun}"]
         literal = ""
-    return ", then ".join(filter(None, [*parts, _quoted(literal)]))
+    words = ", then ".join(filter(None, [*parts, _quoted(literal)]))
+    return _FAMILIAR.get(words, words)
 
 
 def _noun(members: str, count: str | None) -> str:

@@ -25,7 +25,6 @@ SETTINGS = {
     "shown": {"second_thoughts": False},
     "default": {},
     "early-exit": {"thinking_early_exit": True},
-    "thinking": {"thinking_token_budget": 320},
     "system": {"reasoning_effort": "medium"},
 }
 """The last also sends a system message with GSM8K. Documents always have one."""
@@ -61,6 +60,7 @@ def request(task, setting, index, document):
         "seed": index,
         "temperature": 0.6,
         "top_p": 0.95,
+        "cache_salt": setting,  # No setting is timed on a prompt that another has read.
     }
     if task in CALLS:
         body["tools"] = [{"type": "function", "function": {"name": task, "parameters": document.schema}}]

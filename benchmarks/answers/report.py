@@ -1,15 +1,17 @@
 """The tables. Intervals are 95% bootstrap intervals over documents, since the fields of one are not independent."""
 
 from collections import defaultdict
-from itertools import pairwise
 
 import numpy as np
 
 GSM8K, ALL_DOCUMENTS = "gsm8k", "all documents"
 _RESAMPLES = 10_000
 _PAIRS = [
-    *pairwise(("hidden", "shown", "default")),
-    *(("default", other) for other in ("hidden", "early-exit", "system")),
+    ("hidden", "shown"),
+    ("shown", "default"),
+    ("hidden", "default"),
+    ("default", "early-exit"),
+    ("default", "system"),
 ]
 
 
@@ -35,10 +37,18 @@ def report(rows):
         )
         print("|", " | ".join(map(str, (task, setting, len(own), *cells))), "|")
     for task in (ALL_DOCUMENTS, GSM8K):
+        _count_false_alarms(task, groups.get((task, "shown"), {}), groups.get((task, "default"), {}))
         for before, after in _PAIRS:
             _compare(
                 f"{task}, {before} to {after}", groups.get((task, before), {}), groups.get((task, after), {})
             )
+
+
+def _count_false_alarms(task, shown, default):
+    """With the same seed, the reply under `shown` is the first answer of the reply under `default`."""
+    if right := [key for key in shown.keys() & default.keys() if not shown[key]["wrong"]]:
+        alarms = sum(bool(default[key]["second_thoughts"]) for key in right)
+        print(f"{task}: second thoughts started on {alarms} of {len(right)} answers that were already right")
 
 
 def _compare(title, before, after):

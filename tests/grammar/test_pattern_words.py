@@ -9,6 +9,7 @@ from thinkgate.grammar.pattern_words import in_words
         ("^PX-[0-9]{5}$", '"PX-", then 5 digits'),
         (r"^\+?\d{7,15}$", 'at most 1 "+", then 7 to 15 digits'),
         (r"^[a-zA-Z][\da-z]{2,}\.$", '1 letter, then at least 2 lowercase letters or digits, then "."'),
+        (r"^\d{4}-[0-9]{2}-\d{2}$", "digits in the form YYYY-MM-DD"),
         (r"^^\d+\$$$", 'one or more digits, then "$"'),
     ],
 )
