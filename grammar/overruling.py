@@ -66,6 +66,12 @@ def objections(constraint: Constraint, answer: bytes, wishes: Sequence[Wish]) ->
     return found
 
 
+def is_worse(second: Sequence[Overruled], first: Sequence[Overruled]) -> bool:
+    """Whether a second answer has no fewer overruled values than the first, and one that the first did not have."""
+    before, after = ({(each.call, each.path) for each in values} for values in (first, second))
+    return len(after) >= len(before) and not after <= before
+
+
 def _wanted(answer: bytes, value: Value, wish: Wish) -> str | None:
     """The value as the model would have gone on with it, or None if the wish concerns only layout."""
     wanted, written = wish.wanted, answer[value.start : value.end]

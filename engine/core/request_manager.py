@@ -39,7 +39,7 @@ from thinkgate.engine.state.batch import Ints
 from thinkgate.grammar.compiler import Compiler
 from thinkgate.grammar.constraints import Constraint, ConstraintError, Violation
 from thinkgate.grammar.matcher import Grammar, MatcherError
-from thinkgate.grammar.overruling import Objection
+from thinkgate.grammar.overruling import Objection, is_worse
 from thinkgate.reasoning.second_thought import on_overruling, on_violation
 from thinkgate.reasoning.tracker import TokenState
 
@@ -209,7 +209,12 @@ class RequestManager:
             self._on_objections(sequence, [], reason)
 
     def _on_objections(self, sequence: Sequence, objections: list[Objection], reason: _FinishReason) -> None:
-        sequence.reply.overruled = tuple(each.overruled for each in objections)
+        reply, overruled = sequence.reply, tuple(each.overruled for each in objections)
+        if reply.has_fallback and is_worse(overruled, reply.overruled):
+            reply.fall_back()
+            self._finish(sequence, "stop")
+            return
+        reply.overruled = overruled
         text = on_overruling([each.sentence for each in objections])
         if not (objections and reason == "stop" and self._think_again(sequence, text, is_valid=True)):
             self._finish(sequence, reason)

@@ -112,6 +112,20 @@ def test_a_second_answer_that_is_cut_gives_way_to_the_first(special):
     assert len(json.loads(reply.answer)) == 2 and reply.last.second_thoughts == 1
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "kept", "paths"),
+    [("[1,8,1]", "[8,2,2]", ",1]", ["/1"]), ("[1,8,8]", "[8,2,2]", ",2,2]", ["/0"])],
+    ids=["as many", "fewer"],
+)
+def test_a_second_answer_that_spoils_a_value_is_kept_only_if_it_mends_more(
+    special, first, second, kept, paths
+):
+    three = JsonSchema('{"type": "array", "items": {"enum": [1, 2]}, "minItems": 3}')
+    reply = special.ask("a</think>", first, second, constraint=three)
+    assert kept in reply.answer and [each.path for each in reply.last.overruled] == paths
+    assert (reply.finish, reply.last.second_thoughts) == ("stop", 1)
+
+
 @pytest.mark.parametrize("limit", [{"max_model_len": 128}, {"max_model_len": None}], ids=["set", "shrunk"])
 def test_with_no_room_in_the_context_there_is_no_second_thought(monkeypatch, limit):
     monkeypatch.setattr("thinkgate.engine.startup.memory._usable_blocks", lambda *_: 32)
