@@ -39,6 +39,7 @@ class Layout:
     reads_stream: bool = False
     """It reads the target's residual stream, before the final norm."""
     blanks_first_embedding: bool = False
+    """vLLM zeroes the embedding at position 0 for every layout, but transformers keeps it for DeepSeek and GLM."""
 
 
 _DEEPSEEK = Layout("DeepSeek-V3", "model.layers.{depth}", "enorm", "hnorm", ("eh_proj",), "shared_head.norm")

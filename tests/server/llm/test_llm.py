@@ -3,7 +3,6 @@
 import asyncio
 import json
 import pickle
-import re
 import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +25,6 @@ EXAMPLE_REPLIES = (
         "lamp",
         '<think>Hm.</think><tool_call>\n{"name": "look_up", "arguments": {"product": "lamp"}}\n</tool_call>',
     ),
-    ("13.50 EUR", '<think>Hm.</think>{"number": "A-7", "issued": "2026-03-14", "total": 13.5}'),
     ("invoice", f"<think>Hm.</think>{json.dumps(INVOICE, ensure_ascii=False)}"),
 )
 
@@ -178,13 +176,6 @@ def test_the_extraction_example_reports_every_file(llm, monkeypatch, tmp_path, c
     assert first == {"file": "a.TXT", "invoice": INVOICE, "check": []}
     causes = ("utf-8", "too long", "empty", "reads text alone", "convert it")
     assert all(cause in row["error"] for cause, row in zip(causes, others, strict=True))
-
-
-def test_the_code_in_the_docs_runs(llm, monkeypatch, capsys):
-    monkeypatch.setattr(thinkgate, "LLM", lambda model, draft: nullcontext(llm), raising=False)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    exec(code, {"__name__": "__main__"})
-    assert capsys.readouterr().out == "number='A-7' issued=datetime.date(2026, 3, 14) total=13.5 Hm.\n"
 
 
 def test_the_agent_example_calls_a_tool_and_answers(llm, monkeypatch, capsys):

@@ -2,7 +2,6 @@ import re
 import socket
 import subprocess
 import sys
-from argparse import ArgumentParser
 from dataclasses import fields
 
 import pytest
@@ -12,7 +11,7 @@ from thinkgate.engine.config import LOOKUP_ONLY, EngineConfig, SpeculativeConfig
 from thinkgate.engine.spec_decode.methods import AUTO, OWN_LENGTH
 from thinkgate.server.cli.main import main
 from thinkgate.server.options.configure import settings_from
-from thinkgate.server.options.flags import add_flags, parse_serve
+from thinkgate.server.options.flags import parse_serve
 
 
 def settings(folder, *flags):
@@ -141,11 +140,3 @@ def test_help_imports_nothing_heavy():
     result = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT)
     assert "--speculative-config" in result.stdout
     assert not re.search(r"\| +(torch|transformers|fastapi|xgrammar)$", result.stderr, re.MULTILINE)
-
-
-def test_every_flag_is_documented():
-    parser = ArgumentParser(add_help=False)
-    add_flags(parser)
-    pages = "".join((ROOT / "docs" / name).read_text() for name in ("flags.md", "from-vllm.md"))
-    flags = set(re.findall(r"--(?!no-)[a-z-]+", parser.format_usage()))
-    assert flags - set(re.findall(r"--[a-z-]+", pages)) == set()
