@@ -3,7 +3,6 @@
 Scripts and curl commands run on the real engine, with a model that recites. Other commands are parsed.
 """
 
-import argparse
 import importlib.util
 import json
 import re
@@ -30,7 +29,7 @@ from thinkgate.server.api.completions import CompletionRequest
 from thinkgate.server.api.responses.request import ResponsesRequest
 from thinkgate.server.cli import main
 from thinkgate.server.llm import loading
-from thinkgate.server.options.flags import add_flags, parse_serve
+from thinkgate.server.options.flags import parse_serve
 from thinkgate.server.options.words import flags_from_mapping, normalize_flags
 from thinkgate.server.service import Service
 
@@ -173,13 +172,14 @@ def test_the_files_and_benchmarks_that_are_named_exist():
     assert [name for name in modules if not importlib.util.find_spec(name)] == []
 
 
-def test_the_flags_that_are_named_exist_and_those_of_serve_are_all_named():
-    parser = argparse.ArgumentParser(add_help=False)
-    add_flags(parser)
-    named = set(re.findall(r"--[a-z-]+", TEXT))
-    assert set(re.findall(r"--(?!no-)[a-z-]+", parser.format_usage())) - named == set()
+def test_the_flags_that_are_named_exist_and_those_of_each_command_are_named(capsys):
+    for command in ("serve", "chat", "run-batch", "check", "bench"):
+        with pytest.raises(SystemExit):
+            main.main([command, "--help"])
+    listed = re.findall(r"^  (?:-\w+.*?, )?(--[a-z-]+)", capsys.readouterr().out, re.MULTILINE)
+    assert len(listed) > 100 and set(listed) - set(re.findall(r"--[a-z-]+", TEXT)) == set()
     # Benchmarks' flags stand after their command, and vLLM's other flags are hidden ones of `serve`.
-    quoted = set(re.findall(r"`(--[a-z-]+)[`. ]", TEXT)) - {"--model_args"}
+    quoted = set(re.findall(r"`(--[a-z-]+)[`. ]", TEXT)) - {"--model_args", "--no-"}
     known = {flag for flags in flags_of(main._parser()).values() for flag in flags}
     tools = "".join(
         path.read_text() for path in [*(ROOT / "benchmarks").rglob("*.py"), ROOT / "tests/conftest.py"]

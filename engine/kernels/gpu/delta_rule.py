@@ -2,7 +2,8 @@
 
 Each program reads its request's lengths on the device, and walks from the checkpoint in chunks that fill the rows
 of a matrix instruction. One CUDA graph therefore serves any mix of decode, verify and prefill, and the logged
-tokens of a chunk take rows that would otherwise be empty.
+tokens of a chunk take rows that would otherwise be empty. flash-linear-attention's kernels are not used, since
+they copy whole states, cannot roll back, and differ for prompts and decoding.
 """
 
 import torch
