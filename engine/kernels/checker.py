@@ -103,12 +103,28 @@ def _results(name: str, kernel: Callable[..., Any], operands: tuple[Any, ...]) -
         *inputs, state, metadata = operands
         copy = LayerState(state.states.clone(), state.log.clone())
         return [kernel(*inputs, copy, metadata), copy.states, copy.log.flatten(0, 1)]
+    if name == "store_rows":
+        return [_stored_rows(kernel, *operands)]
+    if name == "score_entries":  # The kernel has room for the longest context.
+        keys, places = operands[2:]
+        return [kernel(*operands)[:, : max(int(places.lengths.max()) // keys.ratio, 1)]]
     if name == "sample":
         return _sample_results(kernel, *operands)
     result = kernel(*operands)
     if isinstance(result, Stream):  # The next GEMM's check covers its norm.
         return [result.values]
     return list(result) if isinstance(result, tuple) else [result]
+
+
+def _stored_rows(kernel: Callable[..., None], *operands: Any) -> Tensor:
+    """A copy would lack the gaps between the blocks, so the kernel writes to the cache, which is then restored."""
+    target = operands[3]
+    saved = target.pages.clone()
+    target.pages.zero_()
+    kernel(*operands)
+    written = reference_cache.decoded(target.pages.clone(), target.scale)
+    target.pages.copy_(saved)
+    return written.flatten(0, 1)
 
 
 def _sample_results(kernel: Callable[..., Tensor], logits: Tensor, rows: SamplingMetadata) -> list[Tensor]:

@@ -21,12 +21,21 @@ from thinkgate.engine.kernels.cpu import abi, ops
 from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
 from thinkgate.engine.kernels.cpu.sampling import Sampling
 from thinkgate.engine.kernels.gpu.hardware import Gpu
+from thinkgate.engine.kernels.latent_types import (
+    HyperConnection,
+    LatentKeys,
+    PagedRows,
+    RowSteps,
+    TokenPlaces,
+)
 from thinkgate.engine.kernels.matrices import AnyMatrix
 from thinkgate.engine.kernels.planar import GemmMatrix, arranged
 from thinkgate.engine.kernels.reference import attention as reference_attention
 from thinkgate.engine.kernels.reference import delta_rule as reference_delta_rule
 from thinkgate.engine.kernels.reference import elementwise as reference_elementwise
 from thinkgate.engine.kernels.reference import gemm as reference_gemm
+from thinkgate.engine.kernels.reference import hyper_connections as reference_hyper_connections
+from thinkgate.engine.kernels.reference import latents as reference_latents
 from thinkgate.engine.kernels.reference import moe as reference_moe
 from thinkgate.engine.kernels.reference import sampling as reference_sampling
 from thinkgate.engine.kernels.reference.sampling import SamplingMetadata
@@ -68,6 +77,15 @@ class Kernels:
     rank: Callable[[Tensor, SamplingMetadata, int], tuple[Tensor, Tensor]]
     sigmoid_multiply: Callable[[Tensor, Tensor], Tensor]
     delta_rule: Callable[[Tensor, Tensor, DeltaParams, LayerState, StateMetadata], Tensor]
+    rotate_rows: Callable[[Tensor, RowSteps, TokenPlaces], Tensor]
+    store_rows: Callable[[Tensor, RowSteps, TokenPlaces, PagedRows], None]
+    pool_entries: Callable[[PagedRows, Tensor, int, TokenPlaces], Tensor]
+    score_entries: Callable[[Tensor, Tensor, PagedRows, TokenPlaces], Tensor]
+    select_entries: Callable[[Tensor, TokenPlaces, int, int], Tensor]
+    attend_latents: Callable[[Tensor, Tensor | None, LatentKeys, TokenPlaces, float, Tensor | None], Tensor]
+    mix_streams: Callable[
+        [Tensor, Tensor | None, Tensor | None, HyperConnection], tuple[Tensor, Tensor, Tensor]
+    ]
     rotate_and_attend: Callable[..., Tensor] | None = None
     """Only where one call is faster than the two."""
     has_fp8: bool = False
@@ -100,6 +118,13 @@ REFERENCE = Kernels(
     rank=reference_sampling.rank,
     sigmoid_multiply=reference_elementwise.sigmoid_multiply,
     delta_rule=reference_delta_rule.delta_rule,
+    rotate_rows=reference_latents.rotate_rows,
+    store_rows=reference_latents.store_rows,
+    pool_entries=reference_latents.pool_entries,
+    score_entries=reference_latents.score_entries,
+    select_entries=reference_latents.select_entries,
+    attend_latents=reference_latents.attend_latents,
+    mix_streams=reference_hyper_connections.mix_streams,
 )
 _CHECKED = (
     "add_norm",
@@ -114,6 +139,13 @@ _CHECKED = (
     "gemm_add_norm",
     "sample",
     "rank",
+    "rotate_rows",
+    "store_rows",
+    "pool_entries",
+    "score_entries",
+    "select_entries",
+    "attend_latents",
+    "mix_streams",
 )
 _REFERENCES: dict[str, Callable[..., Any]] = {
     **{name: getattr(REFERENCE, name) for name in _CHECKED},
@@ -162,6 +194,10 @@ def triton_kernels(gpu: Gpu, replaced: str = "") -> Kernels:
         attention_plan,
         delta_rule,
         elementwise,
+        hyper_connections,
+        indexer,
+        latent_attention,
+        latent_rows,
         linear,
         moe,
         rotary,
@@ -190,6 +226,13 @@ def triton_kernels(gpu: Gpu, replaced: str = "") -> Kernels:
         rank=sampling.rank,
         sigmoid_multiply=elementwise.sigmoid_multiply,
         delta_rule=delta_rule.delta_rule,
+        rotate_rows=latent_rows.rotate_rows,
+        store_rows=latent_rows.store_rows,
+        pool_entries=latent_rows.pool_entries,
+        score_entries=partial(indexer.score_entries, gpu),
+        select_entries=indexer.select_entries,
+        attend_latents=partial(latent_attention.attend_latents, choices),
+        mix_streams=hyper_connections.mix_streams,
         has_fp8=gpu.has_fp8,
         arrange=arranged,
         choices=choices,

@@ -43,6 +43,8 @@ class PagedRows:
     column_mask: int = -1
     """The table of a sliding window is a ring: a block's column is its number and this."""
     ratio: int = 1
+    scale: float = 1.0
+    """What an FP8 row is multiplied by when it is read."""
 
     @property
     def capacity(self) -> int:

@@ -59,6 +59,11 @@ class MemoryView:
         return self._rows_and_padding[0]
 
     @cached_property
+    def lengths(self) -> Tensor:
+        """[tokens]: each one's place plus one, or 0 for padding."""
+        return (self.batch.positions + 1).masked_fill_(self._rows_and_padding[1], 0)
+
+    @cached_property
     def _rows_and_padding(self) -> tuple[Tensor, Tensor]:
         batch, stops = self.batch, self.batch.query_start_loc[1:]
         tokens = torch.arange(len(batch.tokens), dtype=torch.int32, device=stops.device)

@@ -29,8 +29,9 @@ class Embedding:
     def __init__(self, weights: Weights, module: str, vocab_size: int, hidden_size: int) -> None:
         options = weights.options
         self._shard, self._dtype = options.shard, options.dtype
+        self.module, self.shape = module, [vocab_size, hidden_size]
         self._ids = self._shard.part(vocab_size)
-        table = Matrix(weights.matrix(module, [vocab_size, hidden_size], self._ids).dequantized())
+        table = Matrix(weights.matrix(module, self.shape, self._ids).dequantized())
         self.table = linear([table], replace(options, quantization="int8" if options.quantization else None))
         """As a linear layer, which a tied LM head shares."""
 

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.config import StartupError
-from thinkgate.engine.kernels.types import SWIGLU, Activation, Routing
+from thinkgate.engine.kernels.types import SWIGLU, Activation, Routing, Scoring
 from thinkgate.engine.modeling.base import LoadOptions
 
 FAMILIES = ("gpt_oss", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
 HYBRID_FAMILIES = ("qwen3_5", "qwen3_5_moe")
 """Each is a multimodal type. Its text model's has "_text" after it."""
+LATENT_FAMILIES = ("deepseek_v3", "deepseek_v32", "deepseek_v4")
+"""These have no `Architecture`: `models/deepseek` reads their configs."""
 _HYBRID_TEXT = tuple(f"{family}_text" for family in HYBRID_FAMILIES)
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 
@@ -102,7 +104,7 @@ class Architecture:
 
 def text_config(config: Any) -> Any:
     """Of a native family. A vision tower is loaded apart from it."""
-    return config.text_config if config.model_type in (*HYBRID_FAMILIES, "idefics3") else config
+    return config.text_config if config.model_type in (*HYBRID_FAMILIES, "idefics3", "kimi_k25") else config
 
 
 def check_divisible(config: Any, ranks: int) -> None:
@@ -124,12 +126,16 @@ def check_divisible(config: Any, ranks: int) -> None:
 def unsupported(config: Any) -> str | None:
     """What keeps this model from running natively, if anything."""
     config = text_config(config)
-    if config.model_type not in FAMILIES + _HYBRID_TEXT:
+    if config.model_type not in FAMILIES + _HYBRID_TEXT + LATENT_FAMILIES:
         return f"the model type {config.model_type!r}"
     if config.hidden_act != "silu":
         return f"the activation {config.hidden_act!r}"
-    if (kind := config.rope_parameters.get("rope_type", "default")) not in _ROPE_TYPES:
-        return f"the RoPE type {kind!r}"
+    is_v4 = config.model_type == "deepseek_v4"
+    for rope in config.rope_parameters.values() if is_v4 else [config.rope_parameters]:
+        if (kind := rope.get("rope_type", "default")) not in _ROPE_TYPES:
+            return f"the RoPE type {kind!r}"
+    if is_v4:
+        return None if config.scoring_func in list(Scoring) else f"the router {config.scoring_func!r}"
     if config.model_type in _HYBRID_TEXT:
         kinds = set(config.layer_types)
         return (
@@ -150,21 +156,22 @@ def is_native(config: Any, options: LoadOptions) -> bool:
     return options.implementation != "transformers" and unsupported(config) is None
 
 
-def rotary_table(config: Any, options: LoadOptions) -> Tensor:
-    """[positions, rotary size]: cosines, then sines.
+def rotary_table(config: Any, options: LoadOptions, name: str | None = None) -> Tensor:
+    """[positions, rotary size]: cosines, then sines. `name` picks one of a config's several RoPEs.
 
     A scaling that follows the sequence's length is fixed at the longest allowed, as cached keys cannot be
     rotated again.
     """
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    kind = config.rope_parameters.get("rope_type", "default")
-    size = int(_head_size(config) * config.rope_parameters.get("partial_rotary_factor", 1))
+    rope = config.rope_parameters[name] if name else config.rope_parameters
+    kind = rope.get("rope_type", "default")
+    size = int(_head_size(config) * rope.get("partial_rotary_factor", 1))
     if kind == "default":
         exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
-        frequencies, gain = 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+        frequencies, gain = 1.0 / rope["rope_theta"] ** exponents, 1.0
     else:
-        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, seq_len=options.max_model_len)
+        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, seq_len=options.max_model_len, layer_type=name)
     positions = torch.arange(
         options.max_model_len + options.spare_positions, dtype=torch.float32, device=options.device
     )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.checkpoint.files import StoredTensor
@@ -10,15 +12,18 @@ from thinkgate.engine.config import Quantization, StartupError
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.kernels.matrices import INT4_GROUP_SIZE
 from thinkgate.engine.modeling.base import LoadOptions
-from thinkgate.engine.modeling.config import Architecture, is_native
+from thinkgate.engine.modeling.config import LATENT_FAMILIES, Architecture, is_native, text_config
 from thinkgate.engine.modeling.weights import FLOATS, Weights
+from thinkgate.engine.models.deepseek.compressed import INDEXED
 from thinkgate.engine.models.heads.mtp import LAYOUTS
 
 _ROUNDED_BYTES = {"int8": 1.0, "int4": 0.5 + 4 / INT4_GROUP_SIZE}
 _CODE_BYTES = {"I32": 4, "U8": 1, "I8": 1}
 _FP8_BLOCK = 128
 _MERGED_AWAY = ("qzeros", "zero_point", "g_idx")
-_VISION_TOWER = ("model.visual.", "visual.", "model.vision_model.", "model.connector.")
+_VISION_TOWER = re.compile(r"(model\.)?(visual|vision_model|vision_tower|connector|mm_projector)\.")
+_ON_EVERY_RANK = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|wq_a|wkv|compressor|indexer|gate|hc_\w+)(\.|$)")
+"""Of DeepSeek's models."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Footprint:
         self._kernels = kernels_for(options.device)
         self._weights = Weights(checkpoint, options)
         self._native = is_native(checkpoint.config, options)
+        self._latent = self._native and text_config(checkpoint.config).model_type in LATENT_FAMILIES
         self._loaded = self._find()
 
     def weight_bytes(self, scheme: Quantization | None) -> int:
@@ -63,6 +69,9 @@ class Footprint:
         """At least: windows do not count. 0 for the Transformers backend, which learns it by running the model."""
         if not self._native:
             return 0
+        if self._latent:
+            values = _latent_values(text_config(self._checkpoint.config))
+            return self._options.shard.size * values * self._options.kv_dtype.itemsize
         arch = Architecture.from_config(self._checkpoint.config)
         kv_heads = max(arch.kv_heads, self._options.shard.size)
         layers = sum(not arch.windows[layer] for layer in arch.attention_layers)
@@ -79,14 +88,16 @@ class Footprint:
         return next((root for root, projection in roots if self._weights.has_matrix(root + projection)), None)
 
     def _natively(self) -> list[_Loaded]:
-        weights = self._weights
-        return [
-            _Loaded(
-                tensor, weights.is_quantized(name), not (weights.is_quantized(name) and "embed" in name), 1
-            )
-            for name, tensor in weights.files.headers.items()
-            if not name.startswith(_VISION_TOWER)
-        ]
+        weights, loaded = self._weights, []
+        for name, tensor in weights.files.headers.items():
+            # Some releases of V4 keep another kind of drafter where the MTP head was.
+            if not (_VISION_TOWER.match(name) or name.startswith("mtp.")):
+                quantized, whole = weights.is_quantized(name), self._latent and _ON_EVERY_RANK.search(name)
+                widened = quantized and ("embed" in name or "kv_b_proj" in name)
+                loaded.append(
+                    _Loaded(tensor, quantized, not widened, self._options.shard.size if whole else 1)
+                )
+        return loaded
 
     def _by_transformers(self) -> list[_Loaded]:
         # Importing transformers' model code takes seconds.
@@ -134,6 +145,18 @@ class Footprint:
             return stored if loaded.ours else 2 * stored * self._options.dtype.itemsize
         # An integer group's scale and zero point share a word, and an FP4 scale keeps its byte.
         return loaded.ours * tensor.numel * (4 if tensor.dtype in FLOATS else 1)
+
+
+def _latent_values(config: Any) -> int:
+    """What one of DeepSeek's models keeps of a token for good. Every rank keeps it all."""
+    if config.model_type != "deepseek_v4":
+        index = config.index_head_dim if config.model_type == "deepseek_v32" else 0
+        return int(config.num_hidden_layers * (config.kv_lora_rank + config.qk_rope_head_dim + index))
+    rates = config.compress_rates
+    widths = [
+        (config.head_dim + config.index_head_dim * (kind == INDEXED), kind) for kind in config.layer_types
+    ]
+    return sum(width // rates[kind] for width, kind in widths if kind in rates)
 
 
 class MtpFootprint(Footprint):

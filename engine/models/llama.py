@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,14 +16,11 @@ from thinkgate.engine.layers import fused_cpu, fused_gpu
 from thinkgate.engine.layers.decoder_layer import DecoderLayer, Embedding, read_norm
 from thinkgate.engine.layers.fused_cpu import Stage
 from thinkgate.engine.layers.kv_cache import CachedLayer, CacheView, PagedCache
-from thinkgate.engine.layers.linear import Linear, linear
 from thinkgate.engine.modeling.base import Batch, LoadOptions, ModelTraits
 from thinkgate.engine.modeling.cache_spec import WindowLayout
 from thinkgate.engine.modeling.config import Architecture, rotary_table, text_config
 from thinkgate.engine.modeling.weights import Weights
-
-# Of a bare model without its head, and of a multimodal one's text. A plain checkpoint has "model.".
-_ROOTS = ("", "model.language_model.", "language_model.", "model.text_model.")
+from thinkgate.engine.models.native import describe, find_root, read_head
 
 
 class LlamaModel:
@@ -37,7 +33,7 @@ class LlamaModel:
 
         weights, table = Weights(checkpoint, options), rotary_table(self.config, options)
         self._rotary_table = table
-        root = next((root for root in _ROOTS if weights.has_matrix(f"{root}embed_tokens")), "model.")
+        root = find_root(weights)
         depth = len(arch.windows)
         progress = tqdm(range(depth), f"Loading {checkpoint.name}", unit="layer", disable=shard.rank > 0)
         self._layers = [
@@ -45,7 +41,7 @@ class LlamaModel:
         ]
         self._norm = read_norm(weights, f"{root}norm", arch)
         self.embed = Embedding(weights, f"{root}embed_tokens", arch.vocab_size, arch.hidden_size)
-        self._head = self._read_head(weights, f"{root}embed_tokens")
+        self._head = read_head(weights, "lm_head", self.embed, arch.tied)
         self.set_aux_hidden_state_layers(())
 
         heads, kv_heads = len(shard.part(arch.heads)), len(shard.part(arch.kv_heads))
@@ -54,7 +50,7 @@ class LlamaModel:
         ]
         self._cache = PagedCache(cached, options)
         self.traits = ModelTraits(
-            self._describe(weights),
+            describe(self.config, weights, bool(arch.moe)),
             arch.vocab_size,
             self._cache.bytes_per_token,
             takes_trees=True,
@@ -112,24 +108,3 @@ class LlamaModel:
 
     def _view(self, batch: Batch) -> CacheView:
         return self._cache.view(batch)
-
-    def _describe(self, weights: Weights) -> str:
-        words = (
-            f"thinkgate's {self.config.model_type} decoder, {self._kernels.name} kernels{weights.describe()}"
-        )
-        if scheme := weights.options.quantization:
-            stacked = self.arch.moe and not self._kernels.pack
-            return f"{words}, rounded to {scheme}{' outside the experts' if stacked else ''}"
-        return words
-
-    def _read_head(self, weights: Weights, embedding: str) -> Linear:
-        """As in transformers, a head that is stored wins over a config that calls it tied."""
-        options, shape = weights.options, [self.arch.vocab_size, self.arch.hidden_size]
-        ids = self._shard.part(self.arch.vocab_size)
-        if self.arch.tied and not weights.has_matrix("lm_head"):
-            return self.embed.table
-        head = weights.matrix("lm_head", shape, ids)
-        if self.arch.tied and head.dequantized().equal(weights.matrix(embedding, shape, ids).dequantized()):
-            return self.embed.table
-        # Errors in the head go straight into the logits, so it keeps 8 bits, as the embedding does.
-        return linear([head], replace(options, quantization="int8" if options.quantization else None))

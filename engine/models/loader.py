@@ -10,8 +10,17 @@ import torch
 from thinkgate.engine.checkpoint import Checkpoint
 from thinkgate.engine.config import StartupError
 from thinkgate.engine.modeling.base import LoadOptions, Model
-from thinkgate.engine.modeling.config import FAMILIES, HYBRID_FAMILIES, Architecture, is_native, unsupported
+from thinkgate.engine.modeling.config import (
+    FAMILIES,
+    HYBRID_FAMILIES,
+    LATENT_FAMILIES,
+    Architecture,
+    is_native,
+    text_config,
+    unsupported,
+)
 from thinkgate.engine.modeling.kv_scales import read_kv_scales
+from thinkgate.engine.models.deepseek.model import DeepseekModel
 from thinkgate.engine.models.llama import LlamaModel
 from thinkgate.engine.models.qwen3_5 import HybridModel
 
@@ -45,11 +54,13 @@ def _load_with_fp8_cache(checkpoint: Checkpoint, options: LoadOptions) -> Model:
 
 def _load(checkpoint: Checkpoint, options: LoadOptions) -> Model:
     if is_native(checkpoint.config, options):
+        if text_config(checkpoint.config).model_type in LATENT_FAMILIES:
+            return DeepseekModel(checkpoint, options)
         hybrid = Architecture.from_config(checkpoint.config).delta
         return HybridModel(checkpoint, options) if hybrid else LlamaModel(checkpoint, options)
     if options.implementation == "thinkgate":
         raise StartupError(
-            f"thinkgate's native models ({', '.join(FAMILIES + HYBRID_FAMILIES)}) cannot run "
+            f"thinkgate's native models ({', '.join(FAMILIES + HYBRID_FAMILIES + LATENT_FAMILIES)}) cannot run "
             f"{checkpoint.name!r}, which has {unsupported(checkpoint.config)}; use --model-impl auto."
         )
     # Importing transformers' model code takes seconds.

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from thinkgate.engine.kernels.gpu.attention_plan import TASK_FIELDS, Plan
+from thinkgate.engine.kernels.gpu.attention_plan import TASK_FIELDS, Division, Plan
 from thinkgate.engine.kernels.gpu.fp8_cache import as_read, store, widened
 from thinkgate.engine.kernels.gpu.ptx import wait_for_inputs
 from thinkgate.engine.kernels.gpu.rotary import rotary_arguments, rotated
@@ -92,11 +92,20 @@ def launch(
         maxnreg=255 if tile.warps == 8 else None,
     )  # fmt: skip
     if merges_apart:
-        merged = math.gcd(heads, 4 if padded <= 128 else 2)
-        _merge[(tokens, heads // merged)](
-            partials, masses, division.merges, output, tile_tokens, heads, merged, size, padded
-        )
+        merge_splits(partials, masses, division, output, tile_tokens)
     return output
+
+
+def merge_splits(
+    partials: Tensor, masses: Tensor, division: Division, output: Tensor, tile_tokens: int
+) -> None:
+    """Writes the output of the tokens whose keys were split."""
+    tokens, heads, size = output.shape
+    padded = padded_size(size)
+    merged = math.gcd(heads, 4 if padded <= 128 else 2 if padded <= 256 else 1)
+    _merge[(tokens, heads // merged)](
+        partials, masses, division.merges, output, tile_tokens, heads, merged, size, padded
+    )
 
 
 @triton.jit(

@@ -13,10 +13,15 @@ _FP8_MAX = tl.constexpr(FP8_MAX)
 
 def as_read(cache: LayerCache, gpu: Gpu) -> tuple[Tensor, Tensor, float]:
     """The keys and values as a kernel takes them, and what the results of `widened` must be multiplied by."""
-    if cache.keys.dtype != FP8_CODES:
-        return cache.keys, cache.values, 1.0
-    dtype, factor = (torch.float8_e4m3fn, 1.0) if gpu.has_fp8 else (torch.int8, 256.0)
-    return cache.keys.view(dtype), cache.values.view(dtype), factor
+    (keys, factor), (values, _) = readable(cache.keys, gpu), readable(cache.values, gpu)
+    return keys, values, factor
+
+
+def readable(memory: Tensor, gpu: Gpu) -> tuple[Tensor, float]:
+    """`as_read`, for one tensor."""
+    if memory.dtype != FP8_CODES:
+        return memory, 1.0
+    return (memory.view(torch.float8_e4m3fn), 1.0) if gpu.has_fp8 else (memory.view(torch.int8), 256.0)
 
 
 @triton.jit

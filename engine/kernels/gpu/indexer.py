@@ -45,11 +45,15 @@ def _score(
     lengths: tl.tensor, table_rows: tl.tensor, skips: tl.tensor,
     scores: tl.tensor, score_stride: tl.tensor, factor: tl.tensor,
     pages: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor,
-    STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, COLUMN_MASK: tl.constexpr, RATIO: tl.constexpr,
+    stride: tl.tensor, BLOCK_SIZE: tl.constexpr, COLUMN_MASK: tl.constexpr, RATIO: tl.constexpr,
     HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token's splits take its chunks of KEYS entries in turn."""
-    token, heads, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_HEADS), tl.arange(0, PADDED)[None, :]
+    token, heads, columns = (
+        tl.program_id(0).to(tl.int64),
+        tl.arange(0, PADDED_HEADS),
+        tl.arange(0, PADDED)[None, :],
+    )
     length = tl.load(lengths + token)
     count = length // RATIO
     if tl.program_id(1) * KEYS >= count:
@@ -61,8 +65,10 @@ def _score(
     for first in tl.range(tl.program_id(1) * KEYS, count, tl.num_programs(1) * KEYS, num_stages=3):
         entries = first + tl.arange(0, KEYS)
         exists = entries < count
-        rows = row_offsets(blocks, entries, exists, STRIDE, BLOCK_SIZE, COLUMN_MASK, RATIO, SIZE)
-        keys = widened(tl.load(pages + rows[:, None] + columns, exists[:, None] & (columns < SIZE), 0.0), query.dtype)
+        rows = row_offsets(blocks, entries, exists, stride, BLOCK_SIZE, COLUMN_MASK, RATIO, SIZE)
+        keys = widened(
+            tl.load(pages + rows[:, None] + columns, exists[:, None] & (columns < SIZE), 0.0), query.dtype
+        )
         products = tl.dot(keys, tl.trans(query), input_precision="ieee")
         found = tl.sum(tl.maximum(products, 0.0) * weight[None, :], 1)
         if skips is not None:

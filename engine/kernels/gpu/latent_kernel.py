@@ -45,7 +45,10 @@ def launch(
     (tokens, heads, size), selected = queries.shape, keys.selected
     tile_heads = min(triton.next_power_of_2(heads), tile.rows)
     # Tokens that have chosen their own entries cannot share a tile.
-    tile_tokens, head_runs = tile.rows // tile_heads if selected is None else 1, triton.cdiv(heads, tile_heads)
+    tile_tokens, head_runs = (
+        tile.rows // tile_heads if selected is None else 1,
+        triton.cdiv(heads, tile_heads),
+    )
     division = _division(gpu, keys, places, tile_tokens, head_runs)
     output = queries.new_empty(tokens, heads, size)
     partials = queries.new_empty(division.partials * tile_tokens, heads, size, dtype=torch.float32)
@@ -57,8 +60,8 @@ def launch(
         queries.contiguous(), rest, rest.stride(0), sinks, output, partials, masses, division.tasks,
         places.lengths, places.skips, selected, scale, max(factor, recent_factor), *entries, *recent[:-1],
         keys.window, 0 if selected is None else selected.shape[1], rest.stride(1),
-        heads, tile_heads, tile_tokens, size, padded_size(size), rest_size, padded_size(rest_size), tile.rows, tile.keys,
-        num_warps=tile.warps, num_stages=tile.stages, maxnreg=255,
+        heads, tile_heads, tile_tokens, size, padded_size(size), rest_size, padded_size(rest_size),
+        tile.rows, tile.keys, num_warps=tile.warps, num_stages=tile.stages, maxnreg=255,
     )  # fmt: skip
     merge_splits(partials, masses, division, output, tile_tokens)
     return output
@@ -68,11 +71,11 @@ def _division(gpu: Gpu, keys: LatentKeys, places: TokenPlaces, tile_tokens: int,
     """The plan shares the work out by positions, so it is given the number of keys that each token reads."""
     rows = keys.entries or keys.recent
     assert rows is not None
-    limit = keys.window if not keys.entries else rows.capacity if keys.selected is None else keys.selected.shape[1]
+    limit = keys.window if not keys.entries else None if keys.selected is None else keys.selected.shape[1]
     if (kind := (rows.ratio, limit, head_runs)) not in places.plans:
-        last_keys = (places.lengths // rows.ratio).clamp(1, max(limit, 1)) - 1
-        indices = last_keys, places.query_start_loc, places.req_indices, rows.block_table
-        places.plans[kind] = Plan(gpu, AttentionMetadata(*indices, rows.block_size), head_runs, head_runs)
+        indices = places.lengths // rows.ratio, places.query_start_loc, places.req_indices, rows.block_table
+        metadata = AttentionMetadata(*indices, rows.block_size, window=limit)
+        places.plans[kind] = Plan(gpu, metadata, head_runs, head_runs)
     plan: Plan = places.plans[kind]
     return plan.division(tile_tokens)
 
@@ -83,9 +86,9 @@ def _attend_latents(
     output: tl.tensor, partials: tl.tensor, masses: tl.tensor, tasks: tl.tensor,
     lengths: tl.tensor, skips: tl.tensor, selected: tl.tensor, scale: tl.tensor, factor: tl.tensor,
     pages: tl.tensor, table: tl.tensor, table_stride: tl.tensor,
-    STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, COLUMN_MASK: tl.constexpr, RATIO: tl.constexpr,
+    stride: tl.tensor, BLOCK_SIZE: tl.constexpr, COLUMN_MASK: tl.constexpr, RATIO: tl.constexpr,
     recent: tl.tensor, ring: tl.tensor, ring_stride: tl.tensor,
-    RECENT_STRIDE: tl.constexpr, RECENT_BLOCK_SIZE: tl.constexpr, RING_MASK: tl.constexpr,
+    recent_stride: tl.tensor, RECENT_BLOCK_SIZE: tl.constexpr, RING_MASK: tl.constexpr,
     WINDOW: tl.constexpr, BUDGET: tl.constexpr, REST_HEAD_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_TOKENS: tl.constexpr,
     SIZE: tl.constexpr, PADDED: tl.constexpr, REST: tl.constexpr, PADDED_REST: tl.constexpr,
@@ -93,7 +96,11 @@ def _attend_latents(
 ) -> None:  # fmt: skip
     """A running softmax in base 2, over the window and then over the entries. Keys lie along the first axis."""
     task = tasks + tl.program_id(1) * TASK_FIELDS
-    count, first_token, table_row = tl.load(task), tl.load(task + 1).to(tl.int64), tl.load(task + 3).to(tl.int64)
+    count, first_token, table_row = (
+        tl.load(task),
+        tl.load(task + 1).to(tl.int64),
+        tl.load(task + 3).to(tl.int64),
+    )
     split, splits, partial = tl.load(task + 4), tl.load(task + 5), tl.load(task + 6)
     if count == 0:
         return
@@ -120,7 +127,7 @@ def _attend_latents(
             at = first + tl.arange(0, KEYS)
             starts = row_offsets(
                 ring + table_row * ring_stride, at, at < longest,
-                RECENT_STRIDE, RECENT_BLOCK_SIZE, RING_MASK, 1, SIZE + REST,
+                recent_stride, RECENT_BLOCK_SIZE, RING_MASK, 1, SIZE + REST,
             )  # fmt: skip
             visible = (at[:, None] < own_lengths) & (at[:, None] >= own_lengths - WINDOW)
             best, total, mixed = _add_keys(
@@ -134,7 +141,14 @@ def _attend_latents(
             if selected is not None:
                 at = tl.load(selected + first_token * BUDGET + at, exists, 0)
             starts = row_offsets(
-                table + table_row * table_stride, at, exists, STRIDE, BLOCK_SIZE, COLUMN_MASK, RATIO, SIZE + REST
+                table + table_row * table_stride,
+                at,
+                exists,
+                stride,
+                BLOCK_SIZE,
+                COLUMN_MASK,
+                RATIO,
+                SIZE + REST,
             )
             visible = exists[:, None] & (at[:, None] < own_lengths // RATIO)
             if skips is not None:

@@ -1,6 +1,5 @@
 """Norms, rotates, pools and stores the rows of a latent cache. `reference/latents.py` defines the results."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,7 +13,7 @@ _NO_ROWS = None, None, 0, 0, 0, 0, 0
 
 
 def paged_arguments(rows: PagedRows | None, pages: Tensor | None = None) -> tuple[object, ...]:
-    """The pages, or a view of them, the table and its stride, and then what `row_offsets` takes as constants."""
+    """The pages, or a view of them, the table and its stride, and then the rest of what `row_offsets` takes."""
     if rows is None:
         return _NO_ROWS
     table, pages = rows.block_table, rows.pages if pages is None else pages
@@ -23,38 +22,42 @@ def paged_arguments(rows: PagedRows | None, pages: Tensor | None = None) -> tupl
 
 def as_read(rows: PagedRows | None, gpu: Gpu) -> tuple[tuple[object, ...], float]:
     """`paged_arguments` for a kernel that calls `widened`, and what its results must be multiplied by."""
-    pages, factor = fp8_cache.readable(rows.pages, gpu) if rows else (None, 1.0)
-    return paged_arguments(rows, pages), factor
+    if rows is None:
+        return _NO_ROWS, 0.0
+    pages, factor = fp8_cache.readable(rows.pages, gpu)
+    return paged_arguments(rows, pages), factor * rows.scale
 
 
 @triton.jit
 def row_offsets(
     blocks: tl.tensor, entries: tl.tensor, wanted: tl.tensor,
-    STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, COLUMN_MASK: tl.constexpr, RATIO: tl.constexpr, WIDTH: tl.constexpr,
+    stride: tl.tensor, BLOCK_SIZE: tl.constexpr, COLUMN_MASK: tl.constexpr, RATIO: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Where these entries start in the pages, given their request's row of the block table."""
     last = ((entries + 1) * RATIO - 1).to(tl.uint32)  # Unsigned division is a shift.
     block = tl.load(blocks + ((last // BLOCK_SIZE).to(tl.int32) & COLUMN_MASK), wanted, 0)
-    return block.to(tl.int64) * STRIDE + (last % BLOCK_SIZE // RATIO).to(tl.int32) * WIDTH
+    return block.to(tl.int64) * stride + (last % BLOCK_SIZE // RATIO).to(tl.int32) * WIDTH
 
 
 def rotate_rows(values: Tensor, steps: RowSteps, places: TokenPlaces) -> Tensor:
     output = values.new_empty(values.shape)
-    _launch(values, steps, places, (output, *_NO_ROWS[1:]))
+    _launch(values, steps, places, (output, *_NO_ROWS[1:]), 1.0)
     return output
 
 
 def store_rows(values: Tensor, steps: RowSteps, places: TokenPlaces, target: PagedRows) -> None:
-    _launch(values[:, None], steps, places, paged_arguments(target))
+    _launch(values[:, None], steps, places, paged_arguments(target), target.scale)
 
 
-def _launch(values: Tensor, steps: RowSteps, places: TokenPlaces, target: tuple[object, ...]) -> None:
+def _launch(
+    values: Tensor, steps: RowSteps, places: TokenPlaces, target: tuple[object, ...], scale: float
+) -> None:
     (tokens, heads, size), table = values.shape, steps.table
     padded = triton.next_power_of_2(size)
     at_once = min(max(_TILE_VALUES // padded, 1), triton.next_power_of_2(heads))
     _rotate_rows[(tokens, triton.cdiv(heads, at_once))](
         values, values.stride(0), places.lengths, places.table_rows, places.rope_positions,
-        steps.gains, steps.biases, steps.epsilon, table, 0 if table is None else len(table) - 1, *target,
+        steps.gains, steps.biases, steps.epsilon, table, 0 if table is None else len(table) - 1, 1 / scale, *target,
         values.stride(1) * (heads > 1), heads, at_once, size, padded,
         steps.norm_size, 0 if table is None else table.shape[1] // 2, steps.inverse,
     )  # fmt: skip
@@ -66,8 +69,8 @@ def _launch(values: Tensor, steps: RowSteps, places: TokenPlaces, target: tuple[
 def _rotate_rows(
     values: tl.tensor, token_stride: tl.tensor, lengths: tl.tensor, table_rows: tl.tensor, positions: tl.tensor,
     gains: tl.tensor, biases: tl.tensor, epsilon: tl.tensor, table: tl.tensor, last_position: tl.tensor,
-    output: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor,
-    STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, COLUMN_MASK: tl.constexpr, RATIO: tl.constexpr,
+    inverse_scale: tl.tensor, output: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor,
+    stride: tl.tensor, BLOCK_SIZE: tl.constexpr, COLUMN_MASK: tl.constexpr, RATIO: tl.constexpr,
     HEAD_STRIDE: tl.constexpr, HEADS: tl.constexpr, AT_ONCE: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     NORM_SIZE: tl.constexpr, PAIRS: tl.constexpr, INVERSE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -82,7 +85,7 @@ def _rotate_rows(
         if (length == 0) | (length % RATIO != 0):
             return
         blocks = block_table + tl.load(table_rows + token).to(tl.int64) * table_stride
-        output += row_offsets(blocks, length // RATIO - 1, True, STRIDE, BLOCK_SIZE, COLUMN_MASK, RATIO, SIZE)
+        output += row_offsets(blocks, length // RATIO - 1, True, stride, BLOCK_SIZE, COLUMN_MASK, RATIO, SIZE)
         position += 1 - RATIO
     rows = tl.load(values + token * token_stride + heads * HEAD_STRIDE + columns, inside, 0.0).to(tl.float32)
     if NORM_SIZE:
@@ -104,7 +107,7 @@ def _rotate_rows(
         sin = -sin if INVERSE else sin
         even, odd = tl.split(tl.reshape(rows, [AT_ONCE, PADDED // 2, 2]))
         rows = tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), [AT_ONCE, PADDED])
-    fp8_cache.store(output + heads * SIZE + columns, rows, inside, 1.0)
+    fp8_cache.store(output + heads * SIZE + columns, rows, inside, inverse_scale)
 
 
 def pool_entries(inputs: PagedRows, biases: Tensor, size: int, places: TokenPlaces) -> Tensor:
@@ -122,7 +125,7 @@ def pool_entries(inputs: PagedRows, biases: Tensor, size: int, places: TokenPlac
 def _pool(
     lengths: tl.tensor, table_rows: tl.tensor, biases: tl.tensor, output: tl.tensor,
     pages: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor,
-    STRIDE: tl.constexpr, BLOCK_SIZE: tl.constexpr, COLUMN_MASK: tl.constexpr,
+    stride: tl.tensor, BLOCK_SIZE: tl.constexpr, COLUMN_MASK: tl.constexpr,
     RATIO: tl.constexpr, HALVES: tl.constexpr, SPAN: tl.constexpr, SIZE: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Some columns of one token's entry."""
@@ -131,10 +134,18 @@ def _pool(
     length, pooled = tl.load(lengths + token), tl.zeros([COLUMNS], tl.float32)
     if (length > 0) & (length % RATIO == 0):
         span = tl.arange(0, SPAN)
-        positions, blocks = length - HALVES * RATIO + span, tl.load(table_rows + token).to(tl.int64) * table_stride
+        positions, blocks = (
+            length - HALVES * RATIO + span,
+            tl.load(table_rows + token).to(tl.int64) * table_stride,
+        )
         exists = (positions >= 0) & (positions < length)
-        rows = row_offsets(block_table + blocks, positions, exists, STRIDE, BLOCK_SIZE, COLUMN_MASK, 1, 2 * WIDTH)
-        own, inside = (span // RATIO * SIZE)[:, None] + columns[None, :], exists[:, None] & (columns < SIZE)[None, :]
+        rows = row_offsets(
+            block_table + blocks, positions, exists, stride, BLOCK_SIZE, COLUMN_MASK, 1, 2 * WIDTH
+        )
+        own, inside = (
+            (span // RATIO * SIZE)[:, None] + columns[None, :],
+            exists[:, None] & (columns < SIZE)[None, :],
+        )
         values = tl.load(pages + rows[:, None] + own, inside, 0.0).to(tl.float32)
         gates = tl.load(pages + rows[:, None] + WIDTH + own, inside, 0.0).to(tl.float32)
         gates += tl.load(biases + (span % RATIO * WIDTH)[:, None] + own, inside, -1e30)

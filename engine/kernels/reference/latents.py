@@ -30,7 +30,9 @@ def store_rows(values: Tensor, steps: RowSteps, places: TokenPlaces, target: Pag
     (tokens,) = torch.where((places.lengths > 0) & (places.lengths % target.ratio == 0))
     rows = _rotated(values[tokens, None], steps, places.rope_positions[tokens] + 1 - target.ratio)[:, 0]
     entries = places.lengths[tokens] // target.ratio - 1
-    target.pages[_locate(target, places.table_rows[tokens], entries)] = encoded(rows, target.pages.dtype)
+    target.pages[_locate(target, places.table_rows[tokens], entries)] = encoded(
+        rows, target.pages.dtype, target.scale
+    )
 
 
 def pool_entries(inputs: PagedRows, biases: Tensor, size: int, places: TokenPlaces) -> Tensor:
@@ -44,7 +46,9 @@ def pool_entries(inputs: PagedRows, biases: Tensor, size: int, places: TokenPlac
     (tokens,) = torch.where((places.lengths > 0) & (places.lengths % ratio == 0))
     span = torch.arange(halves * ratio, device=tokens.device)
     positions = places.lengths[tokens, None] - len(span) + span
-    rows = _read(inputs, places.table_rows[tokens, None], positions.clamp_min(0)).unflatten(2, (2, halves, size))
+    rows = _read(inputs, places.table_rows[tokens, None], positions.clamp_min(0)).unflatten(
+        2, (2, halves, size)
+    )
     values, gates = (part[:, span, span // ratio] for part in rows.unbind(2))
     gates = gates + biases.unflatten(1, (halves, size))[span % ratio, span // ratio]
     shares = gates.masked_fill(positions[..., None] < 0, -torch.inf).softmax(1)
@@ -105,13 +109,17 @@ def attend_latents(
             if keys.selected is not None:
                 # The last column takes the selections of -1.
                 unselected = unseen.new_ones(len(unseen), len(entries) + 1)
-                unselected[torch.arange(len(unseen), device=unseen.device)[:, None], keys.selected[tokens]] = False
+                unselected[
+                    torch.arange(len(unseen), device=unseen.device)[:, None], keys.selected[tokens]
+                ] = False
                 unseen |= unselected[:, :-1]
                 entries, unseen = entries[~unseen.all(0)], unseen[:, ~unseen.all(0)]
             rows.append(_read(keys.entries, table_row, entries))
             hidden.append(unseen)
         seen = torch.cat(rows)
-        scores = (whole[tokens].float() @ seen.T * scale).masked_fill(torch.cat(hidden, 1)[:, None], -torch.inf)
+        scores = (whole[tokens].float() @ seen.T * scale).masked_fill(
+            torch.cat(hidden, 1)[:, None], -torch.inf
+        )
         total = scores.logsumexp(2, keepdim=True)
         total = total if sinks is None else total.logaddexp(sinks[:, None])
         output[tokens] = ((scores - total).exp() @ seen[:, : queries.shape[2]]).to(output.dtype)
@@ -163,4 +171,4 @@ def _locate(rows: PagedRows, table_rows: Tensor | int, entries: Tensor) -> tuple
 
 def _read(rows: PagedRows, table_rows: Tensor | int, entries: Tensor) -> Tensor:
     """In float32."""
-    return decoded(rows.pages[_locate(rows, table_rows, entries)]).float()
+    return decoded(rows.pages[_locate(rows, table_rows, entries)], rows.scale).float()

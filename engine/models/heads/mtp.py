@@ -17,8 +17,9 @@ from thinkgate.engine.config import StartupError
 from thinkgate.engine.kernels.matrices import AnyMatrix, Matrix
 from thinkgate.engine.layers.linear import linear
 from thinkgate.engine.modeling.base import Batch, LoadOptions
-from thinkgate.engine.modeling.config import unsupported
+from thinkgate.engine.modeling.config import LATENT_FAMILIES, unsupported
 from thinkgate.engine.modeling.weights import Weights
+from thinkgate.engine.models.deepseek.model import DeepseekMtpLayer
 from thinkgate.engine.models.heads.native_layer import MtpLayer, NativeMtpLayer
 from thinkgate.engine.models.heads.target import Target
 
@@ -111,7 +112,8 @@ def load_mtp(checkpoint: Checkpoint, target: Target, options: LoadOptions) -> Mt
     layout = _find_layout(checkpoint, weights, target)
     layer, norm = layout.root + layout.layer, f"{layout.root}.{layout.final_norm}"
     if unsupported(target.config) is None:
-        return MtpHead(layout, NativeMtpLayer(weights, layer, norm, target.config), weights, target)
+        native = DeepseekMtpLayer if target.config.model_type in LATENT_FAMILIES else NativeMtpLayer
+        return MtpHead(layout, native(weights, layer, norm, target.config), weights, target)
     # Importing transformers' model code takes seconds.
     from thinkgate.engine.models.heads.hf_layer import TransformersMtpLayer
 
