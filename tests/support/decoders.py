@@ -75,7 +75,9 @@ def save_as_fp8(folder, layout):
 
 
 def load(folder, device="cpu", dtype=torch.float32, loader=load_model, hf_overrides=None, **options):
-    options = LoadOptions(torch.device(device), dtype, BLOCK_SIZE * BLOCKS_PER_REQUEST, **options)
+    options = LoadOptions(
+        torch.device(device), dtype, **{"max_model_len": BLOCK_SIZE * BLOCKS_PER_REQUEST} | options
+    )
     model = loader(Checkpoint.find(str(folder), hf_overrides=hf_overrides), options)
     model.allocate_cache(1 + MAX_NUM_SEQS * BLOCKS_PER_REQUEST, BLOCK_SIZE)
     if model.traits.slot_size:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.decoders import MIXTURE, load, make_batch, random_texts, save_tiny
+from tests.support.families import FAMILIES
 from tests.support.kernels import DEVICE, TRITON
 from tests.support.trees import random_paths, skip_words, with_skips
 from thinkgate.engine.kernels.dispatch import CPU_KERNELS_VARIABLE
@@ -12,12 +13,20 @@ MODELS = {
     "window": ("qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
     "experts": ("qwen3_moe", MIXTURE),
     "sinks": ("gpt_oss", {"sliding_window": 5, "num_local_experts": 4, "head_dim": 16}),
+    "indexer": ("deepseek_v32", FAMILIES["deepseek_v32"]),
 }
 
 
 @pytest.mark.parametrize(
     ("name", "kernels"),
-    [("window", "C"), ("window", "torch"), ("window", "Triton"), ("experts", "C"), ("sinks", "C")],
+    [
+        ("window", "C"),
+        ("window", "torch"),
+        ("window", "Triton"),
+        ("experts", "C"),
+        ("sinks", "C"),
+        ("indexer", "C"),
+    ],
 )
 def test_logits_under_a_tree_and_after_it_are_those_of_plain_decoding(tmp_path, monkeypatch, name, kernels):
     device = DEVICE if kernels == "Triton" else "cpu"
@@ -29,7 +38,7 @@ def test_logits_under_a_tree_and_after_it_are_those_of_plain_decoding(tmp_path, 
     model, (prompt, nodes) = load(tmp_path, device), random_texts([9, 11])
     assert model.traits.takes_trees
     paths = random_paths(random.Random(3), len(nodes))
-    tolerance = 0 if kernels == "C" else 1e-4
+    tolerance = 0 if kernels == "C" and name != "indexer" else 1e-4
 
     def run(runs, words=None):
         batch = make_batch(runs, 1, device)

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-import transformers
-from packaging.version import Version
 from transformers import AutoModelForCausalLM, modeling_layers
 
 from tests.support.decoders import make_batch, random_texts, reference_logits
@@ -32,29 +30,29 @@ def test_drafts_equal_those_of_transformers_own_mtp_model(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "layout", "implementation", "paged"),
+    ("family", "layout", "implementation"),
     [
-        ("deepseek_v3", "deepseek", "auto", False),
-        ("deepseek_v32", "deepseek", "auto", False),
-        ("deepseek_v4", "deepseek_v4", "auto", None),
-        ("glm4_moe", "deepseek", "auto", True),
-        ("qwen3_5_text", "qwen", "auto", True),
-        ("qwen3_5_moe_text", "qwen", "auto", True),
-        ("qwen3_next", "qwen", "auto", True),
-        ("qwen2", "mimo", "auto", True),
-        ("qwen2", "mimo", "transformers", True),
-        ("qwen3", "deepseek", "auto", True),
-        ("qwen3_moe", "qwen", "auto", True),
+        ("deepseek_v3", "deepseek", "auto"),
+        ("deepseek_v32", "deepseek", "auto"),
+        ("deepseek_v4", "deepseek_v4", "auto"),
+        ("deepseek_v4", "deepseek_v4", "transformers"),
+        ("glm4_moe", "deepseek", "auto"),
+        ("qwen3_5_text", "qwen", "auto"),
+        ("qwen3_5_moe_text", "qwen", "auto"),
+        ("qwen3_next", "qwen", "auto"),
+        ("qwen2", "mimo", "auto"),
+        ("qwen2", "mimo", "transformers"),
+        ("qwen3", "deepseek", "auto"),
+        ("qwen3_moe", "qwen", "auto"),
     ],
 )
-def test_first_and_later_drafts_follow_the_published_layout(tmp_path, family, layout, implementation, paged):
+def test_first_and_later_drafts_follow_the_published_layout(tmp_path, family, layout, implementation):
     reference = TinyMtp(tmp_path, family, layout)
     target, head = load_pair("mtp", tmp_path, implementation=implementation)
     assert_drafts_match(target, head, reference, TEXT)
-    assert paged in (None, head.traits.paged)
+    assert head.traits.paged
 
 
-@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="its V4 needs float32")
 @pytest.mark.parametrize(("family", "layout"), [("deepseek_v4", "deepseek_v4"), ("qwen3_5_text", "qwen")])
 def test_a_head_runs_in_bfloat16(tmp_path, family, layout):
     TinyMtp(tmp_path, family, layout)
