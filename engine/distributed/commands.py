@@ -89,6 +89,13 @@ class SkipKernels:
 
 
 @dataclass(frozen=True)
+class CheckKernels:
+    """Starts the self-check, or ends it. The end is answered, with the first kernel that failed."""
+
+    checking: bool
+
+
+@dataclass(frozen=True)
 class Choose:
     """Rank 0's choices of kernels, so that every rank rounds alike and none is slower."""
 

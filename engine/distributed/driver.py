@@ -16,10 +16,11 @@ from torch import Tensor, distributed
 
 from thinkgate.engine import ipc
 from thinkgate.engine.checkpoint import Checkpoint
-from thinkgate.engine.config import StartupError
+from thinkgate.engine.config import KernelFailure, StartupError
 from thinkgate.engine.distributed.commands import (
     Apply,
     Capture,
+    CheckKernels,
     Choose,
     Configure,
     Forward,
@@ -109,6 +110,17 @@ class Driver:
         self._send(SkipKernels(True))
         yield
         self._send(SkipKernels(False))
+
+    @contextmanager
+    def checking_kernels(self) -> Iterator[None]:
+        """Within this, each worker holds its kernels to their references, on its own GPU."""
+        self._send(CheckKernels(True))
+        yield
+        self._send(CheckKernels(False))
+        try:
+            self._await_answers()
+        except StartupError as error:
+            raise KernelFailure(str(error)) from error
 
     def share_choices(self, chosen: dict[Key, Any]) -> None:
         self._send(Choose(chosen))

@@ -20,6 +20,7 @@ from thinkgate.engine.config import StartupError, first_line
 from thinkgate.engine.distributed.commands import (
     Apply,
     Capture,
+    CheckKernels,
     Choose,
     Configure,
     Forward,
@@ -31,7 +32,7 @@ from thinkgate.engine.distributed.commands import (
 from thinkgate.engine.distributed.group import find_store, join_group
 from thinkgate.engine.execution.devices import take_gpu
 from thinkgate.engine.execution.platform import Launch, Platform, platform_for
-from thinkgate.engine.kernels.dispatch import kernels_for
+from thinkgate.engine.kernels.dispatch import held_to_references, kernels_for
 from thinkgate.engine.modeling.base import Model
 from thinkgate.engine.models.loader import load_model
 
@@ -41,10 +42,11 @@ class Worker:
         self._model, self._platform, self._device = model, platform, platform.device
         self._buffers: dict[tuple[int, ...], Tensor] = {}
         self._graphs: list[Launch] = []
-        self._dry_run = ExitStack()
+        self._dry_run, self._self_check = ExitStack(), ExitStack()
 
     def execute(
-        self, command: Configure | Apply | Forward | Capture | ReplayGraphs | SkipKernels | Choose
+        self,
+        command: Configure | Apply | Forward | Capture | ReplayGraphs | SkipKernels | CheckKernels | Choose,
     ) -> None:
         match command:
             case ReplayGraphs(graphs):
@@ -70,6 +72,11 @@ class Worker:
                 self._dry_run.enter_context(skipping_kernels())
             case SkipKernels(False):
                 self._dry_run.close()
+            case CheckKernels(True):
+                checks = held_to_references(self._device, self._platform.name, deferring=True)
+                self._self_check.enter_context(checks)
+            case CheckKernels(False):
+                self._self_check.close()
             case Choose(chosen):
                 if choices := kernels_for(self._device).choices:
                     choices.update(chosen)
@@ -102,7 +109,7 @@ def _serve(channel: socket.socket, stream: BinaryIO) -> None:
     with torch.inference_mode():
         while True:
             command = ipc.read(stream)
-            if isinstance(command, Configure) and command.answered:
+            if (isinstance(command, Configure) and command.answered) or command == CheckKernels(False):
                 _answer(channel, partial(worker.execute, command))
             else:
                 worker.execute(command)

@@ -22,6 +22,7 @@ _TOLERANCES_BY_KERNEL = {"sample": 1e-3}
 # A kernel may round the inputs of FP8 weights, and one outlier among them may then be off by 0.06 in each GEMM.
 _FP8_TOLERANCE = 0.3
 _GEMMS = ("gemm", "gemm_add_norm", "expert_gemm", "fused_moe")
+_SMALL_BUDGET = 16
 _PLAN_PLACES = {"attend": 2, "rotate_and_attend": 5}
 
 
@@ -37,24 +38,36 @@ class Checker:
     def __init__(self, references: Mapping[str, Callable[..., Any]]) -> None:
         self._references = references
         self._seen: set[object] | None = None
+        self._deferred: list[KernelError] | None = None
 
     def wrap(self, name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
         def run(*operands: Any) -> Any:
             if self._seen is not None and (signature := (name, _shapes(operands))) not in self._seen:
                 self._seen.add(signature)
-                self._check(name, kernel, operands)
+                try:
+                    self._check(name, kernel, operands)
+                except KernelError as error:
+                    if self._deferred is None:
+                        raise
+                    self._deferred.append(error)
             return kernel(*operands)
 
         return run
 
     @contextmanager
-    def checking(self) -> Iterator[set[object]]:
-        """Each kernel is checked once for each shape of its operands. Yields those (name, shapes)."""
-        self._seen = set()
+    def checking(self, deferring: bool = False) -> Iterator[set[object]]:
+        """Each kernel is checked once for each shape of its operands. Yields those (name, shapes).
+
+        `deferring` keeps the first error until the exit, for a rank whose forward the others are waiting for.
+        """
+        errors: list[KernelError] = []
+        self._seen, self._deferred = set(), errors if deferring else None
         try:
             yield self._seen
         finally:
             self._seen = None
+        if errors:
+            raise errors[0]
 
     def _check(self, name: str, kernel: Callable[..., Any], operands: tuple[Any, ...]) -> None:
         try:
@@ -105,6 +118,10 @@ def _results(name: str, kernel: Callable[..., Any], operands: tuple[Any, ...]) -
         return [kernel(*inputs, copy, metadata), copy.states, copy.log.flatten(0, 1)]
     if name == "store_rows":
         return [_stored_rows(kernel, *operands)]
+    if (
+        name == "select_entries"
+    ):  # A short prompt's entries are all within the budget, so a smaller one is tried too.
+        return [kernel(*operands), kernel(*operands[:3], _SMALL_BUDGET)]
     if name == "score_entries":  # The kernel has room for the longest context.
         keys, places = operands[2:]
         return [kernel(*operands)[:, : max(int(places.lengths.max()) // keys.ratio, 1)]]

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -15,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thinkgate.engine.config import StartupError
-from thinkgate.engine.kernels.checker import Checker
+from thinkgate.engine.config import KernelFailure, StartupError
+from thinkgate.engine.kernels.checker import Checker, KernelError
 from thinkgate.engine.kernels.cpu import abi, ops
 from thinkgate.engine.kernels.cpu.matrix import PackedMatrix
 from thinkgate.engine.kernels.cpu.sampling import Sampling
@@ -246,6 +247,20 @@ def checked(kernels: Kernels) -> Kernels:
     present = {name: kernel for name in _REFERENCES if (kernel := getattr(kernels, name))}
     wrapped: dict[str, Any] = {name: checker.wrap(name, kernel) for name, kernel in present.items()}
     return replace(kernels, checker=checker, **wrapped)
+
+
+@contextmanager
+def held_to_references(device: torch.device, device_name: str, deferring: bool = False) -> Iterator[None]:
+    """Within this, a kernel that meets new shapes is held to its reference first."""
+    checker = kernels_for(device).checker
+    try:
+        with checker.checking(deferring) if checker else nullcontext():
+            yield
+    except KernelError as error:
+        raise KernelFailure(
+            f"The self-check failed on {device_name}: {error}. Set {REFERENCE_KERNELS_VARIABLE}={error.kernel} to "
+            "run torch's slower version in its place, or use --device cpu."
+        ) from error
 
 
 def _with_references(kernels: Kernels, names: list[str]) -> Kernels:

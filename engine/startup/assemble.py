@@ -209,7 +209,7 @@ def _runners(
         runners.append(
             make(model, buffers, bucketed if model.traits.graphable else plain, state, takes_trees)
         )
-        with checking_kernels(loaded.platform):
+        with checking_kernels(loaded.platform, loaded.target):
             Forwards(runners[-1], limits).dummy_run(1)
     return runners
 

@@ -13,15 +13,17 @@ import torch
 from torch import Tensor
 
 from thinkgate.engine.config import KernelFailure
+from thinkgate.engine.distributed.driver import Driver
 from thinkgate.engine.execution.buffers import Buffers
 from thinkgate.engine.execution.model_runner import ModelRunner
 from thinkgate.engine.execution.platform import Platform
 from thinkgate.engine.execution.warm_up import Forwards, Launcher
-from thinkgate.engine.kernels.checker import KernelError, difference
-from thinkgate.engine.kernels.dispatch import REFERENCE_KERNELS_VARIABLE, Kernels, kernels_for
+from thinkgate.engine.kernels.checker import difference
+from thinkgate.engine.kernels.dispatch import Kernels, held_to_references, kernels_for
 from thinkgate.engine.kernels.reference.penalties import PenaltyMetadata
 from thinkgate.engine.kernels.reference.sampling import MAX_WIDTH, MaskReport, SamplingMetadata
 from thinkgate.engine.kv_cache.layout import blocks_for, tokens_in
+from thinkgate.engine.modeling.base import Model
 from thinkgate.engine.startup.memory import allocate_blocks
 from thinkgate.engine.state.batch import RowBatch
 
@@ -39,17 +41,11 @@ _FILTERS = [
 
 
 @contextmanager
-def checking_kernels(platform: Platform) -> Iterator[None]:
-    """Within this, a kernel that meets new shapes is held to its reference first."""
-    checker = kernels_for(platform.device).checker
-    try:
-        with checker.checking() if checker else nullcontext():
-            yield
-    except KernelError as error:
-        raise KernelFailure(
-            f"The self-check failed on {platform.name}: {error}. Set {REFERENCE_KERNELS_VARIABLE}={error.kernel} to "
-            "run torch's slower version in its place, or use --device cpu."
-        ) from error
+def checking_kernels(platform: Platform, target: Model) -> Iterator[None]:
+    """Within this, every rank holds a kernel that meets new shapes to its reference first."""
+    workers = target.checking_kernels() if isinstance(target, Driver) else nullcontext()
+    with workers, held_to_references(platform.device, platform.name):
+        yield
 
 
 def check_kernels(
@@ -68,7 +64,7 @@ def check_kernels(
     blocks = blocks_for(buffers.limits, places)
     for runner in runners:
         allocate_blocks(runner.model, 1 + blocks, buffers.limits, is_target=runner is runners[0])
-    with checking_kernels(platform), _lent_blocks(buffers, places):
+    with checking_kernels(platform, runners[0].model), _lent_blocks(buffers, places):
         for runner in runners:
             for start, count in ((0, length), (length, window)):
                 states = _run(runner, start, count)[: 2 * len(_FILTERS)]

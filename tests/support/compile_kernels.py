@@ -21,11 +21,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.support.gpus import GPUS
-from tests.support.launches import attention, delta_rule, gemm, sampler
+from tests.support.launches import attention, delta_rule, gemm, latents, sampler
 from thinkgate.engine.kernels.dispatch import triton_kernels
 from thinkgate.engine.kernels.tuning.dry_run import compiling_kernels
 
-MODULES = {"attention": attention, "delta_rule": delta_rule, "gemm": gemm, "sampler": sampler}
+MODULES = {
+    "attention": attention,
+    "delta_rule": delta_rule,
+    "gemm": gemm,
+    "latents": latents,
+    "sampler": sampler,
+}
 
 
 def describe(kernel):

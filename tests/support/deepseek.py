@@ -4,6 +4,15 @@ import torch
 
 from tests.support.families import tiny_model
 
+KERNELS = [
+    "rotate_rows",
+    "store_rows",
+    "pool_entries",
+    "score_entries",
+    "select_entries",
+    "attend_latents",
+    "mix_streams",
+]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256, "rope_theta": 1e4}
 V3 = {
     "num_hidden_layers": 2,

@@ -47,7 +47,9 @@ class DeepseekModel(_Cached):
             root = find_root(weights)
             embedding = f"{root}embed_tokens"
             head = "language_model.lm_head" if weights.has_matrix("language_model.lm_head") else "lm_head"
-        layers = [(number, f"{root}layers.{number}") for number in range(config.num_hidden_layers)]
+        # transformers saves Kimi's layers under the word that it has for those of the vision tower.
+        word = "blocks" if f"{root}blocks.0.input_layernorm.weight" in weights else "layers"
+        layers = [(number, f"{root}{word}.{number}") for number in range(config.num_hidden_layers)]
         progress = tqdm(layers, f"Loading {checkpoint.name}", unit="layer", disable=self._shard.rank > 0)
         self._stack = Stack(weights, config, progress, f"{root}norm")
         self.embed = Embedding(weights, embedding, config.vocab_size, config.hidden_size)

@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from tests.support.checkpoints import save_tokenizer
-from tests.support.decoders import MIXTURE, save_tiny
+from tests.support.decoders import MIXTURE, load, make_batch, save_tiny
 from tests.support.families import save, tiny_model
 from tests.support.kernels import DEVICE, GPU, TRITON
 from tests.support.scripted import generate
 from tests.support.tokenizer import build_vocabulary
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupError
+from thinkgate.engine.distributed.commands import CheckKernels
+from thinkgate.engine.distributed.worker import Worker
 from thinkgate.engine.execution.platform import Platform, platform_for
 from thinkgate.engine.kernels import dispatch as suite
 from thinkgate.engine.kernels.dispatch import REFERENCE, checked, triton_kernels
@@ -53,6 +55,11 @@ def hybrid(config, tmp_path_factory):
     shape = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     model = tiny_model("qwen3_5_text", linear_num_key_heads=1, linear_num_value_heads=1, **shape)
     return replace(config, model=str(save(model, tmp_path_factory.mktemp("hybrid"))), speculative=None)
+
+
+@pytest.fixture(scope="module")
+def v4(tmp_path_factory):
+    return save(tiny_model("deepseek_v4"), tmp_path_factory.mktemp("v4"))
 
 
 def serve(config, platform=None):
@@ -116,6 +123,19 @@ def test_a_wrong_kernel_stops_start_up_and_is_named_with_a_way_round(config, mon
 @pytest.mark.parametrize("name", ["delta_rule", "sigmoid_multiply"])
 def test_the_kernels_of_a_hybrid_model_are_checked_too(hybrid, monkeypatch, name):
     test_a_wrong_kernel_stops_start_up_and_is_named_with_a_way_round(hybrid, monkeypatch, name)
+
+
+@pytest.mark.parametrize("name", ["store_rows", "score_entries", "attend_latents", "mix_streams"])
+def test_a_worker_finishes_its_forward_and_then_names_a_wrong_kernel(v4, monkeypatch, name):
+    wrong = (lambda *_: None) if name == "store_rows" else spoiled(getattr(REFERENCE, name))
+    kernels = checked(replace(REFERENCE, **{name: wrong}))
+    monkeypatch.setattr(suite, "cpu_kernels", lambda _: kernels)
+    model = load(v4)
+    worker = Worker(model, Platform(torch.device("cpu")))
+    worker.execute(CheckKernels(True))
+    model.forward(make_batch([(0, 0, list(range(20)))]))
+    with pytest.raises(StartupError, match=f"the kernel {name} differs"):
+        worker.execute(CheckKernels(False))
 
 
 def test_a_state_that_is_not_kept_stops_start_up(hybrid, monkeypatch):

@@ -120,7 +120,7 @@ def test_a_table_that_names_a_missing_expert_and_ranks_that_cut_across_groups_ar
 def serve(folder, method, requests, stats):
     """Returns the replies, and for each run of committed tokens its whole context and its logits."""
     drafts = method and SpeculativeConfig(method, num_speculative_tokens=2, adaptive=False)
-    limits = {"max_model_len": 160, "max_num_seqs": 4, "max_num_batched_tokens": 13, "block_size": 4}
+    limits = {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 13, "block_size": 4}
     config = EngineConfig(
         str(folder), device="cpu", speculative=drafts, max_redraws=1, reasoning=find_format("qwen3"), **limits
     )

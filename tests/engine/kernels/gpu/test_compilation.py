@@ -8,7 +8,7 @@ from tests.support.gpus import ARCHITECTURES, GPUS
 
 compile_kernels = pytest.importorskip("tests.support.compile_kernels")
 
-GEMMS = ("_attend", "_gemm")
+GEMMS = ("_attend", "_attend_latents", "_gemm")
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +29,12 @@ def test_every_kernel_fits_its_gpus_shared_memory_and_no_gemm_spills(compiled, p
 
 def test_two_programs_share_a_multiprocessor_of_an_h100(compiled):
     # Attention's tall tile for prompts is two programs' worth of warps, and the fastest GEMM tiles have more stages.
+    # Latent attention's keys are four times as wide.
     for kernel in compiled:
-        if kernel["name"] == "_gemm" or (kernel["name"], kernel["warps"]) == ("_attend", 8):
+        if kernel["name"] in ("_gemm", "_attend_latents") or (kernel["name"], kernel["warps"]) == (
+            "_attend",
+            8,
+        ):
             continue
         assert kernel["gpu"] != "H100" or 2 * (kernel["shared"] + 1024) <= 228 * 1024, kernel
 
@@ -53,5 +57,5 @@ def test_attention_and_gemms_use_the_tensor_cores_and_load_ahead(compiled):
 
 
 def test_a_kernel_has_a_decode_and_a_prefill_version_at_most(compiled):
-    tuned = ("_attend", "_plan", "_merge", "_gemm")  # These have one for each band.
+    tuned = ("_attend", "_attend_latents", "_plan", "_merge", "_gemm")  # These have one for each band.
     assert {kernel["tokens"] for kernel in compiled if kernel["name"] not in tuned} == {1, 2048}
