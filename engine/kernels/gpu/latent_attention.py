@@ -108,16 +108,18 @@ class LatentAttention(Operation[LatentTile, Operands]):
         return ", ".join([shape, *(note for note, applies in notes.items() if applies)])
 
     def candidates(self, gpu: Gpu, band: int) -> Sequence[LatentTile]:
-        """Shared memory holds the queries and the keys on their way, and registers hold the sums."""
+        """Registers hold a sum for each row and value, and larger tiles than these would spill."""
         if self.dtype.itemsize == 4:
             return [LatentTile(16, 16, 8, 1)]
-        tiles = [LatentTile(16, 32, 8, 2), LatentTile(32, 16, 8, 2)]
-        if gpu.shared_bytes > 200 << 10:
-            tiles = [LatentTile(16, 64, 8, 3), LatentTile(16, 32, 8, 3), LatentTile(32, 64, 8, 3)]
-        # Rows share the keys that they load: those of one token, and without an indexer those of a prompt.
-        wanted = 32 if self.heads > 16 or (band > _DECODE_TOKENS and not self.budget) else 16
-        useful = [tile for tile in tiles if tile.rows <= wanted or not self.budget]
-        return sorted(useful, key=lambda tile: tile.rows != wanted)
+        # Looking up blocks takes half of the stages, so five keep two chunks on their way.
+        few = [LatentTile(16, 32, 8, 5 if gpu.shared_bytes > 100 << 10 else 3), LatentTile(16, 16, 4, 5)]
+        if gpu.capability != 90 or (self.budget and self.heads <= 16):
+            return few
+        # Rows share the keys that they load: a token's heads, and without an indexer a prompt's tokens too.
+        tall = LatentTile(64, 16, 8, 3)
+        return (
+            [tall, *few] if self.heads > 32 or (band > _DECODE_TOKENS and not self.budget) else [*few, tall]
+        )
 
     def cases(self, band: int, longest_context: int) -> Sequence[Case]:
         requests = band // 4 if band <= _DECODE_TOKENS else 1

@@ -23,8 +23,7 @@ from thinkgate.engine.models.hf.probe import SAMPLE_TOKENS, choose_executor
 
 
 class TransformersMtpLayer:
-    def __init__(self, checkpoint: Checkpoint, weights: Weights, layer: str, norm: str, streams: int) -> None:
-        """With more residual streams than one, `run` takes them side by side, and returns them after the state."""
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, layer: str, norm: str) -> None:
         self._weights, options = weights, weights.options
         with reporting(f"the MTP head of {checkpoint.name!r}"):
             own = _as_first_layer(weights, layer, norm)
@@ -35,10 +34,9 @@ class TransformersMtpLayer:
             module = read_pretrained(MODEL_MAPPING[type(config)], config, own, Linears(options), embedding)
             fix_rotary_scaling(module, options)
             rng = torch.Generator().manual_seed(0)
-            sample = torch.randn(SAMPLE_TOKENS, streams * config.hidden_size, generator=rng)
-            backbone = _StreamBackbone(module) if streams > 1 else Backbone(module)
+            sample = torch.randn(SAMPLE_TOKENS, config.hidden_size, generator=rng)
             self._executor, self.traits = choose_executor(
-                backbone, sample.to(options.device, options.dtype), options
+                Backbone(module), sample.to(options.device, options.dtype), options
             )
             self._norm = module.norm
 
@@ -60,23 +58,10 @@ class TransformersMtpLayer:
         self._executor.release(req_index)
 
 
-class _StreamBackbone(Backbone):
-    """transformers starts every residual stream from one embedding. Here each has its own start."""
-
-    def __init__(self, module: Any) -> None:
-        super().__init__(module)
-        self.aux_layers = (1,)
-
-    def __call__(self, inputs: Tensor, positions: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
-        streams = inputs.unflatten(-1, (-1, self.config.hidden_size))
-        with self.layers[0].register_forward_pre_hook(lambda _, given: (streams[None], *given[1:])):
-            return super().__call__(streams[:, 0], positions, **arguments)
-
-
 def _as_first_layer(weights: Weights, layer: str, norm: str) -> Weights:
     """What the model has no use for is ignored."""
-    # The first prefix that fits counts. DeepSeek-V4 mixes its streams down with the hc_head tensors.
-    renamings = {f"{norm}.": "norm.", f"{layer}.hc_head": "hc_head", f"{layer}.": "layers.0."}
+    # The first prefix that fits counts.
+    renamings = {f"{norm}.": "norm.", f"{layer}.": "layers.0."}
     names = {}
     for name in weights.files.headers:
         if prefix := next(filter(name.startswith, renamings), None):
@@ -85,15 +70,14 @@ def _as_first_layer(weights: Weights, layer: str, norm: str) -> Weights:
 
 
 def _one_layer(whole: Any, routed: bool) -> Any:
-    """The layer attends as the target's last does, but is never recurrent or compressed."""
+    """The layer attends as the target's last does, but is never recurrent."""
     config = copy.deepcopy(whole.get_text_config(decoder=True))
     config.num_hidden_layers, config.vocab_size = 1, 1
     config.pad_token_id = config.bos_token_id = config.eos_token_id = None
     if kinds := getattr(config, "layer_types", None):
-        plain = {"linear_attention": "full_attention"}.get(kinds[-1], kinds[-1])
-        config.layer_types = ["sliding_attention" if "compressed" in plain else plain]
+        config.layer_types = [{"linear_attention": "full_attention"}.get(kinds[-1], kinds[-1])]
     if kinds := getattr(config, "mlp_layer_types", None):
-        config.mlp_layer_types = [kinds[-1].removeprefix("hash_") if routed else "dense"]
+        config.mlp_layer_types = [kinds[-1] if routed else "dense"]
     if kinds := getattr(config, "indexer_types", None):
         config.indexer_types = kinds[:1]
     if hasattr(config, "first_k_dense_replace"):

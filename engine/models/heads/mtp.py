@@ -117,18 +117,16 @@ def load_mtp(checkpoint: Checkpoint, target: Target, options: LoadOptions) -> Mt
     # Importing transformers' model code takes seconds.
     from thinkgate.engine.models.heads.hf_layer import TransformersMtpLayer
 
-    return MtpHead(
-        layout, TransformersMtpLayer(checkpoint, weights, layer, norm, _streams(target)), weights, target
-    )
+    return MtpHead(layout, TransformersMtpLayer(checkpoint, weights, layer, norm), weights, target)
 
 
 def _find_layout(checkpoint: Checkpoint, weights: Weights, target: Target) -> Layout:
     """By the tensors, since many a fine-tuned model still counts in its config a head that it has dropped."""
     for layout in LAYOUTS:
         root = layout.root.format(depth=target.config.num_hidden_layers)
-        if weights.has_matrix(f"{root}.{layout.projections[0]}") and (
-            layout.reads_stream or _streams(target) == 1
-        ):
+        # Only our own layers take several residual streams.
+        fits = _streams(target) == 1 or (layout.reads_stream and unsupported(target.config) is None)
+        if fits and weights.has_matrix(f"{root}.{layout.projections[0]}"):
             return replace(layout, root=root)
     names = ", ".join(dict.fromkeys(layout.name for layout in LAYOUTS))
     raise StartupError(

@@ -40,13 +40,13 @@ class Backbone:
         with ExitStack() as hooks:
             for layer in set(self.aux_layers):
                 hooks.enter_context(self._watch(layer, streams))
-            output = self.run_rows(inputs[None], positions[None], **arguments)
+            output = self._run_rows(inputs[None], positions[None], **arguments)
         hidden = output[0][0]
         if self.aux_layers:
             hidden = torch.cat([hidden, *(streams[layer][0].flatten(1) for layer in self.aux_layers)], -1)
         return hidden, getattr(output, self.cache_keyword or "", None)
 
-    def run_rows(self, inputs: Tensor, positions: Tensor, **arguments: Any) -> Any:
+    def _run_rows(self, inputs: Tensor, positions: Tensor, **arguments: Any) -> Any:
         """transformers' own output, for [rows, tokens] of ids or embeddings."""
         if inputs.is_floating_point():
             arguments["inputs_embeds"] = inputs

@@ -2,7 +2,7 @@
 
 Norms, MLPs and experts treat all tokens alike, so they run once, on the requests' tokens end to end. Only a layer's
 mixers, the modules that take the cache, run for each request in turn. They are given the mask, the positions and the
-cache that a pass for that request alone would have given them. With `stacking`, a turn serves several requests.
+cache that a pass for that request alone would have given them.
 """
 
 from __future__ import annotations
@@ -18,9 +18,22 @@ import torch
 from torch import Tensor, nn
 
 from thinkgate.engine.models.hf.backbone import CACHE_KEYWORDS, Backbone
-from thinkgate.engine.models.hf.stacking import Chunk, Rows, StackedRows, plan_stacks
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One request's share of a pass."""
+
+    inputs: Tensor
+    start: int
+    """The length of its cache."""
+    cache: Any
+
+    @property
+    def positions(self) -> Tensor:
+        return torch.arange(self.start, self.start + len(self.inputs), device=self.inputs.device)
 
 
 @dataclass(frozen=True)
@@ -35,35 +48,28 @@ class _Recorded(Exception):
 
 
 class JointPass:
-    def __init__(self, backbone: Backbone, stacking: bool) -> None:
-        self._backbone, self._stacking = backbone, stacking
+    def __init__(self, backbone: Backbone) -> None:
+        self._backbone = backbone
         self._mixers = [part for layer in backbone.layers for part in layer.children() if _takes_cache(part)]
         if not self._mixers:
             raise ValueError("No module of a layer takes the cache.")
 
     def __call__(self, chunks: Sequence[Chunk]) -> Sequence[Tensor]:
         """Each chunk's hidden states. The caches are extended in place."""
-        groups = plan_stacks(chunks) if self._stacking else [[index] for index in range(len(chunks))]
-        turns = [self._rows([chunks[index] for index in group]) for group in groups]
-        calls = [self._layer_calls(rows) for rows in turns]
+        calls, lengths = (
+            [self._layer_calls(chunk) for chunk in chunks],
+            [len(chunk.inputs) for chunk in chunks],
+        )
         with ExitStack() as changes:
             for layer, own in zip(self._backbone.layers, zip(*calls, strict=True), strict=True):
                 changes.enter_context(layer.register_forward_pre_hook(partial(_join, own), with_kwargs=True))
             for mixer in self._mixers:
-                changes.enter_context(_replacing(mixer, partial(_in_turn, mixer.forward, turns)))
-            inputs = torch.cat([rows.inputs for rows in turns])
-            positions = torch.cat([rows.positions for rows in turns])
-            hidden = self._backbone(inputs, positions, use_cache=False)[0]
-        for rows in turns:
-            rows.write_back()
-        order = [index for group in groups for index in group]
-        parts = dict(zip(order, hidden.split([len(chunks[index].inputs) for index in order]), strict=True))
-        return [parts[index] for index in range(len(chunks))]
+                changes.enter_context(_replacing(mixer, partial(_in_turn, mixer.forward, lengths)))
+            inputs = torch.cat([chunk.inputs for chunk in chunks])
+            positions = torch.cat([chunk.positions for chunk in chunks])
+            return self._backbone(inputs, positions, use_cache=False)[0].split(lengths)
 
-    def _rows(self, chunks: Sequence[Chunk]) -> Rows:
-        return Rows(chunks) if len(chunks) == 1 else StackedRows(chunks, self._backbone.config)
-
-    def _layer_calls(self, rows: Rows) -> list[Call]:
+    def _layer_calls(self, chunk: Chunk) -> list[Call]:
         """What each layer would be given, from a pass in which the layers do nothing."""
         backbone, calls = self._backbone, list[Call]()
 
@@ -76,8 +82,8 @@ class JointPass:
         with ExitStack() as changes, suppress(_Recorded):
             for layer in backbone.layers:
                 changes.enter_context(_replacing(layer, record))
-            arguments = {str(backbone.cache_keyword): rows.cache, **rows.arguments}
-            backbone.run_rows(rows.pad(rows.inputs), rows.pad(rows.positions), use_cache=True, **arguments)
+            arguments = {str(backbone.cache_keyword): chunk.cache}
+            backbone(chunk.inputs, chunk.positions, use_cache=True, **arguments)
         return calls
 
 
@@ -93,17 +99,18 @@ def _join(calls: Sequence[Call], _: nn.Module, arguments: tuple[Any, ...], keywo
     return (*arguments[:1], *positional), named | shared
 
 
-def _in_turn(forward: Callable[..., Any], turns: Sequence[Rows], *arguments: Any, **keywords: Any) -> Any:
+def _in_turn(forward: Callable[..., Any], lengths: list[int], *arguments: Any, **keywords: Any) -> Any:
     states = arguments[0] if arguments else keywords["hidden_states"]
-    outputs, hidden = [], []
-    for index, own_states in enumerate(states[0].split([len(rows.inputs) for rows in turns])):
-        own = partial(_own, index, states, turns[index].pad(own_states))
-        output = forward(*map(own, arguments), **{name: own(value) for name, value in keywords.items()})
-        hidden.append(turns[index].unpad(output if isinstance(output, Tensor) else output[0]))
-        outputs.append(output)
+    outputs = []
+    for index, own_states in enumerate(states.split(lengths, 1)):
+        own = partial(_own, index, states, own_states)
+        outputs.append(
+            forward(*map(own, arguments), **{name: own(value) for name, value in keywords.items()})
+        )
     if isinstance(outputs[0], Tensor):
-        return torch.cat(hidden)[None]
-    return torch.cat(hidden)[None], *map(_ByTurn, list(zip(*outputs, strict=True))[1:])
+        return torch.cat(outputs, 1)
+    hidden, *rest = zip(*outputs, strict=True)
+    return torch.cat(hidden, 1), *map(_ByTurn, rest)
 
 
 def _own(index: int, states: Tensor, own_states: Tensor, value: Any) -> Any:

@@ -18,8 +18,7 @@ from torch import Tensor
 from thinkgate.engine.modeling.base import Batch
 from thinkgate.engine.models.hf.backbone import Backbone
 from thinkgate.engine.models.hf.caches import Snapshot, crop, new_cache
-from thinkgate.engine.models.hf.joint_pass import JointPass
-from thinkgate.engine.models.hf.stacking import Chunk
+from thinkgate.engine.models.hf.joint_pass import Chunk, JointPass
 
 SNAPSHOTS = 2
 """The newest may lie inside a run of drafts that is then rejected."""
@@ -45,8 +44,6 @@ class CacheRules:
     """False if a cache that is not empty can take only one token a pass."""
     joint: bool = False
     """Whether requests share a pass, as `joint_pass` describes."""
-    stacking: bool = False
-    """Whether they also share its stateful modules, as `stacking` describes."""
 
 
 @dataclass
@@ -63,7 +60,7 @@ class PerRequestExecutor:
     def __init__(self, backbone: Backbone, rules: CacheRules) -> None:
         self._backbone = backbone
         self._rules = rules
-        self._joint = JointPass(backbone, rules.stacking) if rules.joint else None
+        self._joint = JointPass(backbone) if rules.joint else None
         self._states: dict[int, RequestState] = {}
 
     def allocate_cache(self, blocks: int, block_size: int) -> None:

@@ -30,7 +30,6 @@ from thinkgate.engine.models.hf.per_request import (
     RequestState,
     Rollback,
 )
-from thinkgate.engine.models.hf.stacking import can_stack
 
 SAMPLE_TOKENS = 256
 """Half of this spans the longest period at which a known cache grows (DeepSeek-V4's)."""
@@ -96,9 +95,7 @@ def choose_executor(backbone: Backbone, sample: Tensor, options: LoadOptions) ->
         rules = in_runs
     joint = replace(rules, joint=True)
     if rules.standard_cache and trial.error(lambda: PerRequestExecutor(backbone, joint)) < tolerance:
-        rules, stacking = joint, replace(joint, stacking=True)
-        if can_stack(cache) and trial.error(lambda: PerRequestExecutor(backbone, stacking)) < tolerance:
-            rules = stacking
+        rules = joint
     return _per_request(backbone, sample[: options.max_model_len], rules)
 
 
@@ -197,7 +194,7 @@ def _per_request(backbone: Backbone, sample: Tensor, rules: CacheRules) -> tuple
         sizes.append(weigh(state) + SNAPSHOTS * weigh(snapshot))
     per_token = math.ceil((sizes[1] - sizes[0]) / step)
     stride = "" if rules.continues_in_runs else ", one token a pass"
-    batched = ", attention and MLPs batched" if rules.stacking else ", MLPs batched" * rules.joint
+    batched = ", MLPs batched" * rules.joint
     return executor, ModelTraits(
         f"transformers' {backbone.config.model_type}, {rules.rollback.value}{stride}{batched}",
         backbone.config.vocab_size,

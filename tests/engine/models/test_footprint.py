@@ -18,6 +18,7 @@ from thinkgate.engine.config import EngineConfig, SpeculativeConfig, StartupErro
 from thinkgate.engine.modeling.base import LoadOptions
 from thinkgate.engine.modeling.shard import Shard
 from thinkgate.engine.modeling.weights import Weights
+from thinkgate.engine.models.deepseek.model import DeepseekModel
 from thinkgate.engine.models.footprint import Footprint
 from thinkgate.engine.models.hf.linears import Linears
 from thinkgate.engine.models.hf.loader import read_pretrained, text_model_class
@@ -82,6 +83,19 @@ def test_a_rank_of_the_transformers_backend_takes_what_was_foreseen(tmp_path, op
     assert held_bytes(hf_model) == pytest.approx(foreseen, rel=0.07)
 
 
+@pytest.mark.parametrize(
+    ("family", "scheme"), [("deepseek_v32", "FP8 in blocks"), ("deepseek_v4", "DeepSeek-V4")]
+)
+def test_a_rank_of_a_deepseek_model_takes_what_was_foreseen(tmp_path, options, monkeypatch, family, scheme):
+    monkeypatch.setattr("thinkgate.engine.models.footprint._FP8_BLOCK", 32)
+    plain = save(tiny_model(family, **LARGER | {"q_lora_rank": 128}), tmp_path / "plain")
+    checkpoint, rank = Checkpoint.find(str(quantized_copy(plain, scheme))), options(Shard(0, 2))
+    model, footprint = DeepseekModel(checkpoint, rank), Footprint(checkpoint, rank)
+    assert held_bytes(model) == pytest.approx(footprint.weight_bytes(None) / 2, rel=0.03)
+    lasting = [spec.row_bytes // spec.ratio for spec in model.traits.cache_specs if not spec.window]
+    assert footprint.kv_bytes_per_token == 2 * sum(lasting)
+
+
 @pytest.fixture
 def gpt_oss_120b(tmp_path, monkeypatch):
     """On a hub that gives its config and its headers, and fails the test if it is asked for the weights."""
@@ -119,7 +133,7 @@ def test_an_mtp_head_counts_whole_on_rank_0(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", lambda config, platform: 1 << 30)
     config = V4_FLASH | {"num_hidden_layers": 1}
     model, mtp = save_holes(tmp_path, config, v4_tensors(config)), SpeculativeConfig("mtp")
-    with pytest.raises(StartupError, match=r"and its draft need 5\.\d GiB"):
+    with pytest.raises(StartupError, match=r"and its draft need 4\.\d GiB"):
         build_core(
             EngineConfig(model, device="cpu", dtype="bfloat16", tensor_parallel_size=8, speculative=mtp)
         )

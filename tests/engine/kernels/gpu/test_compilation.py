@@ -29,9 +29,8 @@ def test_every_kernel_fits_its_gpus_shared_memory_and_no_gemm_spills(compiled, p
 
 def test_two_programs_share_a_multiprocessor_of_an_h100(compiled):
     # Attention's tall tile for prompts is two programs' worth of warps, and the fastest GEMM tiles have more stages.
-    # Latent attention's keys are four times as wide.
     for kernel in compiled:
-        if kernel["name"] in ("_gemm", "_attend_latents") or (kernel["name"], kernel["warps"]) == (
+        if kernel["name"] == "_gemm" or (kernel["name"], kernel["warps"]) == (
             "_attend",
             8,
         ):

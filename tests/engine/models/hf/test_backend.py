@@ -113,6 +113,15 @@ def test_a_batch_goes_through_an_mlp_once_and_through_a_stateful_module_once_a_r
     assert seen == [("mixer", 2), ("mixer", 1), ("mixer", 3), ("mlp", 6)]
 
 
+def test_passes_shorten_as_the_context_grows(tmp_path, monkeypatch):
+    model, lengths = load_transformers(save(tiny_model("deepseek_v3"), tmp_path)), []
+    monkeypatch.setattr("thinkgate.engine.models.hf.per_request._PASS_AREA", 80)
+    model.forward(make_batch([(0, 0, [1] * 10)]))
+    with model._embedding.register_forward_pre_hook(lambda _, given: lengths.append(given[0].numel())):
+        model.forward(make_batch([(0, 10, [2] * 15)]))
+    assert lengths == [8, 4, 3]
+
+
 def test_a_batch_of_nothing_but_padding_has_the_right_shape(tmp_path):
     model = load_transformers(save(tiny_model("deepseek_v3"), tmp_path))
     assert model.forward(make_batch([], padding=3)).shape == (3, 32)

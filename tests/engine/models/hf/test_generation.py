@@ -93,8 +93,6 @@ def test_real_gpt2_writes_what_transformers_does():
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("deepseek_v3", "deepseek"),
-        ("deepseek_v4", "deepseek_v4"),
         ("glm4_moe", "deepseek"),
         ("qwen3_5_text", "qwen"),
     ],
