@@ -2,12 +2,14 @@
 
 import argparse
 import tempfile
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from benchmarks.step_operations import count_step
 from tests.support.fake_backend import FakeBackendGpu
-from tests.support.published import V4_FLASH, save_holes, save_hollow_gpt_oss, v4_tensors
+from tests.support.published import R1, V4_FLASH, V32, save_holes, save_hollow_gpt_oss, v3_tensors, v4_tensors
 from thinkgate.engine.config import EngineConfig, SpeculativeConfig
-from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
 
 GIB = 1 << 30
 
@@ -17,33 +19,38 @@ def gpt_oss_120b(folder, layers):
     return EngineConfig(save_hollow_gpt_oss(folder, **depth))
 
 
-def v4_flash(folder, layers):
-    config = V4_FLASH | ({"num_hidden_layers": layers} if layers else {})
+def deepseek(config, tensors, folder, layers):
+    config = config | ({"num_hidden_layers": layers} if layers else {})
     return EngineConfig(
-        save_holes(folder, config, v4_tensors(config)),
+        save_holes(folder, config, tensors(config)),
         tensor_parallel_size=8,
-        block_size=256,
         speculative=SpeculativeConfig("mtp", num_speculative_tokens=1, adaptive=False),
     )
 
 
-MODELS = {"gpt-oss-120b": gpt_oss_120b, "DeepSeek-V4-Flash": v4_flash}
+MODELS = {
+    "gpt-oss-120b": gpt_oss_120b,
+    "DeepSeek-V4-Flash": partial(deepseek, V4_FLASH, v4_tensors),
+    "DeepSeek-R1": partial(deepseek, R1, v3_tensors),
+    "DeepSeek-V3.2": partial(deepseek, V32, v3_tensors),
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--layers", type=int, help="fewer than it has, for a quick run")
+    parser.add_argument("--sequences", type=int, default=32)
+    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work, FakeBackendGpu("H100") as gpu:
-        core = gpu.start(MODELS[arguments.model](Path(work), arguments.layers))
+        config = MODELS[arguments.model](Path(work), arguments.layers)
+        core = gpu.start(replace(config, kv_cache_dtype=arguments.kv_cache_dtype))
         print(core.info.summary, flush=True)
-        for number, length in enumerate([20, 30, 700]):
-            core.requests.add(EngineCoreRequest(str(number), [70] * length, 900, SamplingParams()))
-        for _ in range(3):
-            core.requests.drain_inbox()
-            core.step(lambda outputs, stats: None)
-        core.requests.close()
+        operations, launches, graphs = count_step(gpu, core, arguments.sequences, prompt_tokens=200)
+        print(
+            f"A step: {operations:,} device operations, {launches:,} launches by the host, {graphs} of them graphs"
+        )
         weights, peak = gpu.weight_bytes / GIB, gpu.memory.peak / GIB
         print(f"Weights: {weights:.1f} GiB. Peak, with the paged KV cache: {peak:.1f} GiB")
 

@@ -21,17 +21,19 @@ COUNTS = ("operations", "launches", "graphs")
 def count(target, speculative, sequences):
     limits = {"max_model_len": 1024, "max_num_seqs": sequences, "max_num_batched_tokens": 8}
     with FakeGpu("H100") as gpu:
-        core = gpu.start(EngineConfig(target, speculative=speculative, **limits))
-        for number in range(sequences):
-            core.requests.add(
-                EngineCoreRequest(str(number), [70], 900, SamplingParams(temperature=0.6, top_k=20))
-            )
-        steps = []
-        for _ in range(sequences + 4):
-            gpu.counts.clear()
-            core.step(lambda outputs, stats: None)
-            steps.append([gpu.counts[name] for name in COUNTS])
-        core.requests.close()
+        return count_step(gpu, gpu.start(EngineConfig(target, speculative=speculative, **limits)), sequences)
+
+
+def count_step(gpu, core, sequences, prompt_tokens=1):
+    """The COUNTS of a step in which every sequence decodes. It closes the engine."""
+    sampling, steps = SamplingParams(temperature=0.6, top_k=20), []
+    for number in range(sequences):
+        core.requests.add(EngineCoreRequest(str(number), [70 + number] * prompt_tokens, 900, sampling))
+    for _ in range(sequences + 4):
+        gpu.counts.clear()
+        core.step(lambda outputs, stats: None)
+        steps.append([gpu.counts[name] for name in COUNTS])
+    core.requests.close()
     return min(steps[-3:])  # Some steps also upload a new block's id.
 
 

@@ -92,6 +92,15 @@ class Checkpoint:
             self.hub.require(name)
         return path if path.exists() else None
 
+    def extra_text(self, name: str) -> str:
+        """A file that no model needs in order to run. It is empty if it cannot be had."""
+        if self.hub and not (self.folder / name).exists():
+            self.hub.fetch_extra(name)
+        try:
+            return (self.folder / name).read_text("utf-8", "replace")
+        except OSError:
+            return ""
+
     def document(self, file: str) -> dict[str, Any]:
         """One of the checkpoint's JSON files, or nothing if it has no such file."""
         path = self.file(file)

@@ -48,6 +48,18 @@ class HubModel:
                 "start once with access to it."
             )
 
+    def fetch_extra(self, file: str) -> None:
+        """Adds a file that `download` leaves out to the folder, if the repository has it and can be reached."""
+        from huggingface_hub import hf_hub_download
+
+        cache_dir = Path(self.download_dir).expanduser() if self.download_dir else None
+        try:
+            hf_hub_download(
+                self.name, file, revision=self.revision, cache_dir=cache_dir, local_files_only=self.partial
+            )
+        except Exception:
+            logger.debug("The hub does not give %s of %s.", file, self.name, exc_info=True)
+
     def _cached(self, *patterns: str) -> Path | None:
         """The cache's folder, unless it lacks a file of the repository that matches."""
         try:

@@ -136,9 +136,9 @@ def _chat_template(args: argparse.Namespace, checkpoint: Checkpoint) -> str | No
         return _given_template(args.chat_template)
     config, mode = checkpoint.config_fields, args.vllm_flags.get("--tokenizer-mode")
     if mode in BUILT_IN:
-        return built_in_template(mode, config)
+        return built_in_template(mode, checkpoint)
     own, family = _own_template(checkpoint), config.get("model_type")
-    return built_in_template(family, config) if own is None and family in BUILT_IN else own
+    return built_in_template(family, checkpoint) if own is None and family in BUILT_IN else own
 
 
 def _given_template(value: str) -> str:

@@ -1,7 +1,7 @@
 """`FakeGpu` for the Transformers backend, and for rank 0 of several.
 
-The backend's trial compares values, so here every way passes it; tests on tiny models show that it does. Collectives do
-nothing, and NCCL's buffers are not counted.
+The backend's trial compares values, so here every way passes it; tests on tiny models show that it does. A
+collective only counts as an operation, and NCCL's buffers are not counted.
 """
 
 from dataclasses import replace
@@ -53,8 +53,8 @@ class FakeBackendGpu(FakeGpu):
             "torch.utils._device.DeviceContext.__torch_function__": building,
             "thinkgate.engine.startup.load.assemble": self._assemble,
             "thinkgate.engine.startup.load.Driver": _first_rank,
-            "torch.distributed.all_reduce": lambda *_: None,
-            "torch.distributed.all_gather": lambda *_: None,
+            "torch.distributed.all_reduce": lambda *_: self._count(),
+            "torch.distributed.all_gather": lambda *_: self._count(),
             "torch.Tensor.tolist": _read_back,
         }
         for target, stub in stubs.items():

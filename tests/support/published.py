@@ -1,5 +1,6 @@
 """The configs and tensors of large published checkpoints, by their own names, dtypes and keys."""
 
+import copy
 import json
 import math
 import re
@@ -63,6 +64,24 @@ V4_TINY = V4_FLASH | {
     "hc_sinkhorn_iters": 2,
     "quantization_config": V4_FLASH["quantization_config"] | {"weight_block_size": [32, 32]},
 }
+R1 = {
+    "model_type": "deepseek_v3",
+    "torch_dtype": "bfloat16",
+    "num_hidden_layers": 61,
+    "n_routed_experts": 256,
+    "first_k_dense_replace": 3,
+    "max_position_embeddings": 163840,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+"""Its other sizes are transformers' defaults."""
+V32 = R1 | {"model_type": "deepseek_v32"}
 _BYTES = {"I64": 8, "I32": 4, "F32": 4, "BF16": 2}
 
 
@@ -143,6 +162,35 @@ def _fp8(module, outputs, inputs, config):
 
 def _below(module, tensors):
     return {f"{module}.{name}": each for name, each in tensors.items()}
+
+
+def v3_tensors(config):
+    """As `v4_tensors`, for R1 and V3.2. The MTP head is one more layer."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    depth, tensors = config["num_hidden_layers"], {}
+    with torch.device("meta"):
+        deeper = AutoConfig.for_model(**copy.deepcopy(config) | {"num_hidden_layers": depth + 1})
+        shapes = {
+            name: each.shape for name, each in AutoModelForCausalLM.from_config(deeper).state_dict().items()
+        }
+    head, hidden = f"model.layers.{depth}", deeper.hidden_size
+    shapes |= {f"{head}.{name}.weight": [hidden] for name in ("enorm", "hnorm", "shared_head.norm")}
+    for name, shape in shapes.items():
+        module, matrices = name.removesuffix(".weight"), {}
+        if len(shape) == 3:
+            root, _, stacked = name.rpartition(".")
+            parts = stacked.removesuffix("_proj").split("_")
+            each = shape[1] // len(parts), shape[2]
+            matrices = {f"{root}.{expert}.{part}_proj": each for expert in range(shape[0]) for part in parts}
+        elif len(shape) == 2 and not module.endswith(("embed_tokens", "lm_head", "gate", "weights_proj")):
+            matrices = {module: shape}
+        else:
+            tensors[name] = ("BF16", *shape)
+        for module, (outputs, inputs) in matrices.items():
+            tensors[f"{module}.weight"] = ("F8_E4M3", outputs, inputs)
+            tensors[f"{module}.weight_scale_inv"] = ("F32", -(-outputs // 128), -(-inputs // 128))
+    return tensors | {f"{head}.eh_proj.weight": ("BF16", hidden, 2 * hidden)}
 
 
 def gpt_oss_tensors(config):

@@ -5,19 +5,27 @@ The sentences in them are DeepSeek's prompt formats (MIT licence), which its mod
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from importlib.resources import files
-from typing import Any
+
+from thinkgate.engine.checkpoint import Checkpoint
 
 BUILT_IN = ("deepseek_v32", "deepseek_v4")
 """Each is the name of a file here, a `model_type`, and a value of vLLM's --tokenizer-mode."""
 
 
-def built_in_template(name: str, config: Mapping[str, Any]) -> str:
-    """`config` is the model's config.json."""
-    # V4's releases changed what an effort writes. Their configs differ only in the keys of the DSpark drafter.
-    preview = not any(key.startswith("dspark_") for key in config)
+def built_in_template(name: str, checkpoint: Checkpoint) -> str:
+    preview = name == "deepseek_v4" and _is_v4_preview(checkpoint)
     settings = f"{{%- set preview = preview | default({preview}) -%}}\n"
     return settings + "".join(
         files(__name__).joinpath(f"{part}.jinja").read_text("utf-8") for part in ("dsml", name)
     )
+
+
+def _is_v4_preview(checkpoint: Checkpoint) -> bool:
+    """V4's releases changed what an effort writes, and only the text of their encoders says which does what.
+
+    A copy may lack the encoder. Every later release has a DSpark drafter, as only one of the previews does.
+    """
+    if encoder := checkpoint.extra_text("encoding/encoding_dsv4.py"):
+        return "Reasoning Effort: Beyond maximum" not in encoder
+    return not any(key.startswith("dspark_") for key in checkpoint.config_fields)

@@ -73,3 +73,14 @@ def test_a_repository_of_another_kind_is_named_by_the_files_that_were_not_downlo
     monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: ["README.md", "Q4/tiny.gguf"])
     with pytest.raises(StartupError, match="is in GGUF"):
         Checkpoint.find("someone/tiny")
+
+
+def test_an_extra_file_is_fetched_at_the_models_commit_and_may_be_out_of_reach(hub, monkeypatch):
+    snapshot = hub.publish("someone/tiny", "a")
+    checkpoint = hub.find("someone/tiny")
+    assert checkpoint.extra_text("notes.txt") == ""
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download",
+        lambda _, file, revision, **__: (snapshot / file).write_text(revision),
+    )
+    assert checkpoint.extra_text("notes.txt") == "a" * 40

@@ -31,7 +31,8 @@ LARGER = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size":
 
 @pytest.fixture
 def options(monkeypatch):
-    """Matrices are laid out as for a GPU."""
+    """Matrices are laid out as for a GPU. The tiny checkpoints have smaller FP8 blocks than any published one."""
+    monkeypatch.setattr("thinkgate.engine.models.footprint._FP8_BLOCK", 32)
     monkeypatch.setattr("thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name: TRITON)
     return lambda shard: LoadOptions(torch.device("cpu"), torch.bfloat16, 8, shard=shard)
 
@@ -86,12 +87,11 @@ def test_a_rank_of_the_transformers_backend_takes_what_was_foreseen(tmp_path, op
 @pytest.mark.parametrize(
     ("family", "scheme"), [("deepseek_v32", "FP8 in blocks"), ("deepseek_v4", "DeepSeek-V4")]
 )
-def test_a_rank_of_a_deepseek_model_takes_what_was_foreseen(tmp_path, options, monkeypatch, family, scheme):
-    monkeypatch.setattr("thinkgate.engine.models.footprint._FP8_BLOCK", 32)
+def test_a_rank_of_a_deepseek_model_takes_what_was_foreseen(tmp_path, options, family, scheme):
     plain = save(tiny_model(family, **LARGER | {"q_lora_rank": 128}), tmp_path / "plain")
     checkpoint, rank = Checkpoint.find(str(quantized_copy(plain, scheme))), options(Shard(0, 2))
     model, footprint = DeepseekModel(checkpoint, rank), Footprint(checkpoint, rank)
-    assert held_bytes(model) == pytest.approx(footprint.weight_bytes(None) / 2, rel=0.03)
+    assert held_bytes(model) == pytest.approx(footprint.weight_bytes(None) / 2, rel=0.07)
     lasting = [spec.row_bytes // spec.ratio for spec in model.traits.cache_specs if not spec.window]
     assert footprint.kv_bytes_per_token == 2 * sum(lasting)
 

@@ -147,3 +147,13 @@ def test_overrides_reach_the_template_and_the_vocabulary(tmp_path):
         tmp_path, "--hf-overrides", '{"model_type": "deepseek_v4", "vocab_size": 512}', vocab_size=448
     )
     assert (model.call_format, len(model.vocabulary)) == ("deepseek_v4", 512)
+
+
+@pytest.mark.parametrize(("config", "effort"), [({"dspark_block_size": 5}, "Absolute"), ({}, "Beyond")])
+def test_v4s_own_encoder_says_which_release_it_is_and_is_not_run(tmp_path, config, effort):
+    (tmp_path / "encoding").mkdir()
+    (tmp_path / "encoding/encoding_dsv4.py").write_text(
+        f'raise SystemExit("Reasoning Effort: {effort} maximum")'
+    )
+    model = load(tmp_path, model_type="deepseek_v4", **config)
+    assert prompt_of(model, chat(reasoning_effort="max")).startswith(f"{BOS}Reasoning Effort: {effort}")
