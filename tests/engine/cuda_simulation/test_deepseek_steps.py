@@ -49,7 +49,6 @@ def test_a_step_with_mtp_is_a_few_graphs_that_never_wait_and_nothing_compiles_la
             core.step(lambda outputs, stats: None)
         running = len(core.scheduler.running)
         core.requests.close()
-    print("COUNTS", gpu.counts, core.info.summary)
     assert running == 32 and "; CUDA graphs" in core.info.summary
     assert gpu.counts["graphs"] <= 5 and gpu.counts["launches"] <= 20
     assert gpu.counts["operations"] <= 2 * 40 + AROUND_THE_LAYERS

@@ -49,7 +49,6 @@ def test_on_two_ranks_with_mtp_it_chats_thinks_calls_a_tool_gives_valid_json_and
         drivers[0].close()
     assert "on 2 ranks" in core.info.summary and "windows that free their blocks" in core.info.summary
     first_turn = len(requests[0].prompt_token_ids) + len(replies[0].ids)
-    print("FOUND", second.last.cached_tokens, first_turn, core.buffers.limits)
     assert second.last.cached_tokens >= 0.9 * first_turn
     assert any(drafts for report in stats for _, drafts, _ in report.windows)
     plain, answered, called = replies

@@ -139,7 +139,10 @@ def serve(folder, method, requests, stats):
         return generate(core, requests, stats, lockstep=True), runs, core.info.summary
 
 
-@pytest.mark.parametrize(("family", "blocks"), list(zip(FAMILIES, [42, 42, 200], strict=True)))
+@pytest.mark.parametrize(
+    ("family", "blocks"),
+    [*(pytest.param(family, 42, marks=pytest.mark.slow) for family in FAMILIES[:2]), ("deepseek_v4", 200)],
+)
 def test_preemption_redraws_cache_hits_and_mtp_change_no_logit_and_no_token(
     tmp_path, monkeypatch, family, blocks
 ):

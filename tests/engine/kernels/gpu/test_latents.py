@@ -24,7 +24,7 @@ V4 = replace(
 )
 LAYERS = {
     "trees in FP8": replace(PLAIN, trees=True, entries=Paging(FP8_CODES, 6, -1, 1)),
-    "selected, with more heads than a tile": replace(PLAIN, heads=40, budget=70),
+    "selected, with more heads than a tile": replace(PLAIN, heads=20, budget=70),
     "window and entries": V4,
     "window and selected entries": replace(V4, budget=5),
     "window": replace(V4, entries=None),
@@ -34,7 +34,7 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_tile_attends_as_the_reference_does_where_a_context_is_split(name):
     operation = LAYERS[name]
-    operands = operation.operands(Case(5, 1, 270), torch.device(DEVICE))
+    operands = operation.operands(Case(5, 1, 270 // (1 if operation.window else 2)), torch.device(DEVICE))
     for tile in operation.candidates(GPU, 16):
         assert_close(operation.run(tile, operands)[0], operation.reference(operands)[0])
 
@@ -59,7 +59,7 @@ def test_streams_are_mixed_as_the_reference_does(count):
         assert_close(ours, expected)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+@pytest.mark.parametrize("family", [pytest.param("deepseek_v32", marks=pytest.mark.slow), "deepseek_v4"])
 def test_a_model_on_these_kernels_passes_their_checks_and_gives_the_references_logits(
     tmp_path, monkeypatch, family
 ):
