@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 from tests.support.compile_kernels import compiled
 from tests.support.fake_cuda import GIB, FakeGpu, save_hollow
@@ -38,7 +39,8 @@ def kernel_row(name, kernels):
 
 
 def started(name, config):
-    with FakeGpu(name) as gpu:
+    """The cache is sized before the graphs are captured, so that is left out."""
+    with FakeGpu(name) as gpu, patch("thinkgate.engine.startup.assemble.capture_graphs"):
         core = gpu.start(config)
     core.requests.close()
     return core

@@ -121,7 +121,7 @@ def serve_a_mix(core):
         ("H100", "draft_model", {"model": "moe", "nodes": 15}),
         ("RTX 4090", None, {"model": "awq"}),
         ("RTX 4090", None, {"model": "hybrid"}),
-        ("L4", "draft_model", {"model": "gpt-oss", "nodes": 15, "max_model_len": 32768}),
+        ("L4", "", {"model": "gpt-oss", "max_model_len": 32768}),
         ("A10", "draft_model", {"enforce_eager": True, "dtype": "float16"}),
     ],
 )

@@ -118,6 +118,24 @@ def test_trees_match_the_reference(form, window):
     assert_matches(Tile(16, 32, 4, 3, form), operands)
 
 
+@pytest.mark.parametrize("form", Form)
+def test_a_ring_of_blocks_with_gaps_between_them_gives_what_a_whole_table_gives(form):
+    plain = layer_operands([(250, 7)], 2, 1, 16, params_for("window", 2))
+    rows, slots = plain.plan.metadata, plain.rotation.slot_mapping
+    # The ring's eight columns hold blocks 9 to 16, and each block is followed by as many slots of NaN.
+    ring = rows.block_table[:, 9:17].roll(1, 1)
+    rows = replace(rows, block_table=ring, block_gap=16, column_mask=7, window=70)
+    blocks = (each.unflatten(0, (-1, 16)) for each in (plain.cache.keys, plain.cache.values))
+    grouped = replace(
+        plain,
+        cache=LayerCache(*(torch.cat([each, each * torch.nan], 1).flatten(0, 1) for each in blocks)),
+        plan=replace(plain.plan, metadata=rows),
+        rotation=replace(plain.rotation, slot_mapping=slots + slots // 16 * 16),
+    )
+    (output,) = PagedAttention.of(grouped).run(Tile(16, 32, 4, 3, form), grouped)
+    assert_close(output, *PagedAttention.of(plain).reference(plain))
+
+
 def test_values_are_rounded_to_fp8_as_torch_rounds_them():
     assert_rounds_to_fp8_as_torch(TRITON, DEVICE)
 
