@@ -81,11 +81,11 @@ def expected(folder):
 
 
 @pytest.fixture
-def rehearse(monkeypatch):
+def simulate(monkeypatch):
     """Runs the requests with room for 90 tokens of KV, so that some are preempted."""
     cores = []
 
-    def rehearse(config, after_start=lambda: None, requests=REQUESTS):
+    def simulate(config, after_start=lambda: None, requests=REQUESTS):
         platform, stats = LazyPlatform(), []
         monkeypatch.setattr("thinkgate.engine.kernels.dispatch.cpu_kernels", lambda name: platform.kernels)
         monkeypatch.setattr("thinkgate.engine.startup.memory._usable_blocks", lambda *_: 22)
@@ -94,7 +94,7 @@ def rehearse(monkeypatch):
         with platform.lazily():
             return generate(cores[-1], requests, stats, lockstep=True), stats, platform
 
-    yield rehearse
+    yield simulate
     for core in cores:
         core.requests.close()
 
@@ -118,8 +118,8 @@ def assert_same(replies, expected):
         ("draft_model", "target", {"async_scheduling": False}),
     ],
 )
-def test_every_drafter_gives_the_tokens_of_a_plain_cpu(folder, expected, rehearse, method, model, settings):
-    replies, stats, platform = rehearse(configure(folder, method, model, **settings))
+def test_every_drafter_gives_the_tokens_of_a_plain_cpu(folder, expected, simulate, method, model, settings):
+    replies, stats, platform = simulate(configure(folder, method, model, **settings))
     assert_same(replies, expected[model])
     assert sum(report.preemptions for report in stats) and sum(report.resamples for report in stats)
     assert platform.replays > 50
@@ -128,20 +128,20 @@ def test_every_drafter_gives_the_tokens_of_a_plain_cpu(folder, expected, rehears
 
 @pytest.mark.parametrize("method", [None, "self"])
 def test_lookups_and_windows_of_several_lengths_give_them_too(
-    folder, expected, rehearse, monkeypatch, method
+    folder, expected, simulate, monkeypatch, method
 ):
     monkeypatch.setattr(DraftPolicy, "draft_cost", 0.05)
     monkeypatch.setattr(DraftPolicy, "choose", lambda *_: DraftPlan(3 if method else 0))
     config = configure(folder, method)
     speculative = replace(config.speculative, adaptive=True) if method else LOOKUP_ONLY
-    replies, stats, _ = rehearse(replace(config, speculative=speculative))
+    replies, stats, _ = simulate(replace(config, speculative=speculative))
     assert_same(replies, expected["target"])
     assert max(drafts for report in stats for _, drafts, _ in report.windows) > 3
 
 
 @pytest.mark.parametrize("nodes", [None, 5], ids=["chain", "tree"])
 def test_with_no_masks_the_host_launches_every_round_and_the_target_before_it_waits(
-    folder, rehearse, monkeypatch, nodes
+    folder, simulate, monkeypatch, nodes
 ):
     events, wait, forward = [], Download.wait, ModelRunner.forward
 
@@ -150,13 +150,13 @@ def test_with_no_masks_the_host_launches_every_round_and_the_target_before_it_wa
         monkeypatch.setattr(ModelRunner, "forward", lambda *args: events.append("f") or forward(*args))
 
     request = replace(REQUESTS[2], max_tokens=40, thinking_budget=None)
-    rehearse(configure(folder, "draft_model", nodes=nodes), listen, [request])
+    simulate(configure(folder, "draft_model", nodes=nodes), listen, [request])
     # After the target's samples come the catch-up, the rounds (a chain's from the draft loop) and the target.
     assert "".join(events).count("wffffw" if nodes else "wffw") > 8
 
 
 @pytest.mark.parametrize(("method", "model"), [("draft_model", "target"), ("mtp", "moe")])
-def test_the_draft_loop_drafts_what_single_rounds_would(folder, rehearse, monkeypatch, method, model):
+def test_the_draft_loop_drafts_what_single_rounds_would(folder, simulate, monkeypatch, method, model):
     drafts, add_known, propose = [], Windows.add_known, AutoregressiveDrafter.propose
 
     def record(self, rows, tokens, *rest):
@@ -170,7 +170,7 @@ def test_the_draft_loop_drafts_what_single_rounds_would(folder, rehearse, monkey
             AutoregressiveDrafter, "propose", lambda *args, most=most: propose(*args[:3], min(args[3], most))
         )
         drafts.append(Counter())
-        rehearse(
+        simulate(
             configure(folder, method, model),
             requests=[replace(r, sampling=SamplingParams(n)) for n, r in enumerate(unmasked)],
         )
@@ -178,7 +178,7 @@ def test_the_draft_loop_drafts_what_single_rounds_would(folder, rehearse, monkey
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark"])
-def test_a_block_drafter_gives_them_with_the_marker_in_any_slot(folder, rehearse, monkeypatch, kind):
+def test_a_block_drafter_gives_them_with_the_marker_in_any_slot(folder, simulate, monkeypatch, kind):
     """At this temperature, a random drafter is right only if its graphs give it the target's noise."""
     monkeypatch.setattr(DraftPolicy, "choose", lambda *_: DraftPlan(3))
     keys = {"selector_top_k": 384} if kind == "dflash2" else {}
@@ -200,7 +200,7 @@ def test_a_block_drafter_gives_them_with_the_marker_in_any_slot(folder, rehearse
     plain.requests.close()
     nodes = 6 if kind == "dflash" else None
     speculative = SpeculativeConfig("dflash", str(folder / kind), None, 3, kind == "dspark", tree_nodes=nodes)
-    replies, *_ = rehearse(
+    replies, *_ = simulate(
         replace(configure(folder, model="moe"), speculative=speculative), requests=requests
     )
     assert [reply.ids for reply in replies] == [reply.ids for reply in expected]
@@ -236,8 +236,8 @@ def record_the_event_before_the_copy(patch):
 @pytest.mark.parametrize(
     "seed_error", [never_upload_masks, overwrite_masks_in_flight, record_the_event_before_the_copy]
 )
-def test_a_seeded_error_on_the_stream_changes_the_tokens(folder, expected, rehearse, monkeypatch, seed_error):
-    replies, *_ = rehearse(configure(folder, "draft_model"), lambda: seed_error(monkeypatch))
+def test_a_seeded_error_on_the_stream_changes_the_tokens(folder, expected, simulate, monkeypatch, seed_error):
+    replies, *_ = simulate(configure(folder, "draft_model"), lambda: seed_error(monkeypatch))
     assert [reply.ids for reply in replies] != [reply.ids for reply in expected["target"]]
 
 
@@ -252,21 +252,21 @@ def rebound_buffer(monkeypatch):
     monkeypatch.setattr(ModelRunner, "_run", rebinding)
 
 
-def test_a_graph_whose_buffer_was_rebound_stops_start_up(folder, rehearse, rebound_buffer):
+def test_a_graph_whose_buffer_was_rebound_stops_start_up(folder, simulate, rebound_buffer):
     with pytest.raises(
         StartupError, match=r"graph of the forward pass .* differs from an eager run .*--enforce-eager"
     ):
-        rehearse(configure(folder))
+        simulate(configure(folder))
 
 
-def test_the_way_round_a_wrong_graph_works(folder, expected, rehearse, rebound_buffer):
-    replies, _, platform = rehearse(replace(configure(folder), enforce_eager=True))
+def test_the_way_round_a_wrong_graph_works(folder, expected, simulate, rebound_buffer):
+    replies, _, platform = simulate(replace(configure(folder), enforce_eager=True))
     assert_same(replies, expected["target"])
     assert platform.replays == 0
 
 
 def test_a_tree_in_a_batch_too_large_for_the_graphs_of_trees_runs_eagerly(
-    folder, expected, rehearse, monkeypatch
+    folder, expected, simulate, monkeypatch
 ):
     monkeypatch.setattr("thinkgate.engine.execution.model_runner.TREE_GRAPH_TOKENS", 4)
-    assert_same(rehearse(configure(folder, "draft_model", nodes=7))[0], expected["target"])
+    assert_same(simulate(configure(folder, "draft_model", nodes=7))[0], expected["target"])
