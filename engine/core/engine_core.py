@@ -64,6 +64,8 @@ class EngineCore:
         batch, nodes = self._nodes_to_sample(launched, epochs)
         if not len(batch):
             self.scheduler.images.spent = 0
+            if not len(launched):  # A row whose slow grammar has just been bound waits for its first mask.
+                self._start_slow_masks()
             return bool(len(launched))
         epochs = self.buffers.requests.epochs[batch.rows]
         self._score_prompts(batch)
@@ -174,9 +176,12 @@ class EngineCore:
             self.scheduler.images.spent = 0
         return not prefilled and caught_up.counts.max(initial=0) <= longest
 
-    def _draft(self, rows: Ints, plan: DraftPlan) -> None:
+    def _start_slow_masks(self) -> list[int]:
         guided = (self.buffers.gates.is_guided & self.buffers.requests.is_running).nonzero()[0].tolist()
-        if slow := self.requests.slow_masks.start(map(self.scheduler.running.__getitem__, guided)):
+        return self.requests.slow_masks.start(map(self.scheduler.running.__getitem__, guided))
+
+    def _draft(self, rows: Ints, plan: DraftPlan) -> None:
+        if slow := self._start_slow_masks():
             rows = rows[~np.isin(rows, slow)]
         if plan.nodes:
             self.scheduler.reserve(rows[~self.buffers.gates.is_guided[rows]], plan.places)

@@ -31,7 +31,7 @@ class SlowMasks:
         self._in_flight: dict[int, tuple[_Loans, Future[_Results]]] = {}
 
     def start(self, guided: Iterable[Sequence]) -> list[int]:
-        """Call this just after a commit, when no window holds a draft. Returns the rows that should get none."""
+        """Call this while no window holds a draft, as after a commit. Returns the rows that should get none."""
         slow = [s for s in guided if s.grammar is not None and s.grammar.slow]
         by_grammar: dict[int, list[Sequence]] = defaultdict(list)
         for sequence in slow:

@@ -302,6 +302,21 @@ def test_a_slow_grammar_gives_the_tokens_of_a_quick_one(speculative):
     assert [(reply.ids, reply.finish) for reply in slow] == [(reply.ids, reply.finish) for reply in quick]
 
 
+@with_and_without_drafts
+def test_a_lone_request_goes_on_when_its_slow_grammar_compiles_after_its_thought(speculative):
+    stub = slow_stub(DIGITS, threading.Semaphore(9999))
+    stub.future = Future()
+    core = core_for("a</think>123", speculative, compiler=stub)
+    core.requests.add(request())
+    run_until_idle(core)
+    reply = core.requests.sequences["r"].reply
+    stub.future.set_result(stub)
+    while core.requests.sequences:
+        core.requests.inbox.get(timeout=10)()
+        run_until_idle(core)
+    assert reply.answer == b"123"
+
+
 def test_an_error_in_a_late_mask_fails_that_request_alone():
     core = core_for("a</think>123", compiler=slow_stub(DIGITS, permits=None))
     broken, other = generate(core, [request(), request("other", None)])

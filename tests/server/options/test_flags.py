@@ -34,7 +34,7 @@ def test_every_setting_of_the_engine_has_a_flag(folder):
         --reasoning-parser think --structured-outputs-config.backend guidance --max-redraws 0 --stall-timeout 1
         --max-restarts 0 -q int4 --enable-auto-tool-choice --tool-call-parser hermes
         --download-dir models --rope-theta 1e6 --no-autotune --language-model-only
-        --mm-processor-kwargs.max_pixels 1000000"""
+        --mm-processor-kwargs.max_pixels 1000000 --kv-cache-dtype fp8"""
     changed, usual = settings(folder, *flags.split()).engine, settings(folder).engine
     assert [
         key.name for key in fields(changed) if getattr(changed, key.name) == getattr(usual, key.name)
