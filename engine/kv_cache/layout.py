@@ -46,7 +46,7 @@ def with_window_group(limits: BufferLimits, models: Sequence[ModelTraits]) -> Bu
 
 def pool_block_bytes(limits: BufferLimits, models: Sequence[ModelTraits]) -> int:
     """Of one block, in the target and the drafter together."""
-    total, small = 0, limits.windows and limits.windows.block_size
+    total, small = 0, limits.windows.block_size if limits.windows else None
     for traits in models:
         if traits.cache_specs:
             total += block_bytes(

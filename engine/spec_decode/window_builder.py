@@ -83,7 +83,12 @@ class WindowBuilder:
             # A window that was closed, or dropped by preemption, waits for nothing.
             waiting, (tokens, chances) = windows.sizes[rows] > windows.known[rows], candidates.wait()
             if not waiting.all():
-                rows, counts, tokens, chances = (each[waiting] for each in (rows, counts, tokens, chances))
+                rows, counts, tokens, chances = (
+                    rows[waiting],
+                    counts[waiting],
+                    tokens[waiting],
+                    chances[waiting],
+                )
             self._take_drafts(rows, counts, tokens, chances)
         self._chains_in_flight.clear()
         if self._trees_in_flight:

@@ -144,5 +144,5 @@ class Encoder:
 def _token_cost(arch: Architecture) -> int:
     """About the multiply-adds of one token in the decoder."""
     moe = arch.moe
-    width = moe.top_k * moe.intermediate_size + moe.shared_size if moe else arch.intermediate_size
+    width = moe.routing.top_k * moe.intermediate_size + moe.shared_size if moe else arch.intermediate_size
     return len(arch.windows) * arch.hidden_size * (4 * arch.hidden_size + 3 * width)

@@ -11,6 +11,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -207,15 +208,15 @@ def _per_request(backbone: Backbone, sample: Tensor, rules: CacheRules) -> tuple
 
 def _trial_batch(requests: tuple[tuple[int, int, int], ...], device: torch.device) -> Batch:
     tokens = [(req_index, position) for req_index, start, end in requests for position in range(start, end)]
-    fields = (
-        [0] * len(tokens),
-        [position for _, position in tokens],
-        [(1 + req_index) * _TRIAL_LENGTH + position for req_index, position in tokens],
-        [0, *itertools.accumulate(end - start for _, start, end in requests)],
-        [req_index for req_index, _, _ in requests],
-        [[1 + req_index] for req_index in range(len(requests))],
+    tensor = partial(torch.tensor, dtype=torch.int32, device=device)
+    return Batch(
+        tensor([0] * len(tokens)),
+        tensor([position for _, position in tokens]),
+        tensor([(1 + req_index) * _TRIAL_LENGTH + position for req_index, position in tokens]),
+        tensor([0, *itertools.accumulate(end - start for _, start, end in requests)]),
+        tensor([req_index for req_index, _, _ in requests]),
+        tensor([[1 + req_index] for req_index in range(len(requests))]),
     )
-    return Batch(*(torch.tensor(field, dtype=torch.int32, device=device) for field in fields))
 
 
 class _HostWatch(TorchDispatchMode):
