@@ -20,6 +20,7 @@ from thinkgate.server.generation import OutputProcessor
 from thinkgate.server.http.body import parse_object
 from thinkgate.server.llm.bodies import Bodies
 from thinkgate.server.llm.reply import Chunk, Error, Reply
+from thinkgate.server.llm.waiting import wait, watch_cancellation
 from thinkgate.server.outputs.events import Delta
 from thinkgate.server.service import Service
 
@@ -51,7 +52,7 @@ class BackgroundService:
         self._thread = threading.Thread(target=self._run, name="thinkgate", daemon=True)
         self._thread.start()
         try:
-            self.submit(service.start).result()
+            wait(self.submit(service.start))
         except BaseException:
             self.close()
             raise
@@ -75,7 +76,10 @@ class BackgroundService:
         future = self.submit(partial(work, chunks.put))
         try:
             future.add_done_callback(lambda _: chunks.put(None))
-            yield from iter(chunks.get, None)
+            check = watch_cancellation()
+            for chunk in iter(chunks.get, None):
+                check()
+                yield chunk
             yield Chunk(reply=future.result())
         finally:
             future.cancel()

@@ -22,6 +22,7 @@ from thinkgate.server.llm.background import BackgroundService, OnChunk
 from thinkgate.server.llm.calls import Call, Conversation, is_conversation
 from thinkgate.server.llm.loading import load
 from thinkgate.server.llm.reply import Chunk, Error, Reply
+from thinkgate.server.llm.waiting import wait
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ class LLM:
         self, conversations: Any, /, *, system: str | None = None, progress: bool = True, **options: Any
     ) -> Any:
         """Replies in free text, or with calls of `tools`."""
-        return _wait(self._submit(conversations, Call(None, system, options), progress))
+        return wait(self._submit(conversations, Call(None, system, options), progress))
 
     @overload
     def parse(
@@ -124,7 +125,7 @@ class LLM:
         **options: Any,
     ) -> Any:
         """Replies with a value of `schema`: a type that Pydantic can validate, or a JSON schema as a dict."""
-        return _wait(self._submit(conversations, Call(schema, system, options), progress))
+        return wait(self._submit(conversations, Call(schema, system, options), progress))
 
     @overload
     async def achat(
@@ -234,14 +235,6 @@ class LLM:
         if is_conversation(given) or not isinstance(given, Iterable):
             return self._background.submit(partial(_run_one, self._background, call, given))
         return self._background.submit(partial(_run_many, self._background, call, list(given), progress))
-
-
-def _wait(future: Future[T]) -> T:
-    """Ctrl-C stops the call's requests, and leaves the model loaded."""
-    try:
-        return future.result()
-    finally:
-        future.cancel()
 
 
 async def _run(

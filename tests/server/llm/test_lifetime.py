@@ -5,6 +5,7 @@ import gc
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -62,6 +63,29 @@ def test_abandoned_calls_are_freed_a_crash_is_survived_and_closing_ends_all(load
         assert have_ended([process]) and running.exception().code == "closed"
     with pytest.raises(Error, match="closed"):
         llm.chat("Hi.")
+
+
+def test_one_ctrl_c_stops_a_plain_call_inside_asyncio_run(load, folder):
+    def interrupt():
+        eventually(lambda: engine._streams)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    async def main(call):
+        threading.Thread(target=interrupt).start()
+        finished.append(list(call("Go.", max_tokens=400, **ENDLESS)))
+
+    # asyncio leaves the signal alone where it is ignored, as in a background job.
+    finished, handler = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with load(SLOW, folder) as llm:
+            engine = llm._background.service.engine
+            for call in (lambda text, **options: llm.chat([text], **options), llm.stream):
+                with pytest.raises(KeyboardInterrupt):
+                    asyncio.run(main(call))
+                eventually(lambda: not engine._streams)
+            assert not finished and llm.chat("Hi.").content == "Hello there."
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 @pytest.mark.slow
