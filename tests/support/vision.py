@@ -46,27 +46,28 @@ def write_seeing(folder, source=None):
     return folder
 
 
-def save_seeing(folder, family):
-    """In the published layout. Qwen3.5 has an MTP head. Returns transformers' model."""
+def save_seeing(folder, family, moe=False):
+    """In the published layout. A dense Qwen3.5 has an MTP head. Returns transformers' model."""
     tokenizer = build_tokenizer(control=TOKENS[family])
+    kind = f"{family}_moe" if moe else family
     image, start, end = map(tokenizer.token_to_id, TOKENS[family][:3])
     vision = {"hidden_size": 16, "intermediate_size": 24, "patch_size": 4, "initializer_range": 0.2}
     if family == QWEN:
         vision |= {"depth": 2, "num_heads": 2, "out_hidden_size": HIDDEN_SIZE, "num_position_embeddings": 25}
         rope = {"rope_theta": 100.0, "partial_rotary_factor": 1.0, "mrope_section": [4, 2, 2]}
-        text = tiny_config("qwen3_5_text", rope_parameters=rope | {"rope_type": "default"})
+        text = tiny_config(f"{kind}_text", rope_parameters=rope | {"rope_type": "default"})
         own = {"vision_start_token_id": start, "vision_end_token_id": end}
     else:
         vision |= {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16}
         text, own = tiny_config("llama"), {"scale_factor": 2, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(
-        family, text_config=text.to_dict(), vision_config=vision, image_token_id=image, **own
+        kind, text_config=text.to_dict(), vision_config=vision, image_token_id=image, **own
     )
     torch.manual_seed(0)
     model = unsettle(transformers.AutoModelForImageTextToText.from_config(config))
     model.load_state_dict(slow_decay(model.state_dict()))
     model.save_pretrained(folder)
-    if family == QWEN:
+    if kind == QWEN:
         save_hybrid(folder / "donor")
         head = {}
         edit_tensors(folder / "donor", lambda tensors: head.update(tensors) or tensors)

@@ -198,6 +198,12 @@ def test_requests_that_arrive_together_share_an_images_pass_and_its_kv(models, p
     assert len(passes) == 1
 
 
+def test_a_mixture_of_experts_sees_too(tmp_path):
+    oracle = save_seeing(tmp_path / QWEN, QWEN, moe=True)
+    with closing(Engine((tmp_path, {QWEN: oracle}), QWEN)) as engine:
+        engine(engine.request(*BOTH))
+
+
 def test_more_images_than_the_encoder_keeps_are_all_read(models):
     with closing(Engine(models, QWEN, max_model_len=400, max_num_batched_tokens=300)) as engine:
         pictures = [picture(45, 45, seed) for seed in range(9)]
