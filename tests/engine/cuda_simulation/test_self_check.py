@@ -8,6 +8,7 @@ import torch
 
 from tests.support.checkpoints import save_tokenizer
 from tests.support.decoders import MIXTURE, load, make_batch, save_tiny
+from tests.support.deepseek import KERNELS
 from tests.support.families import save, tiny_model
 from tests.support.kernels import DEVICE, GPU, TRITON
 from tests.support.scripted import generate
@@ -86,6 +87,19 @@ def test_a_request_through_the_triton_kernels_gets_the_tokens_of_the_cpu(config,
         )  # The interpreter compiles nothing.
         reply = serve_on(TRITON, config, monkeypatch)
     assert reply.ids == expected.ids and json.loads(reply.answer) in ("yes", "no")
+
+
+@pytest.mark.slow
+def test_v4_passes_the_self_check_on_its_triton_kernels_and_gets_the_tokens_of_the_cpu(
+    config, v4, monkeypatch
+):
+    config = replace(config, model=str(v4), speculative=None, max_model_len=512, max_num_batched_tokens=12)
+    expected, kernels = serve(config), replace(REFERENCE, **{name: getattr(TRITON, name) for name in KERNELS})
+    monkeypatch.setattr("thinkgate.engine.startup.assemble.warm_up", lambda *_: 0)
+    if DEVICE == "cuda":
+        assert serve(config, platform_for(torch.device("cuda", 0))).ids == expected.ids
+    else:
+        assert serve_on(replace(kernels, checker=TRITON.checker), config, monkeypatch).ids == expected.ids
 
 
 def spoiled(kernel):

@@ -47,7 +47,8 @@ def test_two_ranks_give_the_logits_embeddings_and_aux_states_of_one(tmp_path):
     reference = save_tiny(tmp_path, "llama", attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
     batch, whole = make_batch([(1, 0, [0, 64, 65, 130])]), load(tmp_path)
     with sharded(tmp_path, 2) as model:
-        assert_same_logits(model, reference)
+        with model.checking_kernels():
+            assert_same_logits(model, reference)
         assert model.traits.kv_bytes_per_token == whole.traits.kv_bytes_per_token // 2
         assert torch.equal(model.embed(batch.tokens), whole.embed(batch.tokens))
         model.set_aux_hidden_state_layers([1])
