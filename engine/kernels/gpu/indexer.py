@@ -80,7 +80,7 @@ def select_entries(scores: Tensor, places: TokenPlaces, ratio: int, budget: int)
     selected = scores.new_empty(len(scores), budget, dtype=torch.int32)
     _select[(len(scores),)](
         scores, scores.stride(0), places.lengths, selected,
-        ratio, budget, triton.next_power_of_2(budget), _SCORES_AT_ONCE, num_warps=8,
+        ratio, budget, triton.next_power_of_2(budget), _SCORES_AT_ONCE, num_warps=8, maxnreg=255,
     )  # fmt: skip
     return selected
 

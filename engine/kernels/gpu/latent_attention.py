@@ -134,16 +134,16 @@ class LatentAttention(Operation[LatentTile, Operands]):
         length, width = case.tokens // case.requests, self.size + self.rotary_size
         first, requests = case.context - length, torch.arange(case.requests + 1, dtype=torch.int32)
         lengths = torch.arange(first + 1, case.context + 1, dtype=torch.int32).repeat(case.requests)
-        indices = (
-            lengths,
-            requests[:-1].repeat_interleave(length),
-            lengths - 1,
-            requests * length,
-            requests[:-1],
-        )
         # Every fourth token is a second child, whose sibling is just before it.
-        skips = (torch.arange(length) % 4 == 3).long().repeat(case.requests).to(device)
-        places = TokenPlaces(*(each.to(device) for each in indices), skips=skips if self.trees else None)  # type: ignore[misc]
+        skips = (torch.arange(length) % 4 == 3).long().repeat(case.requests)
+        places = TokenPlaces(
+            lengths=lengths.to(device),
+            table_rows=requests[:-1].repeat_interleave(length).to(device),
+            rope_positions=(lengths - 1).to(device),
+            query_start_loc=(requests * length).to(device),
+            req_indices=requests[:-1].to(device),
+            skips=skips.to(device) if self.trees else None,
+        )
         entries = self.entries.random(case, width, 0, device) if self.entries else None
         recent = self.recent.random(case, width, max(first - self.window, 0), device) if self.recent else None
         selected = None
