@@ -18,8 +18,9 @@ from thinkgate.engine.models.loader import load_model
 CHUNK = 500
 
 
-def last_logits(checkpoint, tokens, fp8):
-    model = load_model(checkpoint, LoadOptions(CPU, torch.float32, len(tokens), fp8_kv_cache=fp8))
+def last_logits(checkpoint, tokens, quantization, fp8):
+    options = LoadOptions(CPU, torch.float32, len(tokens), quantization=quantization, fp8_kv_cache=fp8)
+    model = load_model(checkpoint, options)
     blocks, started = -(-len(tokens) // BLOCK_SIZE), time.process_time()
     model.allocate_cache(1 + MAX_NUM_SEQS * blocks, BLOCK_SIZE)
     for start in range(0, len(tokens), CHUNK):
@@ -36,10 +37,15 @@ def main():
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM3-3B")
     parser.add_argument("--text", type=Path, default=Path("docs/api.md"))
     parser.add_argument("--tokens", type=int, default=4000)
+    parser.add_argument(
+        "--quantization", choices=("int8", "int4"), help="of both runs, which makes them quicker"
+    )
     arguments = parser.parse_args()
     checkpoint = Checkpoint.find(arguments.model)
     tokens = checkpoint.tokenizer.encode(arguments.text.read_text())[: arguments.tokens]
-    expected, logits = (last_logits(checkpoint, tokens, fp8) for fp8 in (False, True))
+    if len(tokens) < arguments.tokens:
+        parser.error(f"{arguments.text} has only {len(tokens)} tokens; give a longer --text")
+    expected, logits = (last_logits(checkpoint, tokens, arguments.quantization, fp8) for fp8 in (False, True))
     print(
         f"The last {len(logits)} of {len(tokens)} positions\n{'':26}{'largest':>12}{'KL, nats':>12}{'agreement':>12}"
     )
