@@ -35,16 +35,17 @@ def last_logits(checkpoint, tokens, quantization, fp8):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM3-3B")
-    parser.add_argument("--text", type=Path, default=Path("docs/api.md"))
+    parser.add_argument("--text", type=Path, nargs="+", default=sorted(Path("docs").glob("[a-z]*.md")))
     parser.add_argument("--tokens", type=int, default=4000)
     parser.add_argument(
         "--quantization", choices=("int8", "int4"), help="of both runs, which makes them quicker"
     )
     arguments = parser.parse_args()
     checkpoint = Checkpoint.find(arguments.model)
-    tokens = checkpoint.tokenizer.encode(arguments.text.read_text())[: arguments.tokens]
+    text = "\n".join(path.read_text() for path in arguments.text)
+    tokens = checkpoint.tokenizer.encode(text)[: arguments.tokens]
     if len(tokens) < arguments.tokens:
-        parser.error(f"{arguments.text} has only {len(tokens)} tokens; give a longer --text")
+        parser.error(f"the text has only {len(tokens)} tokens; give a longer --text")
     expected, logits = (last_logits(checkpoint, tokens, arguments.quantization, fp8) for fp8 in (False, True))
     print(
         f"The last {len(logits)} of {len(tokens)} positions\n{'':26}{'largest':>12}{'KL, nats':>12}{'agreement':>12}"

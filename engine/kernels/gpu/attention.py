@@ -232,9 +232,11 @@ class PagedAttention(Operation[Candidate, Operands]):
         # Looking up blocks takes half of the stages, so five keep two chunks on their way while one is used.
         stages = 5 if self._head_bytes <= 256 else 3 if self._head_bytes <= 512 else 1
         chunk_bytes = 16384 if self.gpu.has_wide_mma or rows <= 16 else 8192
+        # A tree's mask takes registers.
+        most_keys = 32 if self.trees and rows >= 64 and not self.gpu.has_wide_mma else 64
         return Tile(
             rows,
-            min(max(chunk_bytes // self._head_bytes, 16), 64),
+            min(max(chunk_bytes // self._head_bytes, 16), most_keys),
             4 if self.size <= 128 or rows * self.size <= 4096 else 8,
             stages,
         )
