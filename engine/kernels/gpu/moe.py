@@ -202,7 +202,7 @@ def _in_best_groups(
     groups, keys = experts // SIZE, tl.full(merits.shape, _TAKEN, tl.int32)
     for group in range(GROUPS):
         own = tl.where(groups == group, merits, float("-inf"))
-        best, at = tl.max(own, 0, return_indices=True)
+        best, at = tl.max(own), tl.argmax(ordered_bits(own), 0)
         second = tl.max(tl.where(experts == at, float("-inf"), own))
         keys = tl.where(groups == group, tl.maximum(ordered_bits(best + second), _TAKEN + 1), keys)
     for _ in range(TOP):
