@@ -14,6 +14,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="also run the tests marked slow, and compile for every GPU, not two",
     )
+    parser.addoption("--every-candidate", action="store_true", help="compile every candidate for every GPU")
 
 
 def pytest_runtest_setup(item):

@@ -64,43 +64,46 @@ def compile_for(number, gpu, share, modules):
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
-            print(json.dumps({"gpu": gpu.name, "name": kernel.name, "tokens": tokens, **describe(kernel)}))
+            call = {"gpu": gpu.name, "name": kernel.name, "tokens": tokens, "default": is_default}
+            print(json.dumps(call | describe(kernel)))
 
     # This is how start-up compiles, and it leaves every kernel in Triton's cache for the second pass.
     with compiling_kernels():
-        for _, launch in launches(triton_kernels(gpu), share, modules):
+        for *_, launch in launches(triton_kernels(gpu), share, modules):
             launch()
     with patch.object(triton.JITFunction, "run", report):
-        for tokens, launch in launches(triton_kernels(gpu), share, modules):  # noqa: B007  (`report` reads it)
+        for tokens, is_default, launch in launches(triton_kernels(gpu), share, modules):  # noqa: B007
             launch()
 
 
 def launches(kernels, share, modules):
-    """Yields each with its token count. Only a run that is not divided takes every candidate."""
+    """Yields each with its token count and whether it is a default. Only a whole run takes every candidate."""
     for tokens in (1, 2048, 2, 16, 17, 320):
         for module in modules:
-            yield tokens, partial(module.launch, kernels, tokens, share)
+            yield tokens, True, partial(module.launch, kernels, tokens, share)
     for operation in kernels.choices.operations if share.step is None else ():
         for tokens in operation.bands:
             operands = operation.operands(operation.cases(tokens, 32768)[0], torch.device("meta"))
-            for candidate in operation.candidates(kernels.choices.gpu, tokens):
-                yield tokens, partial(operation.run, candidate, operands)
+            for rank, candidate in enumerate(operation.candidates(kernels.choices.gpu, tokens)):
+                yield tokens, rank == 0, partial(operation.run, candidate, operands)
 
 
-def compiled(names, divided=False):
-    """In two processes of their own: the interpreter cannot be turned off in one that has it on.
+def compiled(whole=(), divided=()):
+    """In processes of their own: the interpreter cannot be turned off in one that has it on.
 
-    If `divided`, each of the two compiles only default candidates, and a share of the shapes.
+    The GPUs in `whole` get every candidate. Those in `divided` get the defaults, for half of the shapes in turn.
     """
     environment = os.environ | {"TRITON_INTERPRET": "0"}
 
-    def run(half):
-        options = [f"--half={half}"] * divided
-        command = [sys.executable, "-m", "tests.support.compile_kernels", *options, *names[half::2]]
+    def run(arguments):
+        command = [sys.executable, "-m", "tests.support.compile_kernels", *arguments]
         return subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True)
 
+    jobs = [[name] for name in whole] + [
+        [name, f"--half={number % 2}"] for number, name in enumerate(divided)
+    ]
     with ThreadPoolExecutor(2) as pool:
-        return [json.loads(line) for text in pool.map(run, (0, 1)) for line in text.splitlines()]
+        return [json.loads(line) for text in pool.map(run, jobs) for line in text.splitlines()]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""What a compiler can show about the kernels on each GPU, without one. `--thorough` takes every architecture."""
+"""What a compiler can show about the kernels on each GPU, without one.
+
+The default kernels are compiled for two architectures. `--thorough` takes them all, and every candidate for an H100.
+`--every-candidate` takes those for each architecture, which needs about ten minutes.
+"""
 
 import re
 
@@ -13,18 +17,21 @@ GEMMS = ("_attend", "_attend_latents", "_gemm")
 
 @pytest.fixture(scope="module")
 def compiled(pytestconfig):
-    if pytestconfig.getoption("thorough"):
+    if pytestconfig.getoption("every_candidate"):
         return compile_kernels.compiled(ARCHITECTURES)
-    return compile_kernels.compiled(["H100", "RTX 4090"], divided=True)
+    if pytestconfig.getoption("thorough"):
+        return compile_kernels.compiled(["H100"], [name for name in ARCHITECTURES if name != "H100"])
+    return compile_kernels.compiled(divided=["H100", "RTX 4090"])
 
 
-@pytest.mark.timeout(1200)
-def test_every_kernel_fits_its_gpus_shared_memory_and_no_gemm_spills(compiled, pytestconfig):
+@pytest.mark.timeout(3600)
+def test_every_kernel_fits_its_gpus_shared_memory_and_no_default_spills(compiled, pytestconfig):
     source = "".join(path.read_text() for path in (pytestconfig.rootpath / "engine/kernels").rglob("*.py"))
     assert {kernel["name"] for kernel in compiled} == set(re.findall(r"^ +(_\w+)\[\S", source, re.M))
     for kernel in compiled:
         assert kernel["shared"] <= GPUS[kernel["gpu"]].gpu.shared_bytes, kernel
-        assert kernel["stack"] <= (32 if kernel["name"] == "_search" else 0), kernel
+        # Another candidate serves only where it has been timed as faster, spills and all.
+        assert kernel["stack"] <= (0 if kernel["default"] and kernel["name"] != "_search" else 32), kernel
 
 
 def test_two_programs_share_a_multiprocessor_of_an_h100(compiled):
