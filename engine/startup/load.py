@@ -75,8 +75,8 @@ def build_core(config: EngineConfig, platform: Platform | None = None) -> Engine
         vision = Vision.find(config, checkpoint, options)
         options = vision.with_spare_positions(config, options)
         target = Driver(checkpoint, options, ranks) if ranks > 1 else load_model(checkpoint, options)
-        draft = draft_loader.load(target) if draft_loader else None
-        loaded = LoadedModels(target, draft, options, platform, vision)
+        # No name holds the draft: tuning may replace it, and its memory then goes to the KV cache.
+        loaded = LoadedModels(target, draft_loader and draft_loader.load(target), options, platform, vision)
         loaded, tuned = tuning.run(loaded) if tuning else (loaded, "")
         core = assemble(config, loaded, vocabulary, compiler)
         core.info = replace(core.info, summary="; ".join(filter(None, (core.info.summary, tuned))))
