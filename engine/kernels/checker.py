@@ -13,14 +13,18 @@ from torch import Tensor
 from thinkgate.engine.config import first_line
 from thinkgate.engine.kernels.reference import attention as reference_attention
 from thinkgate.engine.kernels.reference import cache as reference_cache
+from thinkgate.engine.kernels.reference import elementwise as reference_elementwise
 from thinkgate.engine.kernels.reference.sampling import MaskReport, SamplingMetadata
-from thinkgate.engine.kernels.types import LayerState, Stream
+from thinkgate.engine.kernels.types import FP8_CODES, LayerCache, LayerState, Stream
 
 # Relative, for a token. Wrong code is off by far more, and rounding in 16 bits by far less.
 _TOLERANCE = 0.1
 _TOLERANCES_BY_KERNEL = {"sample": 1e-3}
 # A kernel may round the inputs of FP8 weights, and one outlier among them may then be off by 0.06 in each GEMM.
 _FP8_TOLERANCE = 0.3
+# A key that lies between two FP8 numbers may be rounded to either, and those are up to an eighth apart.
+_FP8_CACHE_TOLERANCE = 0.15
+_STORES = ("rotate_and_store", "rotate_and_attend")
 _GEMMS = ("gemm", "gemm_add_norm", "expert_gemm", "fused_moe")
 _SMALL_BUDGET = 16
 _PLAN_PLACES = {"attend": 2, "rotate_and_attend": 5}
@@ -83,7 +87,12 @@ class Checker:
         tolerance = _TOLERANCES_BY_KERNEL.get(name, _TOLERANCE)
         if name in _GEMMS and str(torch.float8_e4m3fn) in str(_shapes(operands)):
             tolerance = _FP8_TOLERANCE
-        for ours, expected in zip(actual, _results(name, self._references[name], operands), strict=True):
+        if name in _STORES and operands[4].keys.dtype == FP8_CODES:
+            tolerance = _FP8_CACHE_TOLERANCE
+        references = _results(name, self._references[name], operands)
+        if name == "rotate_and_attend":
+            references[0] = _attend_to_stored(operands, *actual[1:])
+        for ours, expected in zip(actual, references, strict=True):
             if problem := difference(ours, expected.cpu(), tolerance):
                 raise KernelError(name, f"differs from its reference ({problem})")
 
@@ -105,9 +114,8 @@ def difference(actual: Tensor, expected: Tensor, tolerance: float) -> str | None
 
 def _results(name: str, kernel: Callable[..., Any], operands: tuple[Any, ...]) -> list[Tensor]:
     """What a kernel returns, and what it writes, which goes to copies."""
-    if name in ("rotate_and_store", "rotate_and_attend"):
-        slots, cache = operands[3:5]
-        cache = replace(cache, keys=cache.keys.clone(), values=cache.values.clone())
+    if name in _STORES:
+        slots, cache = operands[3], _copied(operands[4])
         cache.keys[slots] = cache.values[slots] = 0
         output = kernel(*operands[:4], cache, *operands[5:])
         cache.keys[0] = cache.values[0] = 0  # Padding tokens race for it, or are not stored.
@@ -131,6 +139,22 @@ def _results(name: str, kernel: Callable[..., Any], operands: tuple[Any, ...]) -
     if isinstance(result, Stream):  # The next GEMM's check covers its norm.
         return [result.values]
     return list(result) if isinstance(result, tuple) else [result]
+
+
+def _attend_to_stored(operands: tuple[Any, ...], keys: Tensor, values: Tensor) -> Tensor:
+    """The reference's attention, over the keys and values that the kernel stored, which are checked apart.
+
+    Where a model's keys have outliers, the other rounding of one key changes its weight several times over.
+    """
+    qkv, rope, positions, slots, cache, plan, params = operands[:7]
+    cache, is_real = _copied(cache), slots != 0
+    queries = reference_elementwise.rotate_and_store(qkv, rope, positions, slots, cache)
+    reference_cache.store(cache, slots[is_real], *(each.to(slots.device)[is_real] for each in (keys, values)))
+    return reference_attention.attend(queries, cache, plan, params)
+
+
+def _copied(cache: LayerCache) -> LayerCache:
+    return replace(cache, keys=cache.keys.clone(), values=cache.values.clone())
 
 
 def _stored_rows(kernel: Callable[..., None], *operands: Any) -> Tensor:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from thinkgate.engine.kernels.reference.cache import load
 from thinkgate.engine.kernels.reference.elementwise import rotate_and_store
@@ -29,6 +30,8 @@ _MAX_QUERIES = 256
 """A longer request is cut into runs, which bounds the size of a mask and skips most of what it would hide."""
 _GROUP_SCORES = 1 << 21
 """Runs are attended to together only up to so many pairs of a query and a key, which bounds the scratch memory."""
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""All but cuDNN, which torch prefers on some GPUs. It compiles for each new shape, and a start meets dozens."""
 
 
 @dataclass(frozen=True)
@@ -149,7 +152,8 @@ def _group(
 
 def _mix(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
     if params.softcap is None and params.sinks is None:
-        return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=params.scale)
+        with sdpa_kernel(_BACKENDS):
+            return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=params.scale)
     scores = queries.float() @ keys.float().mT * params.scale
     if params.softcap:
         scores = torch.tanh(scores / params.softcap) * params.softcap
