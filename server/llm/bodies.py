@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import errno
 import json
 import os
 from collections.abc import AsyncIterator
@@ -56,7 +57,7 @@ class Bodies:
 def image_part(value: object) -> Json:
     """A string is never opened as a path. Raises OSError for an image that cannot be read."""
     if isinstance(value, os.PathLike):
-        data = Path(value).expanduser().read_bytes()
+        data = _read_image_file(Path(value))
     elif isinstance(value, bytes):
         data = value
     elif isinstance(value, Image.Image):
@@ -64,6 +65,16 @@ def image_part(value: object) -> Json:
     else:
         raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
     return {"type": "image_url", "image_url": f"data:;base64,{base64.b64encode(data).decode()}"}
+
+
+def _read_image_file(path: Path) -> bytes:
+    """The server's error for a document would name neither the file nor the way to send it."""
+    data = path.expanduser().read_bytes()
+    if data.startswith(b"%PDF"):
+        raise OSError(errno.EINVAL, "This is a PDF; send its text, or its pages as images", str(path))
+    if data and b"\0" not in data:  # Every image format has a zero byte in its header.
+        raise OSError(errno.EINVAL, "This is a text file; send its text as a string", str(path))
+    return data
 
 
 def _as_png(image: Image.Image) -> bytes:

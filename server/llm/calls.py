@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -68,6 +69,8 @@ class Call:
             conversation = [{"role": "user", "content": conversation}]
         if isinstance(conversation, bytes | Mapping) or not is_conversation(conversation):
             message = f"A conversation is a string or a list of messages, got {conversation!r:.100}."
+            if isinstance(conversation, os.PathLike):
+                message += " Pass a text file's read_text(), or put an image in a message's content."
             raise Error(message, "invalid_value")
         messages = [dict(message) if isinstance(message, Mapping) else message for message in conversation]
         return self._fields | {"messages": self._system + messages}

@@ -23,6 +23,18 @@ def test_paths_bytes_and_pillow_images_are_parts_and_a_bad_one_fails_alone(load,
     assert [reply.error.code for reply in replies[4:]] == ["invalid_image"] * 2
 
 
+def test_the_error_for_a_path_to_a_document_says_how_to_send_it(load, tmp_path):
+    text, pdf = tmp_path / "a.txt", tmp_path / "a.pdf"
+    text.write_text("Invoice A-7")
+    pdf.write_bytes(b"%PDF-1.7\0")
+    conversations = [text, *([{"role": "user", "content": [path]}] for path in (text, pdf))]
+    with load(Canned(image_layout=LAYOUT), write_seeing(tmp_path / "model")) as llm:
+        alone, as_text, as_pdf = (str(reply.error) for reply in llm.chat(conversations, progress=False))
+    assert "read_text()" in alone
+    assert "a text file" in as_text and "a.txt" in as_text
+    assert "a PDF" in as_pdf and "a.pdf" in as_pdf
+
+
 @pytest.mark.parametrize("mode", ["RGB", "CMYK"])
 def test_a_pillow_image_is_seen_as_its_file_would_be(tmp_path, mode):
     exif = Image.Exif()
