@@ -46,7 +46,7 @@ RECITAL = Recital(
 )
 PRINTED = {
     "start.md": "Hm.\ncity='London' year=1815\n",
-    "python.md": "number='A-7' issued=datetime.date(2026, 3, 14) total=13.5 Hm.\n",
+    "python.md": "number='A-7' issued=datetime.date(2026, 3, 14) total=13.5 ()\n",
     "images.md": "total=6.5\n",
     "agents.md": "It is cold.\nOne, two",
 }
