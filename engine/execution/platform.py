@@ -58,6 +58,9 @@ class Platform:
         """
         raise NotImplementedError("A CPU has no graphs.")
 
+    def empty_cache(self) -> None:
+        """Give back the memory that torch keeps for reuse, so that a lasting tensor pins no larger block."""
+
     def memory(self) -> Memory:
         host = psutil.virtual_memory()
         free = host.available
@@ -100,8 +103,11 @@ class CudaPlatform(Platform):
             function()
         return graph.replay
 
-    def memory(self) -> Memory:
+    def empty_cache(self) -> None:
         torch.cuda.empty_cache()
+
+    def memory(self) -> Memory:
+        self.empty_cache()
         return Memory(*torch.cuda.mem_get_info(self.device), torch.cuda.memory_reserved(self.device))
 
     def scratch_bytes(self, work: Callable[[], object]) -> int:

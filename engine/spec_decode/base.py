@@ -63,6 +63,8 @@ class DraftLoader:
     """Takes the loaded target."""
     weight_bytes: int = 0
     kv_bytes_per_token: int = 0
+    load_in_int8: Callable[[], Model] | None = None
+    """For a draft model, which tuning may find to be faster so."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ included, and it works off the backlog in chunks once it is wanted again.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -40,7 +41,8 @@ class ModelDrafter(AutoregressiveDrafter):
             options = replace(options, fp8_kv_cache=True)
         footprint = Footprint(checkpoint, options)
         sizes = footprint.weight_bytes(options.quantization), footprint.kv_bytes_per_token
-        return DraftLoader(lambda target: load_model(checkpoint, options), *sizes)
+        load_in_int8 = partial(load_model, checkpoint, replace(options, quantization="int8"))
+        return DraftLoader(lambda target: load_model(checkpoint, options), *sizes, load_in_int8)
 
     def catch_up(self, batch: RowBatch, paths: Paths, rounds: int) -> RowBatch:
         rows, lengths = batch.rows, self._table.lengths[batch.rows]

@@ -75,9 +75,16 @@ def build_core(config: EngineConfig, platform: Platform | None = None) -> Engine
         vision = Vision.find(config, checkpoint, options)
         options = vision.with_spare_positions(config, options)
         target = Driver(checkpoint, options, ranks) if ranks > 1 else load_model(checkpoint, options)
-        # No name holds the draft: tuning may replace it, and its memory then goes to the KV cache.
-        loaded = LoadedModels(target, draft_loader and draft_loader.load(target), options, platform, vision)
-        loaded, tuned = tuning.run(loaded) if tuning else (loaded, "")
+        # No other name holds the draft, since it may be replaced.
+        loaded = LoadedModels(
+            target, draft_loader.load(target) if draft_loader else None, options, platform, vision
+        )
+        tuned, rounds_draft = tuning.run(loaded) if tuning else ("", False)
+        if rounds_draft and draft_loader and draft_loader.load_in_int8:
+            # The copy that was timed lies among the stored weights, whose memory it would keep from the KV cache.
+            loaded = replace(loaded, draft=None)
+            platform.empty_cache()
+            loaded = replace(loaded, draft=draft_loader.load_in_int8())
         core = assemble(config, loaded, vocabulary, compiler)
         core.info = replace(core.info, summary="; ".join(filter(None, (core.info.summary, tuned))))
         compiler.warm()

@@ -54,8 +54,8 @@ class KernelTuning:
         self._folder = Path(triton.knobs.cache.dir, "thinkgate")
         _give_triton_a_writable_cache()
 
-    def run(self, loaded: LoadedModels) -> tuple[LoadedModels, str]:
-        """Returns the models to serve, whose draft may have been rounded, and words for the start-up line."""
+    def run(self, loaded: LoadedModels) -> tuple[str, bool]:
+        """Returns words for the start-up line, and whether the draft is faster with int8 weights."""
         try:
             return self._choose_and_compile(loaded)
         except Exception as error:
@@ -67,8 +67,8 @@ class KernelTuning:
             # A timed graph that was freed later would take cuBLAS's workspace from under the graphs that serve.
             gc.collect()
 
-    def _choose_and_compile(self, loaded: LoadedModels) -> tuple[LoadedModels, str]:
-        started, outcome = time.monotonic(), "default kernels"
+    def _choose_and_compile(self, loaded: LoadedModels) -> tuple[str, bool]:
+        started, outcome, draft = time.monotonic(), "default kernels", loaded.draft
         self._choices.clear()
         batches = _Batches(self._config, loaded, self._choices)
         ranks = loaded.target if isinstance(loaded.target, Driver) else None
@@ -80,12 +80,11 @@ class KernelTuning:
                 tuner = Tuner(self._choices, device, cache, context, self._seconds)
                 draft = self._tune(tuner, loaded, batches)
                 outcome = _outcome(tuner, time.monotonic() - started, draft is not loaded.draft)
-                loaded = replace(loaded, draft=draft)
             with compiling_kernels():
-                batches.run_every_band([loaded.draft])
+                batches.run_every_band([draft])
         if ranks:
             ranks.share_choices(self._choices.chosen)
-        return loaded, outcome
+        return outcome, draft is not loaded.draft
 
     def _tune(self, tuner: Tuner, loaded: LoadedModels, batches: _Batches) -> Model | None:
         """Returns the draft to use. A draft model is rounded to 8 bits if that makes it faster."""

@@ -2,11 +2,9 @@
 
 import io
 import shlex
-import weakref
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -19,9 +17,7 @@ from thinkgate.engine.distributed.commands import Choose, Forward, SkipKernels
 from thinkgate.engine.distributed.worker import Worker
 from thinkgate.engine.kernels.dispatch import kernels_for
 from thinkgate.engine.kernels.tuning.choices import Choices
-from thinkgate.engine.models.llama import LlamaModel
 from thinkgate.engine.protocol import EngineCoreRequest, SamplingParams
-from thinkgate.engine.startup import assemble
 from thinkgate.server.options.configure import settings_from
 from thinkgate.server.options.flags import parse_serve
 
@@ -152,25 +148,24 @@ def test_a_draft_model_gets_8_bit_weights_only_if_they_are_faster(small, tmp_pat
     assert (torch.int8 in used) == rounded
 
 
-def test_a_draft_that_tuning_rounds_leaves_the_kv_cache_its_memory(small):
-    speculative = SpeculativeConfig("draft_model", small, adaptive=False)
-    config = EngineConfig(small, speculative=speculative, enforce_eager=True, **ONE_BAND)
-    drafts, rounding, sizing = [], LlamaModel.quantized, assemble.plan_cache
+def test_a_draft_that_tuning_rounds_takes_no_more_memory_than_one_that_was_asked_to_be(small, monkeypatch):
+    monkeypatch.setenv("THINKGATE_TUNING_SECONDS", "0")
+    reserved = []
 
-    def quantized(draft, scheme):
-        drafts.append(weakref.ref(draft))
-        return rounding(draft, scheme)
+    def assemble(config, loaded, *_):
+        assert "rounded to int8" in loaded.draft.traits.description
+        reserved.append(loaded.platform.memory().reserved)
+        raise InterruptedError
 
-    def plan_cache(*arguments):
-        assert [draft() for draft in drafts] == [None]
-        return sizing(*arguments)
-
-    with (
-        patch.object(LlamaModel, "quantized", quantized),
-        patch.object(assemble, "plan_cache", plan_cache),
-        serving(config, script(9, 5, 3)) as (_, core),
-    ):
-        assert "draft weights: int8" in core.info.summary
+    monkeypatch.setattr("thinkgate.engine.startup.load.assemble", assemble)
+    for scheme, times in ((None, script(9, 5, 3)), ("int8", None)):
+        speculative = SpeculativeConfig("draft_model", small, adaptive=False, quantization=scheme)
+        with (
+            pytest.raises(InterruptedError),
+            serving(EngineConfig(small, speculative=speculative, **ONE_BAND), times),
+        ):
+            pass
+    assert reserved[0] <= reserved[1] + 20 * fake_cuda.MIB
 
 
 def test_other_ranks_launch_nothing_while_rank_0_tunes_and_then_take_its_choices(small, monkeypatch):
