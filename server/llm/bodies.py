@@ -6,6 +6,7 @@ import asyncio
 import base64
 import errno
 import json
+import mimetypes
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -72,7 +73,8 @@ def _read_image_file(path: Path) -> bytes:
     data = path.expanduser().read_bytes()
     if data.startswith(b"%PDF"):
         raise OSError(errno.EINVAL, "This is a PDF; send its text, or its pages as images", str(path))
-    if data and b"\0" not in data:  # Every image format has a zero byte in its header.
+    # An image under a wrong name is still read, since every image format has a zero byte in its header.
+    if (mimetypes.guess_type(path)[0] or "").startswith("text/") and b"\0" not in data:
         raise OSError(errno.EINVAL, "This is a text file; send its text as a string", str(path))
     return data
 
