@@ -24,7 +24,8 @@ test-other-tritons: $(OTHER_TRITONS:%=.venv/triton-%)
 # It installs nothing, so that it runs offline, with whichever Python has the dependencies.
 gpu-report:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_report --device $(DEVICE) \
-	  $(MODEL:%=--model %) $(DRAFT:%=--draft %) $(PEER:%=--peer %) $(PATIENCE:%=--patience %)
+	  $(MODEL:%=--model %) $(DRAFT:%=--draft %) $(PEER:%=--peer %) $(PATIENCE:%=--patience %) \
+	  $(if $(PARTS),--parts $(PARTS))
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
