@@ -5,6 +5,9 @@
 With no model it makes a random pair at the shapes of Qwen3-8B and 0.6B, which costs what the real pair costs and
 agrees about as often. `--draft dflash`, `dflash2` or `dspark` makes a block drafter, which is never right. A peer
 must already be serving the same model; the report gives vLLM's command for the same drafter.
+
+For a closer look, `benchmarks.serving_speed` sweeps other workloads and draws plots, and `benchmarks.device_idle`
+times other batch sizes.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""What the tuner needs to know of an operation that can be run in several ways."""
+"""What the tuner needs to know of an operation that can be run in several ways.
+
+To add a candidate, list it in the `candidates` of its `Operation`, and launch it in `run`.
+"""
 
 from __future__ import annotations
 
