@@ -16,6 +16,7 @@ from thinkgate.engine.modeling.base import ModelTraits
 from thinkgate.engine.modeling.cache_spec import CacheSpec, WindowLayout, block_bytes, group_bytes
 
 _MAX_GROWTH = 8  # Times `--block-size`. A full block is also the step of the prefix cache.
+_LARGEST_GROWN_BLOCK = 128  # Tokens. Every sequence holds window blocks for a few full blocks.
 _GOOD_FILL, _LEAST_FILL = 0.9, 0.5
 """The share of a block that the smaller group fills. Short sequences pay for the rest."""
 _REWOUND_TOKENS = 32
@@ -27,7 +28,8 @@ def with_window_group(limits: BufferLimits, models: Sequence[ModelTraits]) -> Bu
     specs = models[0].cache_specs
     if not (window := max((spec.window or 0 for spec in specs), default=0)):
         return limits
-    sizes = range(limits.block_size, (_MAX_GROWTH + 1) * limits.block_size, limits.block_size)
+    largest = max(min(_MAX_GROWTH * limits.block_size, _LARGEST_GROWN_BLOCK), limits.block_size)
+    sizes = range(limits.block_size, largest + 1, limits.block_size)
     pairs = [(full, small) for full in sizes for small in range(full, 0, -1) if full % small == 0]
     full, small = max(pairs, key=lambda pair: min(_fill(specs, *pair), _GOOD_FILL))
     # In a tree, the kernels read as far again as a token can skip.

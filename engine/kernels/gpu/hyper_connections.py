@@ -33,7 +33,7 @@ def mix_streams(
         streams, terms, connection.scales, connection.biases, connection.norm.weight, inputs, gates,
         connection.norm.epsilon, connection.floor, connection.iterations,
         count, triton.next_power_of_2(count), size, padded, mixes, term_size, runs,
-        num_warps=min(max(padded // 512, 1), 16),
+        num_warps=min(max(padded // 512, 1), 16), maxnreg=128,  # Given no limit, ptxas may spill to stay under 64.
     )  # fmt: skip
     return inputs, streams, gates
 
