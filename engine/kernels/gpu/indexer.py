@@ -12,7 +12,7 @@ from thinkgate.engine.kernels.gpu.attention_kernel import padded_size
 from thinkgate.engine.kernels.gpu.elementwise import ordered_bits
 from thinkgate.engine.kernels.gpu.fp8_cache import widened
 from thinkgate.engine.kernels.gpu.hardware import Gpu
-from thinkgate.engine.kernels.gpu.latent_rows import as_read, row_offsets
+from thinkgate.engine.kernels.gpu.latent_rows import as_operand, as_read, row_offsets
 from thinkgate.engine.kernels.latent_types import PagedRows, TokenPlaces
 
 _FEWEST_SPLITS = 8
@@ -59,7 +59,7 @@ def _score(
     if tl.program_id(1) * KEYS >= count:
         return
     used = (heads < HEADS)[:, None] & (columns < SIZE)
-    query = tl.load(queries + (token * HEADS + heads[:, None]) * SIZE + columns, used, 0.0)
+    query = as_operand(tl.load(queries + (token * HEADS + heads[:, None]) * SIZE + columns, used, 0.0), pages)
     weight = tl.load(weights + token * weight_stride + heads, heads < HEADS, 0.0).to(tl.float32) * factor
     blocks = block_table + tl.load(table_rows + token).to(tl.int64) * table_stride
     for first in tl.range(tl.program_id(1) * KEYS, count, tl.num_programs(1) * KEYS, num_stages=3):

@@ -16,7 +16,7 @@ from thinkgate.engine.kernels.gpu.attention_plan import TASK_FIELDS, Division, P
 from thinkgate.engine.kernels.gpu.fp8_cache import widened
 from thinkgate.engine.kernels.gpu.hardware import Gpu
 from thinkgate.engine.kernels.gpu.indexer import skipped
-from thinkgate.engine.kernels.gpu.latent_rows import as_read, row_offsets
+from thinkgate.engine.kernels.gpu.latent_rows import as_operand, as_read, row_offsets
 from thinkgate.engine.kernels.latent_types import LatentKeys, TokenPlaces
 from thinkgate.engine.kernels.types import AttentionMetadata
 
@@ -110,10 +110,12 @@ def _attend_latents(
     own_rows, used = token_offsets * HEADS + heads, present[None, :] & (columns < SIZE)
     offsets = own_rows[None, :] * SIZE + columns
     query, rest = tl.load(queries + first_token * (HEADS * SIZE) + offsets, used, 0.0), None
+    query = as_operand(query, recent if pages is None else pages)
     if REST:
         rest_columns = tl.arange(0, PADDED_REST)[:, None]
         rest_rows = rests + tokens * rest_stride + heads * REST_HEAD_STRIDE
         rest = tl.load(rest_rows[None, :] + rest_columns, present[None, :] & (rest_columns < REST), 0.0)
+        rest = rest.to(query.dtype)
     own_lengths = tl.load(lengths + tokens, present, 0)[None, :]
     shortest, longest = tl.load(lengths + first_token), tl.load(lengths + first_token + count - 1)
 

@@ -39,6 +39,14 @@ def row_offsets(
     return block.to(tl.int64) * stride + (last % BLOCK_SIZE // RATIO).to(tl.int32) * WIDTH
 
 
+@triton.jit
+def as_operand(queries: tl.tensor, pages: tl.tensor) -> tl.tensor:
+    """Against an FP8 cache, bfloat16 becomes float16. Triton 3.6 cannot widen FP8 to bfloat16 before Hopper."""
+    if pages.dtype.element_ty.primitive_bitwidth == 8 and queries.dtype == tl.bfloat16:
+        queries = queries.to(tl.float16)
+    return queries
+
+
 def rotate_rows(values: Tensor, steps: RowSteps, places: TokenPlaces) -> Tensor:
     output = values.new_empty(values.shape)
     _launch(values, steps, places, (output, *_NO_ROWS[1:]), 1.0)

@@ -56,6 +56,7 @@ def v4(kernels, places, dtype):
         selected = selection(kernels, places, paged(128, dtype, 4), 512) if ratio == 4 else None
         keys = LatentKeys(paged(512, dtype, ratio), selected, paged(512, dtype, ring=True), 128)
         kernels.attend_latents(queries, None, keys, places, 0.1, wide(8))
+    kernels.attend_latents(queries, None, replace(keys, entries=None), places, 0.1, wide(8))
     for mixes in (24, 4):
         connection = HyperConnection(
             wide(mixes, 16384), wide(mixes), wide(mixes), 20, 1e-6, RMSNorm(blank(4096), 1e-6)
