@@ -36,7 +36,10 @@ INLINE Quad sum_each(Floats a, Floats b, Floats c, Floats d) {
 INLINE Ints begin_dots(Ints total) { return total & 0; }
 INLINE Ints add_dots(Ints partial, Words nibbles, int32_t inputs) {
     __m256i products = _mm256_maddubs_epi16((__m256i)nibbles, _mm256_set1_epi32(inputs));
-    return (Ints)_mm256_add_epi16((__m256i)partial, products);
+    partial = (Ints)_mm256_add_epi16((__m256i)partial, products);
+    // Otherwise GCC reorders the sum, and keeps every product of a block on the stack until the end.
+    __asm__("" : "+x"(partial));
+    return partial;
 }
 INLINE Ints end_dots(Ints total, Ints partial) {
     return total + (Ints)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1));
