@@ -142,8 +142,13 @@ class _Batches:
         grows_trees = (
             model is self._loaded.target or drafter_class(self._config.speculative).is_autoregressive
         )
-        if self._limits.tree_rows and grows_trees and size <= TREE_GRAPH_TOKENS:
+        if self._limits.tree_rows and grows_trees:
+            if size > TREE_GRAPH_TOKENS:  # Such a batch runs with trees or without, as its rows need.
+                self._run(model, batch, target_hidden)
             batch = replace(batch, skips=batch.tokens.long(), rope_positions=batch.positions)
+        return self._run(model, batch, target_hidden)
+
+    def _run(self, model: Model, batch: Batch, target_hidden: Tensor | None) -> Tensor:
         if target_hidden is not None:
             target_hidden = target_hidden[:1].expand(len(batch.tokens), -1).contiguous()
             if hasattr(model, "project"):

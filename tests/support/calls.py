@@ -4,6 +4,7 @@ import json
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 from thinkgate.grammar.constraints import Tool, ToolUse
 from thinkgate.grammar.tools import Call, CallParser, Content
@@ -65,7 +66,7 @@ def bytewise(data):
 def template(name):
     """One of ours, or of those that the `trl` package collects. Importing that would load torch."""
     if name in BUILT_IN:
-        return built_in_template(name, {})
+        return built_in_template(name, SimpleNamespace(config_fields={}, extra_text=lambda file: ""))
     return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
 
 

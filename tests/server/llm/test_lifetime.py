@@ -18,7 +18,8 @@ from thinkgate import Error
 ENDLESS = {"ignore_eos": True}
 SLOW = Canned(step_seconds=0.05)
 SCRIPT = """
-import functools, sys
+import functools, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
 from tests.support.canned import Canned
 from thinkgate import LLM
 from thinkgate.engine.async_engine import AsyncEngine

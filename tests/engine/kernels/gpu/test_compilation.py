@@ -64,5 +64,5 @@ def test_attention_and_gemms_use_the_tensor_cores_and_load_ahead(compiled):
 
 
 def test_a_kernel_has_a_decode_and_a_prefill_version_at_most(compiled):
-    tuned = ("_attend", "_attend_latents", "_plan", "_merge", "_gemm")  # These have one for each band.
+    tuned = (*GEMMS, "_plan", "_merge", "_round_to_fp8")  # These have one for each band.
     assert {kernel["tokens"] for kernel in compiled if kernel["name"] not in tuned} == {1, 2048}
