@@ -162,7 +162,7 @@ class EngineCoreOutput:
     cached_tokens: int = 0
     """This and the fields below are running totals."""
     discarded_tokens: int = 0
-    """Tokens of answers that failed final validation and were resampled."""
+    """Tokens that are not sent: second thoughts, and answers that were taken back."""
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     reasoning_end: ReasoningEnd | None = None
@@ -173,6 +173,8 @@ class EngineCoreOutput:
     """Tokens of the early exit's trial answers that were dropped."""
     overruled: tuple[Overruled, ...] = ()
     """In the output that finishes: the values of the answer that the mask forced."""
+    second_reasoning: str = ""
+    """In the output that finishes: the text of the second thoughts."""
 
     @property
     def reasoning_cut(self) -> bool:

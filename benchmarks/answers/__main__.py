@@ -89,7 +89,7 @@ def ask(client, clock, task, setting, index, document):
         "seconds": seconds,
         **{
             key: choice.get(key)
-            for key in ("overruled", "second_thoughts", "reasoning_end_reason", "message")
+            for key in ("overruled", "second_thoughts", "second_reasoning", "reasoning_end_reason", "message")
         },
     }
 

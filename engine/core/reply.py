@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -62,6 +61,8 @@ class Reply:
         self.early_exit = EarlyExit(request.max_tokens) if request.early_exit else None
         self.num_discarded_tokens = 0
         self.overruled: tuple[Overruled, ...] = ()
+        self.second_reasoning = ""
+        """The text of the second thoughts, once the reply has finished."""
         self._request, self._gate = request, gate
         self._was_tried = False
         """The answer began as a trial."""
@@ -69,7 +70,6 @@ class Reply:
         self._fallback: list[Token] = []
         self._thought_over: list[bool] = []
         """For each second thought, whether the answer before it was valid. There is at most one of each kind."""
-        self._is_hidden = False
         self._begin_answer()
 
     @property
@@ -83,7 +83,7 @@ class Reply:
     @property
     def ending(self) -> ReasoningEnd | None:
         """Why the thought that the client sees has ended."""
-        if self._first and self._is_hidden:
+        if self._first:
             return self._first.ending
         return None if self.in_trial else self._gate.ending
 
@@ -150,18 +150,21 @@ class Reply:
         del self.held[: len(released)]
         return released
 
-    def finish(self) -> list[Token]:
-        """The rest of the reply. A second thought is shown only if the request's budget and limit have room for it."""
-        if self._first and not self._is_hidden:
-            budget = UNLIMITED if self._request.thinking_budget is None else self._request.thinking_budget
-            if self._answer_start > budget or self.length > self._request.max_tokens:
-                self._hide_second_thought(self._since(self._answer_start))
-        rest, self.held = self.held, []
-        return rest
+    def finish(self, falls_back: bool) -> list[Token]:
+        """The rest of the reply. `falls_back` gives up the last answer for the valid one before it.
 
-    def fall_back(self) -> None:
-        """Gives up the second thought, and its answer, for the valid answer before it."""
-        self._hide_second_thought(self._fallback)
+        Second thoughts are set apart, so that the reasoning is the same with and without a constraint, and the
+        reply's tokens keep to its budget and limit.
+        """
+        rest = self.held
+        if self._first:
+            answer = self._fallback if falls_back else self._since(self._answer_start)
+            rest = [*self._first.closing, *answer]
+            self.num_discarded_tokens += len(self.held) - len(rest)
+            text = b"".join(token.reasoning for token in self.held)
+            self.second_reasoning = text.decode(errors="replace").strip()
+        self.held = []
+        return rest
 
     def drop_trial(self) -> None:
         assert self.early_exit is not None
@@ -263,12 +266,6 @@ class Reply:
         if turn is Turn.STOP:
             return self.early_exit.settles(self.length, probability, bytes(self.answer))
         return self.early_exit.goes_on(self.length, probability, is_cut=turn is Turn.LENGTH)
-
-    def _hide_second_thought(self, answer: Sequence[Token]) -> None:
-        assert self._first is not None
-        shown = [*self._first.closing, *answer]
-        self.num_discarded_tokens += len(self.held) - len(shown)
-        self.held, self._is_hidden = shown, True
 
     def _since(self, length: int) -> list[Token]:
         return self.held[len(self.held) - (self.length - min(length, self.length)) :]

@@ -198,8 +198,7 @@ class RequestManager:
     def _on_validated(self, sequence: Sequence, problem: Violation | None, reason: _FinishReason) -> None:
         reply, grammar = sequence.reply, sequence.grammar
         if reply.has_fallback and (problem is not None or reason == "length"):
-            reply.fall_back()
-            self._finish(sequence, "stop")
+            self._finish(sequence, "stop", falls_back=True)
         elif problem is not None:
             self._retry(sequence, problem)
         elif grammar and reply.wishes and (reason == "stop" or reply.has_calls):
@@ -211,8 +210,7 @@ class RequestManager:
     def _on_objections(self, sequence: Sequence, objections: list[Objection], reason: _FinishReason) -> None:
         reply, overruled = sequence.reply, tuple(each.overruled for each in objections)
         if reply.has_fallback and is_worse(overruled, reply.overruled):
-            reply.fall_back()
-            self._finish(sequence, "stop")
+            self._finish(sequence, "stop", falls_back=True)
             return
         reply.overruled = overruled
         text = on_overruling([each.sentence for each in objections])
@@ -279,11 +277,12 @@ class RequestManager:
 
         work.add_done_callback(lambda _: self.inbox.put(resume))
 
-    def _finish(self, sequence: Sequence, reason: _FinishReason) -> None:
-        rest = sequence.reply.finish()
+    def _finish(self, sequence: Sequence, reason: _FinishReason, falls_back: bool = False) -> None:
+        rest = sequence.reply.finish(falls_back)
         output = self._output(sequence)
         output.tokens += rest
         output.finish, output.overruled = reason, sequence.reply.overruled
+        output.second_reasoning = sequence.reply.second_reasoning
         self._scheduler.finish(sequence)
         if sequence.held_output is None:
             del self.sequences[sequence.request.id]

@@ -38,6 +38,7 @@ class _Ending(BaseModel):
     reasoning_cut: bool = Field(description="The server ended the reasoning, and not the model.")
     reasoning_end_reason: ReasoningEnd | None
     second_thoughts: int = Field(description="How often the model went back to think again.")
+    second_reasoning: str | None = Field(description="What it thought then, unless reasoning is hidden.")
     overruled: list[OverruledValue]
 
 

@@ -50,6 +50,7 @@ def ending_fields(last: Delta) -> Json:
         "reasoning_cut": last.reasoning_cut,
         "reasoning_end_reason": last.reasoning_end,
         "second_thoughts": last.second_thoughts,
+        "second_reasoning": last.second_reasoning or None,
         "overruled": [value._asdict() for value in last.overruled],
     }
 

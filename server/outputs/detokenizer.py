@@ -88,15 +88,13 @@ class Detokenizer:
                     break
         if output.finish or (self._stops and self._stops.found):
             self._finish(delta, cut=output.finish == "length")
+            delta.overruled, delta.second_reasoning = output.overruled, output.second_reasoning
         if not self._options.show_reasoning:
-            delta.reasoning = ""
+            delta.reasoning = delta.second_reasoning = ""
         if output.reasoning_end:
             delta.reasoning_end, delta.reasoning_cut = output.reasoning_end, output.reasoning_cut
         delta.drafted, delta.accepted = output.drafted_tokens, output.accepted_tokens
-        delta.second_thoughts, delta.overruled = (
-            output.second_thoughts,
-            output.overruled if delta.finish else (),
-        )
+        delta.second_thoughts = output.second_thoughts
         usage = self.usage
         usage.cached = delta.cached_tokens = output.cached_tokens
         usage.trial = output.trial_tokens

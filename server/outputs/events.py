@@ -39,7 +39,8 @@ class Delta:
     finish: FinishReason | None = None
     stop_string: str | None = None
     overruled: tuple[Overruled, ...] = ()
-    """In the delta that finishes."""
+    """This and `second_reasoning` are in the delta that finishes."""
+    second_reasoning: str = ""
     reasoning_end: ReasoningEnd | None = None
     """This and the fields below are running totals."""
     reasoning_cut: bool = False
