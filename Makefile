@@ -13,8 +13,9 @@ ALL_C := $(C_SOURCES) $(wildcard tests/engine/kernels/cpu/*.c benchmarks/*.c)
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py $(MODEL)
 
+# In the order of the files, the long tests of the engine start first and no core idles at the end.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 test-other-tritons: $(OTHER_TRITONS:%=.venv/triton-%)
 	for folder in $^; do \
