@@ -52,6 +52,8 @@ class Objection(NamedTuple):
     overruled: Overruled
     sentence: str
     """What the model would say of it, were it to notice."""
+    written: bytes
+    """The value as the answer has it."""
 
 
 def objections(constraint: Constraint, answer: bytes, wishes: Sequence[Wish]) -> list[Objection]:
@@ -61,15 +63,19 @@ def objections(constraint: Constraint, answer: bytes, wishes: Sequence[Wish]) ->
         for wish in wishes[max(bisect_left(ends, value.start) - 1, 0) : bisect_right(ends, value.end) + 1]:
             if (wanted := _wanted(answer, value, wish)) is not None:
                 overruled = Overruled(value.pointer, wanted[-_MAX_WANTED:], value.call)
-                found.append(Objection(overruled, _sentence(value, overruled.wanted)))
+                written = answer[value.start : value.end]
+                found.append(Objection(overruled, _sentence(value, overruled.wanted), written))
                 break
     return found
 
 
-def is_worse(second: Sequence[Overruled], first: Sequence[Overruled]) -> bool:
-    """Whether a second answer has no fewer overruled values than the first, and one that the first did not have."""
-    before, after = ({(each.call, each.path) for each in values} for values in (first, second))
-    return len(after) >= len(before) and not after <= before
+def has_helped(first: Sequence[Objection], second: Sequence[Objection]) -> bool:
+    """Whether a second answer has fewer overruled values than the first, or the same ones written otherwise."""
+    before, after = (
+        {(each.overruled.call, each.overruled.path): each.written for each in objections}
+        for objections in (first, second)
+    )
+    return len(after) < len(before) or (after.keys() == before.keys() and after != before)
 
 
 def _wanted(answer: bytes, value: Value, wish: Wish) -> str | None:

@@ -16,7 +16,7 @@ from thinkgate.engine.protocol import EngineCoreRequest, Logprobs, Token
 from thinkgate.grammar.call_series import CallEnd, CallSeries
 from thinkgate.grammar.constraints import ToolUse
 from thinkgate.grammar.gate import Gate
-from thinkgate.grammar.overruling import MIN_ALLOWED_LOGPROB, Overruled, Wish
+from thinkgate.grammar.overruling import MIN_ALLOWED_LOGPROB, Objection, Wish
 from thinkgate.reasoning.early_exit import EarlyExit
 from thinkgate.reasoning.formats import Phase
 from thinkgate.reasoning.second_thought import SECOND_THOUGHT
@@ -60,7 +60,7 @@ class Reply:
         """The grammar's masks are looser than the constraint, or it has not compiled yet."""
         self.early_exit = EarlyExit(request.max_tokens) if request.early_exit else None
         self.num_discarded_tokens = 0
-        self.overruled: tuple[Overruled, ...] = ()
+        self.objections: list[Objection] = []
         self.second_reasoning = ""
         """The text of the second thoughts, once the reply has finished."""
         self._request, self._gate = request, gate

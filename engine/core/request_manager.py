@@ -39,7 +39,7 @@ from thinkgate.engine.state.batch import Ints
 from thinkgate.grammar.compiler import Compiler
 from thinkgate.grammar.constraints import Constraint, ConstraintError, Violation
 from thinkgate.grammar.matcher import Grammar, MatcherError
-from thinkgate.grammar.overruling import Objection, is_worse
+from thinkgate.grammar.overruling import Objection, has_helped
 from thinkgate.reasoning.second_thought import on_overruling, on_violation
 from thinkgate.reasoning.tracker import TokenState
 
@@ -208,11 +208,11 @@ class RequestManager:
             self._on_objections(sequence, [], reason)
 
     def _on_objections(self, sequence: Sequence, objections: list[Objection], reason: _FinishReason) -> None:
-        reply, overruled = sequence.reply, tuple(each.overruled for each in objections)
-        if reply.has_fallback and is_worse(overruled, reply.overruled):
+        reply = sequence.reply
+        if reply.has_fallback and not has_helped(reply.objections, objections):
             self._finish(sequence, "stop", falls_back=True)
             return
-        reply.overruled = overruled
+        reply.objections = objections
         text = on_overruling([each.sentence for each in objections])
         if not (objections and reason == "stop" and self._think_again(sequence, text, is_valid=True)):
             self._finish(sequence, reason)
@@ -281,8 +281,8 @@ class RequestManager:
         rest = sequence.reply.finish(falls_back)
         output = self._output(sequence)
         output.tokens += rest
-        output.finish, output.overruled = reason, sequence.reply.overruled
-        output.second_reasoning = sequence.reply.second_reasoning
+        output.finish, output.second_reasoning = reason, sequence.reply.second_reasoning
+        output.overruled = tuple(each.overruled for each in sequence.reply.objections)
         self._scheduler.finish(sequence)
         if sequence.held_output is None:
             del self.sequences[sequence.request.id]

@@ -128,6 +128,17 @@ def test_a_second_answer_that_spoils_a_value_is_kept_only_if_it_mends_more(
     assert (reply.finish, reply.last.second_thoughts) == ("stop", 1)
 
 
+@pytest.mark.parametrize(("second", "kept"), [('["ab!",2]', '["ab",1]'), ('["cd!",2]', '["cd",2]')])
+def test_a_value_that_stays_overruled_keeps_the_first_answer_unless_it_changed(special, second, kept):
+    pair = JsonSchema('{"type": "array", "prefixItems": [{"enum": ["ab", "cd"]}]}')
+    special.model.spell = lambda ids: (
+        Answerer.spell(special.model, ids).replace('b"', 'b!"').replace('d"', 'd!"')
+    )
+    reply = special.ask("a</think>", '["ab!",1]', second, constraint=pair)
+    del special.model.spell
+    assert (reply.answer, reply.last.second_thoughts, len(reply.last.overruled)) == (kept, 1, 1)
+
+
 @pytest.mark.parametrize("limit", [{"max_model_len": 128}, {"max_model_len": None}], ids=["set", "shrunk"])
 def test_with_no_room_in_the_context_there_is_no_second_thought(monkeypatch, limit):
     monkeypatch.setattr("thinkgate.engine.startup.memory._usable_blocks", lambda *_: 32)
