@@ -92,6 +92,11 @@ class Checkpoint:
             self.hub.require(name)
         return path if path.exists() else None
 
+    @property
+    def has_dspark(self) -> bool:
+        """Some releases of DeepSeek-V4 keep a DSpark drafter under the names of the MTP head."""
+        return any(key.startswith("dspark_") for key in self.config_fields)
+
     def extra_text(self, name: str) -> str:
         """A file that no model needs in order to run. It is empty if it cannot be had."""
         if self.hub and not (self.folder / name).exists():

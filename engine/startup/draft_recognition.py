@@ -37,9 +37,7 @@ def resolve(
 
 def point_out_mtp(speculative: SpeculativeConfig | None, target: Checkpoint) -> None:
     """It is not used unasked, since it takes memory that the KV cache may need."""
-    # Some releases of DeepSeek-V4 keep a DSpark drafter under the head's names.
-    has_dspark = any(key.startswith("dspark_") for key in target.config_fields)
-    if speculative == LOOKUP_ONLY and not has_dspark and any(map(_MTP_TENSOR.search, target.tensors)):
+    if speculative == LOOKUP_ONLY and not target.has_dspark and any(map(_MTP_TENSOR.search, target.tensors)):
         logger.warning("%s has an MTP head, which is not in use; --draft mtp drafts with it.", target.name)
 
 

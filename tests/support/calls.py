@@ -66,7 +66,7 @@ def bytewise(data):
 def template(name):
     """One of ours, or of those that the `trl` package collects. Importing that would load torch."""
     if name in BUILT_IN:
-        return built_in_template(name, SimpleNamespace(config_fields={}, extra_text=lambda file: ""))
+        return built_in_template(name, SimpleNamespace(has_dspark=False, extra_text=lambda file: ""))
     return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
 
 

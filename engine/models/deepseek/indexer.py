@@ -25,8 +25,9 @@ def select(
     step = max(_SCORES_AT_ONCE // max(keys.capacity, 1) // _ALIGNED_TOKENS, 1) * _ALIGNED_TOKENS
 
     def select_for(tokens: slice) -> Tensor:
-        scores = kernels.score_entries(queries[tokens], weights[tokens], keys, places.part(tokens))
-        return kernels.select_entries(scores, places.part(tokens), keys.ratio, budget)
+        own = places.part(tokens)
+        scores = kernels.score_entries(queries[tokens], weights[tokens], keys, own)
+        return kernels.select_entries(scores, own, keys.ratio, budget)
 
     parts = [select_for(slice(first, first + step)) for first in range(0, len(queries), step)]
     return parts[0] if len(parts) == 1 else torch.cat(parts)

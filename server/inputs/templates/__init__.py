@@ -28,4 +28,4 @@ def _is_v4_preview(checkpoint: Checkpoint) -> bool:
     """
     if encoder := checkpoint.extra_text("encoding/encoding_dsv4.py"):
         return "Reasoning Effort: Beyond maximum" not in encoder
-    return not any(key.startswith("dspark_") for key in checkpoint.config_fields)
+    return not checkpoint.has_dspark
