@@ -23,6 +23,7 @@ from thinkgate.reasoning.second_thought import SECOND_THOUGHT
 from thinkgate.reasoning.tracker import ANSWERING, DONE, GAP, THINKING, UNLIMITED, ReasoningEnd, TokenState
 
 _LAYOUT = re.compile(rb'[][{}:,"`\s]*')
+_BEFORE_FIRST_KEY = re.compile(rb'\s*\{\s*"?')
 
 
 class Turn(Enum):
@@ -258,9 +259,13 @@ class Reply:
     def _keeps_trial(self, state: TokenState, wanted: bytes, logprob: float, turn: Turn | None) -> bool:
         """`logprob` is the token's among those that the mask allowed."""
         assert self.early_exit is not None
-        # The choice between two layouts is no doubt about the answer.
+        # The choice between two layouts is no doubt about the answer. That holds for the opening of an object even
+        # where the model wanted prose, as it does when it has not seen the schema.
         is_layout = (
-            state.stage < ANSWERING or state.answer.isspace() or _LAYOUT.fullmatch(state.answer + wanted)
+            state.stage < ANSWERING
+            or state.answer.isspace()
+            or _LAYOUT.fullmatch(state.answer + wanted)
+            or _BEFORE_FIRST_KEY.fullmatch(self.answer)
         )
         probability = 1.0 if is_layout else min(math.exp(logprob), 1.0)
         if turn is Turn.STOP:

@@ -192,6 +192,11 @@ def test_a_settled_trial_ends_the_thought_and_dropped_ones_leave_no_trace(pair):
         assert reply.last.discarded_tokens == 0 and not any(token.logprobs for token in reply.tokens)
 
 
+def test_a_trial_does_not_doubt_how_to_open_an_object_where_the_model_wanted_prose(special):
+    reply = special.ask(PARAGRAPHS, "So" + RIGHT[2:], early_exit=True)
+    assert (reply.last.reasoning_end, json.loads(reply.answer)) == (ReasoningEnd.EARLY_EXIT, {"n": 4})
+
+
 def test_trials_that_never_settle_change_nothing_and_keep_to_their_share(special):
     def answer(text):
         return RIGHT if text == PARAGRAPHS.removesuffix("</think>") else WRONG
