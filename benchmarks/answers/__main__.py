@@ -20,11 +20,13 @@ import httpx
 from benchmarks.answers.documents import CALLS, REPORTED, SYSTEM, TUNING, Document, generate
 from benchmarks.answers.report import GSM8K, report
 
+HIDDEN, EARLY_EXIT = {"show_schema": False, "second_thoughts": False}, {"thinking_early_exit": True}
 SETTINGS = {
-    "hidden": {"show_schema": False, "second_thoughts": False},
+    "hidden": HIDDEN,
     "shown": {"second_thoughts": False},
     "default": {},
-    "early-exit": {"thinking_early_exit": True},
+    "early-exit": EARLY_EXIT,
+    "hidden-early-exit": HIDDEN | EARLY_EXIT,
     "system": {"reasoning_effort": "medium"},
 }
 """The last also sends a system message with GSM8K. Documents always have one."""

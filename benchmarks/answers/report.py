@@ -11,6 +11,7 @@ _PAIRS = [
     ("shown", "default"),
     ("hidden", "default"),
     ("default", "early-exit"),
+    ("hidden", "hidden-early-exit"),
     ("default", "system"),
 ]
 
